@@ -1,0 +1,35 @@
+// The builds of the vector kernels, one per instruction set. Private to kernels/ and its test.
+#pragma once
+
+#include "kernels/reduce.h"
+
+namespace ucc_safe::kernels {
+
+// The arguments of one reduce(), already checked.
+struct Job {
+  Reduction reduction;
+  Stage stage;
+  std::span<const std::byte* const> sources;
+  std::span<const double> factors;
+  std::byte* out;
+  std::size_t count;
+};
+
+struct InstructionSet {
+  std::string_view name;
+  void (*fold)(const Job&);
+};
+
+// Those that this processor runs, the fastest first.
+std::span<const InstructionSet> available_instruction_sets();
+
+// What reduce() does, on a given instruction set.
+void reduce_with(const InstructionSet& instruction_set, const Job& job);
+
+void fold_baseline(const Job& job);
+#if defined(__x86_64__)
+void fold_avx2(const Job& job);
+void fold_avx512(const Job& job);
+#endif
+
+}  // namespace ucc_safe::kernels
