@@ -20,11 +20,11 @@ struct Avx512 {
     return bits_as<Vector<std::uint16_t, 16>>(
         _mm512_maskz_cvtps_ph(kAllLanes, floats, _MM_FROUND_TO_NEAREST_INT));
   }
-  UCC_SAFE_INLINE static Vector<float, 1> from_float16(Vector<std::uint16_t, 1> half) {
-    return Vector<float, 1>{_cvtsh_ss(half[0])};
+  UCC_SAFE_INLINE static float from_float16(Vector<std::uint16_t, 1> half) {
+    return _cvtsh_ss(half[0]);
   }
-  UCC_SAFE_INLINE static Vector<std::uint16_t, 1> to_float16(Vector<float, 1> single) {
-    return Vector<std::uint16_t, 1>{_cvtss_sh(single[0], _MM_FROUND_TO_NEAREST_INT)};
+  UCC_SAFE_INLINE static Vector<std::uint16_t, 1> to_float16(float single) {
+    return Vector<std::uint16_t, 1>{_cvtss_sh(single, _MM_FROUND_TO_NEAREST_INT)};
   }
 };
 

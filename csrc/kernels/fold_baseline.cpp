@@ -19,11 +19,11 @@ struct Baseline {
   UCC_SAFE_INLINE static Vector<std::uint16_t, 4> to_float16(Vector<float, 4> floats) {
     return bits_as<Vector<std::uint16_t, 4>>(vcvt_f16_f32(bits_as<float32x4_t>(floats)));
   }
-  UCC_SAFE_INLINE static Vector<float, 1> from_float16(Vector<std::uint16_t, 1> half) {
-    return Vector<float, 1>{from_float16(Vector<std::uint16_t, 4>{half[0]})[0]};
+  UCC_SAFE_INLINE static float from_float16(Vector<std::uint16_t, 1> half) {
+    return from_float16(Vector<std::uint16_t, 4>{half[0]})[0];
   }
-  UCC_SAFE_INLINE static Vector<std::uint16_t, 1> to_float16(Vector<float, 1> single) {
-    return Vector<std::uint16_t, 1>{to_float16(Vector<float, 4>{single[0]})[0]};
+  UCC_SAFE_INLINE static Vector<std::uint16_t, 1> to_float16(float single) {
+    return Vector<std::uint16_t, 1>{to_float16(Vector<float, 4>{single})[0]};
   }
 };
 

@@ -5,6 +5,7 @@
 // the set, and all of them have internal linkage, so the linker cannot hand one to baseline code.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -19,6 +20,12 @@ namespace {  // NOLINT(cert-dcl59-cpp,google-build-namespaces): see above
 template <typename T, std::size_t Lanes>
 struct VectorOf {
   using Type [[gnu::vector_size(Lanes * sizeof(T))]] = T;
+};
+
+// GCC would keep a vector of one float on the stack.
+template <std::floating_point T>
+struct VectorOf<T, 1> {
+  using Type = T;
 };
 
 template <typename T, std::size_t Lanes>
