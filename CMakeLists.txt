@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.24...4.1)
+project(ucc_safe LANGUAGES CXX)
+
+include(cmake/Options.cmake)
+include(cmake/Dependencies.cmake)
+
+# Sets `variable` to the sources in the given folders of csrc/.
+function(ucc_safe_sources variable)
+  list(TRANSFORM ARGN REPLACE "^.+$" "csrc/\\0/*.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# The core knows neither torch nor Python, so it compiles quickly and can be tested natively.
+ucc_safe_sources(core_sources base bootstrap monitor core engines/local engines/shm engines/ucc)
+ucc_safe_sources(kernel_sources kernels)
+add_library(ucc_safe_core STATIC ${core_sources} ${kernel_sources})
+target_include_directories(ucc_safe_core PUBLIC csrc)
+target_link_libraries(ucc_safe_core PUBLIC ucc_safe::ucc_headers Threads::Threads rt
+                                           ${CMAKE_DL_LIBS})
+# Fused multiply-adds would make the result depend on each rank's processor.
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+
+if(NOT UCC_SAFE_CORE_ONLY)
+  ucc_safe_sources(backend_sources backend engines/delegate)
+  Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp csrc/engines/factory.cpp
+                     ${backend_sources})
+  target_link_libraries(_C PRIVATE ucc_safe::torch ucc_safe_core)
+  target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h>
+                            <torch/csrc/distributed/c10d/Backend.hpp>)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+
+  install(TARGETS _C LIBRARY DESTINATION ucc_safe)
+  install(FILES "${UCC_SAFE_BUILD_INFO}" DESTINATION ucc_safe)
+  # Plugins left by an earlier build would be loaded along with the new ones.
+  install(CODE [[file(REMOVE_RECURSE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/ucc_safe/_ucc")]])
+  if(UCC_SAFE_BUNDLE)
+    install(DIRECTORY "${UCC_SAFE_BUNDLE}/" DESTINATION ucc_safe/_ucc USE_SOURCE_PERMISSIONS
+            MESSAGE_NEVER)
+  endif()
+endif()
+
+if(UCC_SAFE_NATIVE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/native)
+endif()

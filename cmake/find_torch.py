@@ -1,0 +1,74 @@
+"""Finds the torch that the extension will run with, without importing it."""
+
+import importlib.util
+import os
+import re
+import runpy
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+# The folders in which pip, build and uv put the requirements of an isolated build.
+_BUILD_ENVIRONMENT = re.compile(r"/(pip-)?build-env-|/builds-v\d+/")
+
+_PROBE = """
+import importlib.util, sys, sysconfig
+spec = importlib.util.find_spec("torch")
+if spec and spec.origin and sysconfig.get_config_var("SOABI") == sys.argv[1]:
+    print(spec.origin)
+"""
+
+
+@dataclass(frozen=True)
+class Torch:
+    """An installed torch package."""
+
+    root: Path
+    version: str
+    git_version: str
+    cuda_major: int | None
+
+    @property
+    def only_for_this_build(self) -> bool:
+        """Whether the installer fetched it for us, and will delete it after the build."""
+        return _BUILD_ENVIRONMENT.search(str(self.root)) is not None
+
+    def uses_cxx11_abi(self) -> bool:
+        """Whether its symbols name libstdc++'s newer std::string."""
+        return b"St7__cxx11" in (self.root / "lib" / "libc10.so").read_bytes()
+
+
+def find_torch() -> Torch | None:
+    """Returns the torch that is importable here, else the one that build isolation hides."""
+    spec = importlib.util.find_spec("torch")
+    if spec is not None and spec.origin is not None:
+        return _describe(Path(spec.origin).parent)
+    for python in _user_interpreters():
+        # -E drops the variables through which pip isolates. Unlike -I, it keeps the user's site.
+        command = [python, "-E", "-c", _PROBE, sysconfig.get_config_var("SOABI")]
+        probe = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/")
+        if probe.returncode == 0 and probe.stdout.strip():
+            return _describe(Path(probe.stdout.splitlines()[-1]).parent)
+    return None
+
+
+def _user_interpreters() -> Iterator[str]:
+    """Yields the interpreter of the environment that is being installed into, if it is known."""
+    if not _BUILD_ENVIRONMENT.search(sys.prefix):
+        yield sys.executable  # pip builds with that very interpreter.
+        return
+    # build and uv make an interpreter of their own; the activated one is next on PATH.
+    for folder in os.get_exec_path():
+        python = os.path.join(folder, "python3")
+        if not _BUILD_ENVIRONMENT.search(python) and os.access(python, os.X_OK):
+            yield python
+            return
+
+
+def _describe(root: Path) -> Torch:
+    facts = runpy.run_path(str(root / "version.py"))
+    cuda_major = int(facts["cuda"].split(".")[0]) if facts["cuda"] else None
+    return Torch(root, facts["__version__"], facts["git_version"], cuda_major)

@@ -1,0 +1,77 @@
+"""Downloads the conda packages of UCC and UCX."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from build_error import BuildError
+from find_ucc import OLDEST_UCX, dotted
+
+PACKAGES = ("ucc", "ucx")
+RATTLER_REQUIREMENT = "py-rattler>=0.30,<1"
+
+
+def conda_client() -> str | None:
+    """Returns the user's own conda client, which knows their mirrors and proxies."""
+    return next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+
+
+def provision(prefix: Path, channel: str, cuda_major: int | None) -> list[Path]:
+    """Installs both packages into a new `prefix`, and returns where each was unpacked.
+
+    Bundle those unpacked copies. Installing writes the prefix into libucs as a place to load
+    plugins from, and anyone could later put a library at that temporary path.
+    """
+    specs = ["ucc=1.8", f"ucx>={dotted(OLDEST_UCX)}"]
+    if cuda_major is not None:
+        # Makes UCC and UCX agree on one CUDA: torch's where the channel has it, else an older.
+        specs.append(f"cuda-version<{cuda_major + 1}")
+    shutil.rmtree(prefix, ignore_errors=True)
+    if client := conda_client():
+        _install_with_client(client, prefix, channel, specs)
+    else:
+        _install_with_rattler(prefix, channel, specs)
+    records = (json.loads(path.read_text()) for path in prefix.glob("conda-meta/*.json"))
+    unpacked = {record["name"]: Path(record["extracted_package_dir"]) for record in records}
+    return [unpacked[name] for name in PACKAGES]
+
+
+def _install_with_client(client: str, prefix: Path, channel: str, specs: list[str]) -> None:
+    command = [client, "create", "--yes", "--quiet", "--no-deps", "--prefix", str(prefix)]
+    command += ["--override-channels", "--channel", channel, *specs]
+    # Keeps the prefix out of the user's list of environments.
+    environment = os.environ | {"CONDA_REGISTER_ENVS": "false", "MAMBA_REGISTER_ENVS": "false"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise _failure(client, channel, (result.stdout + result.stderr).strip())
+
+
+def _install_with_rattler(prefix: Path, channel: str, specs: list[str]) -> None:
+    try:
+        import rattler
+    except ImportError:
+        raise BuildError(
+            "found no UCC, and no micromamba, mamba or conda to download it with. "
+            f"Set UCC_HOME, or run: pip install '{RATTLER_REQUIREMENT}'"
+        ) from None
+
+    async def install() -> None:
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve([channel], specs, virtual_packages=machine)
+        wanted = [record for record in records if record.name.normalized in PACKAGES]
+        await rattler.install(wanted, prefix, show_progress=False)
+
+    try:
+        asyncio.run(install())
+    except Exception as error:  # Its errors have no common base.
+        raise _failure("py-rattler", channel, str(error)) from error
+
+
+def _failure(tool: str, channel: str, cause: str) -> BuildError:
+    return BuildError(
+        f"{tool} could not get UCC from {channel}:\n{cause}\n"
+        "Set UCC_SAFE_CHANNEL to a mirror of conda-forge, or UCC_HOME to an installed UCC."
+    )

@@ -1,0 +1,118 @@
+"""Loads the C++ extension, and says what it was built with.
+
+Importing this module loads neither torch nor the extension, and reads no file.
+"""
+
+import functools
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import TypedDict
+
+_PACKAGE_DIR = os.path.dirname(os.path.abspath(__file__))
+
+# In the order of loading: each needs only those before it.
+_UCX_LIBRARIES = ("libucm.so.0", "libucs.so.0", "libuct.so.0", "libucp.so.0")
+_UCC_LIBRARY = "libucc.so.1"
+
+
+class BuildInfo(TypedDict):
+    """What the build recorded. All paths are absolute."""
+
+    torch_version: str
+    torch_git_version: str
+    ucc_source: str  # "bundled", "UCC_HOME", "conda" or "system"
+    ucc_version: str
+    ucx_version: str
+    ucc_home: str
+    ucx_home: str
+    ucc_lib_dir: str
+    ucx_lib_dir: str
+    # For a bundled UCC, one of these is set: the CUDA that its plugins need, or why it has none.
+    cuda_plugins_major: int | None
+    cuda_plugins_omitted: str | None
+
+
+def build_info() -> BuildInfo:
+    """Returns the record of the build. Raises ImportError if there was no build."""
+    import json
+
+    try:
+        with open(os.path.join(_PACKAGE_DIR, "_build_info.json"), encoding="utf-8") as file:
+            info: BuildInfo = json.load(file)
+    except (OSError, ValueError) as error:
+        raise _unusable(f"ucc_safe in {_PACKAGE_DIR} is not built ({error})", None) from error
+    for key in ("ucc_home", "ucx_home", "ucc_lib_dir", "ucx_lib_dir"):
+        info[key] = os.path.join(_PACKAGE_DIR, info[key])  # The bundle's paths are relative.
+    return info
+
+
+def ucc_libraries() -> list[str]:
+    """Returns the paths of UCX's and UCC's libraries in loading order. They may not exist."""
+    info = build_info()
+    ucx = [os.path.join(info["ucx_lib_dir"], name) for name in _UCX_LIBRARIES]
+    return [*ucx, os.path.join(info["ucc_lib_dir"], _UCC_LIBRARY)]
+
+
+@functools.cache
+def load() -> ModuleType:
+    """Returns ucc_safe._C. Raises ImportError, saying how to rebuild, if it cannot be used."""
+    import torch.version
+
+    # torch keeps no C++ ABI between builds. With another one, the extension may well load and
+    # then crash, so this must come first.
+    info = build_info()
+    built, running = info["torch_version"], torch.version.__version__
+    if built == running and info["torch_git_version"] != torch.version.git_version:
+        built += f" (commit {info['torch_git_version'][:10]})"
+        running += f" (commit {torch.version.git_version[:10]})"
+    if built != running:
+        raise _unusable(f"ucc_safe was built for torch {built}, but this is torch {running}", info)
+    try:
+        return importlib.import_module("ucc_safe._C")
+    except ImportError as error:
+        problem = f"the extension of ucc_safe, built for torch {built}, does not load ({error})"
+        raise _unusable(problem, info) from error
+
+
+def _unusable(problem: str, info: BuildInfo | None) -> ImportError:
+    import shlex
+
+    command = []
+    if info is not None and info["ucc_source"] == "UCC_HOME":
+        command.append(f"UCC_HOME={shlex.quote(info['ucc_home'])}")
+        if info["ucx_home"] != info["ucc_home"]:
+            command.append(f"UCX_HOME={shlex.quote(info['ucx_home'])}")
+    # Without --no-cache-dir, pip may reinstall the wheel that it built for the other torch.
+    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps"]
+    source = _source()
+    command.append(shlex.join([*pip, "--no-cache-dir", *(source or ["."])]))
+    where = "" if source else ", in a checkout of its source,"
+    message = f"{problem}. Rebuild it{where} with:\n  {' '.join(command)}"
+    return ImportError(message, name="ucc_safe._C")
+
+
+def _source() -> list[str] | None:
+    """Returns pip's arguments for the source that we were installed from, if it is still known."""
+    import importlib.metadata
+    import json
+    from urllib.parse import unquote
+
+    checkout = os.path.dirname(os.path.dirname(_PACKAGE_DIR))
+    if os.path.isfile(os.path.join(checkout, "csrc", "module.cpp")):
+        return ["--editable", checkout]
+    try:
+        recorded = importlib.metadata.distribution("ucc_safe").read_text("direct_url.json")
+        origin = json.loads(recorded or "{}")
+        url: str = origin["url"]
+    except (importlib.metadata.PackageNotFoundError, ValueError, KeyError):
+        return None
+    if vcs := origin.get("vcs_info"):
+        return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]
+    if url.endswith(".whl"):  # It holds the same extension.
+        return None
+    if url.startswith("file://"):
+        path = unquote(url.removeprefix("file://"))
+        return [path] if os.path.exists(path) else None
+    return [url]
