@@ -26,8 +26,8 @@ if(NOT UCC_SAFE_CORE_ONLY)
   Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp csrc/engines/factory.cpp
                      ${backend_sources})
   target_link_libraries(_C PRIVATE ucc_safe::torch ucc_safe_core)
-  target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h>
-                            <torch/csrc/distributed/c10d/Backend.hpp>)
+  # Not pybind11 as well: GCC would generate its code anew for every file, at three times the cost.
+  target_precompile_headers(_C PRIVATE <torch/csrc/distributed/c10d/Backend.hpp>)
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
 
   install(TARGETS _C LIBRARY DESTINATION ucc_safe)

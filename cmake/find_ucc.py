@@ -15,7 +15,8 @@ Version = tuple[int, ...]
 # An older UCX can choose a network interface that has no route, and UCC then reports success
 # with wrong data.
 OLDEST_UCX: Version = (1, 20, 1)
-OLDEST_UCC: Version = (1, 6)
+# The engine relies on details of UCC, such as the hook into its log, that were checked in 1.8.
+OLDEST_UCC: Version = (1, 8)
 
 SYSTEM_PREFIXES = ("/opt/hpcx/ucc", "/opt/ucc", "/usr/local/ucc", "/usr/local", "/usr")
 
@@ -68,7 +69,7 @@ def find_ucc(ucc_home: str, ucx_home: str, say: Callable[[str], object]) -> Inst
 
 
 def installation_at(prefix: Path, source: str) -> Installation | None:
-    """Returns the UCC under `prefix`, with the UCX in the same prefix or, as in HPC-X, beside it."""
+    """Returns the UCC under `prefix`, with the UCX in that prefix or, as in HPC-X, beside it."""
     ucc = _ucc_at(prefix)
     ucx = ucc and _ucx_near(prefix)
     return Installation(source, ucc, ucx) if ucc and ucx else None
