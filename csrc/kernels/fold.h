@@ -66,7 +66,7 @@ class Fold {
 
   template <std::size_t Vectors>
   static constexpr bool kAlternating =
-      std::is_same_v<In, BFloat16> && std::is_same_v<Out, BFloat16> && Vectors % 2 == 0;
+      std::is_base_of_v<BFloat16, In> && std::is_same_v<In, Out> && Vectors % 2 == 0;
 
   explicit Fold(const Job& job)
       : factors_(job.factors.data()), out_(job.out), divisor_(job.reduction.divisor) {}

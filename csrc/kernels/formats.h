@@ -53,8 +53,8 @@ UCC_SAFE_INLINE void write(std::byte* to, V value) {
 template <typename T, std::size_t Lanes>
 UCC_SAFE_INLINE Vector<T, Lanes> with_canonical_nans(Vector<T, Lanes> value) {
   if constexpr (std::is_floating_point_v<T>) {
-    constexpr auto kNans = Vector<T, Lanes>{} + std::numeric_limits<T>::quiet_NaN();
-    return value != value ? kNans : value;
+    constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
+    return value != value ? kNan : value;
   } else {
     return value;
   }

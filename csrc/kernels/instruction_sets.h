@@ -30,6 +30,7 @@ void fold_baseline(const Job& job);
 #if defined(__x86_64__)
 void fold_avx2(const Job& job);
 void fold_avx512(const Job& job);
+void fold_avx512_bf16(const Job& job);
 #endif
 
 }  // namespace ucc_safe::kernels

@@ -106,8 +106,10 @@ std::size_t partial_size(const Reduction& reduction) {
 
 std::span<const InstructionSet> available_instruction_sets() {
 #if defined(__x86_64__)
-  static constexpr InstructionSet kSets[] = {
-      {"avx512", fold_avx512}, {"avx2", fold_avx2}, {"sse2", fold_baseline}};
+  static constexpr InstructionSet kSets[] = {{"avx512_bf16", fold_avx512_bf16},
+                                             {"avx512", fold_avx512},
+                                             {"avx2", fold_avx2},
+                                             {"sse2", fold_baseline}};
   // These also ask whether the system saves the wide registers.
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !has_f16c()) {
@@ -116,6 +118,9 @@ std::span<const InstructionSet> available_instruction_sets() {
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return std::span(kSets).last(2);
+  }
+  if (!__builtin_cpu_supports("avx512bf16")) {
+    return std::span(kSets).last(3);
   }
 #elif defined(__aarch64__)
   static constexpr InstructionSet kSets[] = {{"neon", fold_baseline}};
