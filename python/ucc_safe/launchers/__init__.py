@@ -1,0 +1,65 @@
+"""Joins a job in the same way under torchrun, srun, mpirun or no launcher at all."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import Any
+
+from . import mpich, openmpi, slurm
+from .launch import Launch, detect, integer
+
+__all__ = ["Launch", "detect", "init"]
+
+
+def init(**kwargs: Any) -> Launch:
+    """Calls `init_process_group` with the rank, size and rendezvous that the launcher implies.
+
+    `kwargs` are passed on and win over what was found. The backend defaults to "ucc_safe".
+    """
+    import torch.distributed as dist  # Not at the top: `import torch` imports this package.
+
+    if dist.is_initialized():
+        raise ValueError("the default process group exists already: destroy it first")
+    launch = detect()
+    options: dict[str, Any] = {
+        "backend": "ucc_safe",
+        "rank": launch.rank,
+        "world_size": launch.world_size,
+    }
+    options |= {name: value for name, value in kwargs.items() if value is not None}
+    if "store" not in options and "init_method" not in options:
+        options |= _rendezvous(launch, options)
+    dist.init_process_group(**options)
+    return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
+
+
+def _rendezvous(launch: Launch, options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `store` or `init_method` argument."""
+    import torch.distributed as dist
+
+    from . import beacon
+
+    if options["world_size"] == 1:
+        return {"store": dist.HashStore()}  # type: ignore[attr-defined]
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if host and port:
+        return {"init_method": "env://"}
+    if launch.launcher not in _MEETING_PLACES or options["world_size"] != launch.world_size:
+        raise ValueError(
+            f"cannot tell where {options['world_size']} ranks should meet: set MASTER_ADDR and "
+            "MASTER_PORT to rank 0's host and a free port there, or pass init_method or store"
+        )
+    timeout: timedelta = options.get("timeout", dist.default_pg_timeout)
+    place = _MEETING_PLACES[launch.launcher](host or None, timeout.total_seconds())
+    if port:
+        port_number = integer("MASTER_PORT", 1, 65535)
+        return {"store": beacon.meet_at_port(place, port_number, launch.world_size, timeout)}
+    return {"store": beacon.meet(place, launch, timeout)}
+
+
+_MEETING_PLACES = {
+    "openmpi": openmpi.meeting_place,
+    "mpich": mpich.meeting_place,
+    "slurm": slurm.meeting_place,
+}

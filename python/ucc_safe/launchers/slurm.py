@@ -1,0 +1,32 @@
+"""Where the tasks of an srun step meet: on the step's first node."""
+
+from __future__ import annotations
+
+import re
+
+from .launch import LOOPBACK, MeetingPlace, integer, text
+
+_LETTER = r"[A-Za-z0-9_.-]"
+_RANGE = r"[0-9]+(?:-[0-9]+)?"
+_FIRST_ENTRY = re.compile(rf"((?:{_LETTER}|\[{_RANGE}(?:,{_RANGE})*\])+)(?:,|\Z)")
+
+
+def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
+    job = f"slurm {text('SLURM_JOB_ID')}.{text('SLURM_STEP_ID')}"
+    if host:
+        return MeetingPlace(host, job, serves=integer("SLURM_PROCID", 0) == 0)
+    one_node = integer("SLURM_STEP_NUM_NODES", 1) == 1
+    host = LOOPBACK if one_node else first_node(text("SLURM_STEP_NODELIST"))
+    # With --distribution=arbitrary, rank 0 need not be on the first node.
+    serves = integer("SLURM_NODEID", 0) == 0 and integer("SLURM_LOCALID", 0) == 0
+    return MeetingPlace(host, job, serves)
+
+
+def first_node(node_list: str) -> str:
+    """Returns "rack1-gpu07" for "rack[1-2]-gpu[07-09,12],login", without expanding the rest."""
+    entry = _FIRST_ENTRY.match(node_list)
+    if entry is None:
+        raise ValueError(
+            f"cannot read the Slurm node list {node_list[:200]!r}: set MASTER_ADDR to rank 0's host"
+        )
+    return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", entry[1])
