@@ -1,0 +1,53 @@
+"""The `ucc-safe` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import explain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one subcommand and returns the exit status."""
+    parser = argparse.ArgumentParser(prog="ucc-safe", description="Tools for distributed jobs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_explain(commands.add_parser("explain", help="say which rank failed first, and why"))
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # We quote text of any script.
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _add_explain(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Says what failed first in a job, and which errors only followed."
+    parser.epilog = (
+        f"Limits: {explain.LIMITS}. The exit status is 0 if a cause was found, 1 if none was, "
+        "and 2 if the input cannot be read."
+    )
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a report from UCC_SAFE_REPORT_DIR, a log (plain or gzip), a folder of either, "
+        "or - for standard input",
+    )
+    parser.set_defaults(run=_explain)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    try:
+        explanation = explain.explain(arguments.paths)
+    except explain.InputError as error:
+        print(f"ucc-safe explain: {error}", file=sys.stderr)
+        return 2
+    print(explanation.text)
+    return 0 if explanation.cause_found else 1

@@ -1,0 +1,32 @@
+"""Tells, from a job's reports and logs, what failed first and what only followed.
+
+`inputs` finds the files, `reports` and `logs` turn them into findings, `verdict` picks the cause
+and `screen` words it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .findings import InputError
+from .inputs import gather
+from .limits import LIMITS
+from .screen import render
+from .verdict import judge
+
+__all__ = ["LIMITS", "Explanation", "InputError", "explain"]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    text: str
+    cause_found: bool
+
+
+def explain(paths: Iterable[Path]) -> Explanation:
+    """Raises InputError if nothing can be read, or if the input is past a limit."""
+    evidence = gather(paths)
+    verdict = judge(evidence.findings)
+    return Explanation(render(verdict, evidence), verdict.cause is not None)

@@ -1,0 +1,121 @@
+"""Reads the JSON reports that ranks leave in UCC_SAFE_REPORT_DIR."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..wording import name_ranks
+from .findings import (
+    OUR_ERRORS,
+    Evidence,
+    Finding,
+    InputError,
+    Kind,
+    blamed_ranks,
+    classify,
+    crashed_stack,
+)
+from .limits import MAX_BLOCK_LINES, MAX_LINE, MAX_RANKS, MAX_REPORT_BYTES
+
+VERSION = 1
+_T = TypeVar("_T")
+
+
+class DamagedReport(Exception):
+    """This report is of no use, but others may be."""
+
+
+@dataclass(frozen=True)
+class Report:
+    job: str
+    world_size: int
+    time: float
+    finding: Finding
+
+
+def parse_report(data: bytes) -> Report:
+    if len(data) > MAX_REPORT_BYTES:
+        raise DamagedReport(f"larger than {MAX_REPORT_BYTES >> 20} MiB")
+    try:
+        # A message may hold any bytes that a rank's exception did.
+        report = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise DamagedReport("cut off, or not JSON") from error
+    version = _field(report, "version", int)
+    if version > VERSION:
+        raise InputError(
+            f"a report of version {version}, but this ucc-safe reads version {VERSION}: upgrade it"
+        )
+    world_size = _field(report, "world_size", int)
+    if world_size > MAX_RANKS:
+        raise InputError(f"a job of {world_size:,} ranks is past the limit of {MAX_RANKS:,}")
+    finding = _failure(_field(report, "failure", dict))
+    finding.rank = _field(report, "rank", int)
+    finding.host, finding.pid = _field(report, "host", str), _field(report, "pid", int)
+    finding.calls = [_call(call) for call in _field(report, "calls", list)[-MAX_BLOCK_LINES:]]
+    if not all(type(r) is int and 0 <= r < world_size for r in (finding.rank, *finding.blames)):
+        raise DamagedReport(f"it names a rank outside its world of {world_size}")
+    time = report.get("time")
+    if type(time) not in (int, float) or not 0 <= time < 2**63:
+        raise DamagedReport('"time" is missing or wrong')
+    return Report(_field(report, "job", str), world_size, time, finding)
+
+
+def latest_job(reports: list[Report], damaged: set[tuple[str, int]]) -> Evidence:
+    """Keeps the job that failed last. `damaged` has the job and rank of each unreadable report."""
+    latest = max(reports, key=lambda report: report.time)
+    chosen = sorted((r for r in reports if r.job == latest.job), key=lambda report: report.time)
+    evidence = Evidence([report.finding for report in chosen])
+    if (jobs := len({report.job for report in reports})) > 1:
+        evidence.notes.append(f"The reports are of {jobs} jobs. This is the latest, {latest.job}.")
+    heard = {report.finding.rank for report in chosen}
+    heard |= {rank for job, rank in damaged if job == latest.job}
+    if missing := [rank for rank in range(latest.world_size) if rank not in heard]:
+        evidence.notes.append(
+            f"No report from {name_ranks(missing)}. A killed, stuck or healthy rank leaves none."
+        )
+    return evidence
+
+
+def _failure(failure: dict[str, Any]) -> Finding:
+    name, traceback = _field(failure, "kind", str), _field(failure, "traceback", str).splitlines()
+    lines = _field(failure, "message", str).splitlines()[:MAX_BLOCK_LINES]
+    message = "\n".join(line[:MAX_LINE] for line in lines)
+    if name == "signal":
+        return Finding(Kind.CRASH, message, stack=crashed_stack(traceback))
+    if name == "exception":
+        kind = classify(message, Kind.EXCEPTION)
+        blames = blamed_ranks(kind, message)
+    elif name == "Error" or name in OUR_ERRORS:
+        kind, blames = OUR_ERRORS.get(name, Kind.EXCEPTION), tuple(_field(failure, "ranks", list))
+        message = f"ucc_safe.{name}: {message}"
+    else:
+        raise DamagedReport(f"a failure of the unknown kind {name[:40]!r}")
+    return Finding(kind, message, blames=blames, stack=_last_stack(traceback))
+
+
+def _last_stack(traceback: list[str]) -> list[str]:
+    """Returns the frames of the last exception in a chain."""
+    stack: list[str] = []
+    in_frames = False
+    for line in traceback:
+        if line.startswith("Traceback"):
+            stack, in_frames = [], True
+        elif in_frames := in_frames and line.startswith(" "):
+            stack.append(line)
+    return stack[-MAX_BLOCK_LINES:]
+
+
+def _call(call: object) -> str:
+    state = "" if _field(call, "finished", bool) else ", unfinished"
+    number, group = _field(call, "number", int), _field(call, "group", str)
+    return f'call {number} of group "{group}": {_field(call, "call", str)}{state}'
+
+
+def _field(record: object, name: str, expected: type[_T]) -> _T:
+    value = record.get(name) if isinstance(record, dict) else None
+    if isinstance(value, expected) and type(value) is expected:  # A bool is no int here.
+        return value
+    raise DamagedReport(f'"{name}" is missing or wrong')

@@ -1,0 +1,149 @@
+"""Picks the cause. Who blames whom counts before who was first, since hosts' clocks differ."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..wording import name_ranks
+from .findings import FROM_LAUNCHER, Finding, Kind, place_of
+
+_NAMES_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
+_FATAL = (Kind.EXCEPTION, Kind.CRASH)
+_WAITING = (Kind.WAITED, Kind.LOST_CONNECTION)
+# What counts as the cause where none of our errors names one, the most telling first.
+_FALLBACKS = (_FATAL, (Kind.KILLED,), (Kind.PRINTED,), (Kind.ABORTED,), (Kind.EXITED,))
+
+
+@dataclass
+class Verdict:
+    cause: Finding | None = None
+    doubt: str = ""  # Why there is no cause, or why it is not certain.
+    also: list[Finding] = field(default_factory=list)  # Failures that the cause does not explain.
+    followed: list[Finding] = field(default_factory=list)
+
+
+def judge(findings: list[Finding]) -> Verdict:
+    by_rank = _one_per_rank(findings)
+    endings = [f for f in findings if f.rank is None or by_rank[f.rank] is f]
+    if any(ending.kind in _NAMES_A_CAUSE for ending in endings):
+        verdict = _follow_blame(endings, by_rank)
+    else:
+        verdict = _weigh(endings)
+    cause = verdict.cause
+    for ending in endings:
+        if ending is cause or (cause and _says_the_same(ending, cause)):
+            continue
+        if ending.kind in (*_FATAL, Kind.KILLED):
+            verdict.also.append(ending)
+        elif ending.kind not in (Kind.PRINTED, Kind.CANCELLED):
+            verdict.followed.append(ending)
+    if cause and cause.rank is not None and cause.host is None:
+        named = (f for f in findings if f.rank == cause.rank and f.host)
+        places = [place_of(cause.rank, f.message) for f in findings if cause.rank in f.blames]
+        places += [(f.host, f.pid) for f in named]
+        cause.host, cause.pid = next((place for place in places if place[0]), (None, None))
+    return verdict
+
+
+def _one_per_rank(findings: list[Finding]) -> dict[int, Finding]:
+    """A rank's first word stands for it: what it and its launcher say later is the aftermath."""
+
+    def weakness(finding: Finding) -> int:
+        if finding.kind is Kind.KILLED:
+            return 1
+        return 2 if finding.kind is Kind.PRINTED else 3 if finding.kind in FROM_LAUNCHER else 0
+
+    by_rank: dict[int, Finding] = {}
+    for finding in sorted(findings, key=weakness):
+        if finding.rank is not None:
+            by_rank.setdefault(finding.rank, finding)
+    return by_rank
+
+
+def _says_the_same(ending: Finding, cause: Finding) -> bool:
+    if cause.kind is Kind.MISMATCH or cause.kind is Kind.TIMEOUT or cause.kind is Kind.BOOTSTRAP:
+        return ending.kind is cause.kind and ending.blames == cause.blames
+    return ending.rank is not None and ending.rank == cause.rank
+
+
+def _follow_blame(endings: list[Finding], by_rank: dict[int, Finding]) -> Verdict:
+    roots: dict[Finding, Finding | None] = {}  # None for a circle of blame.
+    for ending in (ending for ending in endings if ending.kind in _NAMES_A_CAUSE):
+        path: dict[Finding, None] = {}
+        step = ending
+        while step not in roots and step not in path and (earlier := _behind(step, by_rank)):
+            path[step] = None
+            step = earlier
+        root = None if step in path else roots.get(step, step)
+        roots.update(dict.fromkeys([*path, ending], root))
+    found = [root for root in roots.values() if root is not None]
+    if not found:
+        return _circle(list(roots))
+    culprits = Counter(_culprits(root) for root in found)
+    # A first-hand account is worth more than a peer's.
+    root = max(found, key=lambda root: (root.kind is not Kind.PEER, culprits[_culprits(root)]))
+    verdict = Verdict(_hearsay(root) if root.kind is Kind.PEER else root)
+    others = {rank for ranks in culprits for rank in ranks} - {*_culprits(root), root.rank}
+    if others := {r for r in others if r not in by_rank or by_rank[r].kind not in _FATAL}:
+        verdict.doubt = f"Other errors blame {name_ranks(others)}."
+    return verdict
+
+
+def _behind(finding: Finding, by_rank: dict[int, Finding]) -> Finding | None:
+    """Returns the earlier finding that explains this one, if the blamed rank left any."""
+    explains = {
+        Kind.PEER: (*_FATAL, *_NAMES_A_CAUSE, Kind.ABORTED),
+        Kind.BOOTSTRAP: _FATAL,
+        # A rank that missed a call was alive then, so only another wait can be the reason.
+        Kind.TIMEOUT: (Kind.TIMEOUT,),
+    }.get(finding.kind, ())
+    blamed = (by_rank.get(rank) for rank in finding.blames if rank != finding.rank)
+    return next((other for other in blamed if other and other.kind in explains), None)
+
+
+def _culprits(root: Finding) -> tuple[int, ...]:
+    if root.kind in _NAMES_A_CAUSE:
+        return root.blames
+    return () if root.rank is None else (root.rank,)
+
+
+def _hearsay(error: Finding) -> Finding:
+    """Turns a PeerError into a finding about the rank that it blames."""
+    message = error.message.partition(" cannot finish: ")[2] or error.message
+    rank = error.blames[0] if len(error.blames) == 1 else None
+    return Finding(Kind.PEER, message, rank, blames=error.blames)
+
+
+def _circle(errors: list[Finding]) -> Verdict:
+    ranks = name_ranks(rank for error in errors for rank in error.blames)
+    if timeouts := [error for error in errors if error.kind is Kind.TIMEOUT]:
+        doubt = f"This is a deadlock: {ranks} wait for each other, in different calls."
+        return Verdict(timeouts[0], doubt)
+    return Verdict(doubt=f"{ranks} blame each other, as when the network between them fails")
+
+
+def _weigh(endings: list[Finding]) -> Verdict:
+    waiting = [ending for ending in endings if ending.kind in _WAITING]
+    cancelled = next((ending for ending in endings if ending.kind is Kind.CANCELLED), None)
+    exited = {ending.kind for ending in endings} & {Kind.EXITED, Kind.ABORTED}
+    for kinds in _FALLBACKS:
+        cause = next((ending for ending in endings if ending.kind in kinds), None)
+        if cause is None:
+            continue
+        if cause.kind is Kind.PRINTED:
+            if cancelled and not waiting and not exited:
+                break
+            doubt = "Nothing marks this traceback as uncaught, so it may have been handled."
+            return Verdict(cause, doubt)
+        if cause.kind is Kind.EXITED and any(ending.rank is None for ending in waiting):
+            break  # The rank that exited may be the one that was waiting.
+        return Verdict(cause)
+    if not waiting:
+        return Verdict(cancelled, "" if cancelled or not endings else "no rank said why it ended")
+    doubt = "every error is a rank's complaint about a peer"
+    if quiet := [e.rank for e in endings if e.kind is Kind.STOPPED and e.rank is not None]:
+        doubt += f". Look at {name_ranks(quiet)}, which made none and may have been stuck"
+    else:
+        doubt += ". Look for a rank that made none, or for output that is missing here"
+    return Verdict(doubt=doubt)

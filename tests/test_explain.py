@@ -1,0 +1,319 @@
+"""`ucc-safe explain` on reports, on logs, and on real jobs."""
+
+import gzip
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ucc_safe import cli
+from ucc_safe.explain import InputError, explain, limits, lines
+from ucc_safe.explain.screen import SCREEN_LINES
+
+SAMPLES = Path(__file__).parent / "fuzz" / "samples"
+PLACE = "rank 2 (node7, pid 4411)"
+CANNOT_FINISH = 'all_reduce (call 97) of group "default_pg" cannot finish:'
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:8918"
+MISMATCH = """ranks disagree on call 812 of group "tp"
+  rank 1:      all_reduce(sum) of 4321 x float32
+  the other 3: all_reduce(sum) of 1234 x float32"""
+
+
+def timeout(rank):
+    return (
+        f'all_reduce (call 5) of group "tp" reached its timeout after 2 s: rank {rank} did not '
+        "make the call\n  its last call was 4"
+    )
+
+
+def write_report(folder, rank, kind, message, ranks, time=100, job="a" * 16, **changes):
+    failure = {"kind": kind, "message": message, "ranks": ranks, "traceback": ""}
+    report = {"version": 1, "job": job, "rank": rank, "world_size": 4, "host": "node7", "pid": 11}
+    report |= {"time": time, "failure": failure, "calls": []} | changes
+    path = folder / f"rank-{rank}-{job}.json"
+    path.write_text(json.dumps(report))
+    return path
+
+
+def traceback(message, prefix=""):
+    text = f'Traceback (most recent call last):\n  File "train.py", line 3, in step\n{message}'
+    return "".join(f"{prefix}{line}\n" for line in text.split("\n"))
+
+
+def uncaught(rank, message):
+    return traceback(message, f"[rank{rank}]: ")
+
+
+def text_of(*paths):
+    return explain(paths).text
+
+
+@pytest.fixture
+def explain_log(tmp_path):
+    def explain_log(log):
+        (tmp_path / "job.log").write_bytes(log if isinstance(log, bytes) else log.encode())
+        return text_of(tmp_path / "job.log")
+
+    return explain_log
+
+
+def test_blame_counts_before_clocks():
+    assert text_of(SAMPLES / "reports").split("\n") == [
+        "Rank 2 (node7, pid 4411) failed first:",
+        "  RuntimeError: expected scalar type Float but found BFloat16 (model.py:88 in forward)",
+        "",
+        "Stack, innermost last:",
+        '  File "model.py", line 88, in forward',
+        "    return x @ self.weight",
+        "",
+        "Last calls:",
+        '  call 96 of group "default_pg": all_reduce(sum) of 4 x float32',
+        "",
+        "These only followed:",
+        "  rank 0: PeerError",
+        "",
+        "No report from ranks 1 and 3. A killed, stuck or healthy rank leaves none.",
+    ]
+
+
+def test_blame_is_followed_to_a_rank_that_left_no_report(tmp_path):
+    write_report(tmp_path, 0, "PeerError", f"{CANNOT_FINISH} rank 1 left the group", [1], time=1)
+    write_report(tmp_path, 1, "PeerError", f"{CANNOT_FINISH} {PLACE} died without a word", [2])
+    text = text_of(tmp_path)
+    assert text.startswith(f"Rank 2 failed first, as the other ranks saw it:\n  {PLACE} died")
+    assert "ranks 0 and 1: PeerError" in text
+
+
+def test_a_wrapped_peer_error_only_follows(tmp_path):
+    write_report(tmp_path, 0, "exception", f"RuntimeError: {CANNOT_FINISH} {PLACE} died", [0], 1)
+    write_report(tmp_path, 2, "signal", "SIGBUS (bus error)", [2])
+    assert text_of(tmp_path).startswith("Rank 2 (node7, pid 11) failed first:\n  died of SIGBUS")
+
+
+def test_a_chain_of_timeouts_ends_at_the_rank_that_waits_for_nobody(tmp_path):
+    write_report(tmp_path, 0, "CollectiveTimeoutError", timeout(1), [1], time=1)
+    write_report(tmp_path, 1, "CollectiveTimeoutError", timeout(2), [2])
+    write_report(tmp_path, 2, "PeerError", f"{CANNOT_FINISH} rank 0 failed first with", [0])
+    assert text_of(tmp_path).startswith("Rank 2 kept the others waiting:")
+
+
+def test_circles_of_blame(tmp_path):
+    for rank in (0, 1):
+        write_report(tmp_path, rank, "CollectiveTimeoutError", timeout(1 - rank), [1 - rank])
+    assert "deadlock: ranks 0 and 1 wait for each other" in text_of(tmp_path)
+    for rank in (0, 1):
+        write_report(tmp_path, rank, "PeerError", "it has been silent for 60 s", [1 - rank])
+    assert text_of(tmp_path).startswith("The cause cannot be told: ranks 0 and 1 blame each other")
+
+
+def test_failures_that_the_cause_does_not_explain_are_listed(tmp_path):
+    write_report(tmp_path, 0, "PeerError", f"{CANNOT_FINISH} {PLACE} failed first with", [2])
+    write_report(tmp_path, 1, "exception", "KeyError: 'x'", [1], time=1)
+    write_report(tmp_path, 2, "exception", "ValueError: y", [2])
+    text = text_of(tmp_path)
+    assert text.startswith("Rank 2 ") and "Also failed:\n  rank 1: KeyError: 'x'" in text
+
+
+def test_the_latest_job_is_explained(tmp_path):
+    write_report(tmp_path, 0, "exception", "KeyError: 'old'", [0], time=1, job="f" * 16)
+    write_report(tmp_path, 0, "MismatchError", MISMATCH, [1])
+    text = text_of(tmp_path)
+    assert text.startswith("Rank 1 made a call that does not match:") and "old" not in text
+    assert f"2 jobs. This is the latest, {'a' * 16}" in text
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda text: text[:60], "cut off"),
+        (lambda text: "[" * 100_000, "cut off"),
+        (lambda text: text.replace('"rank": 1', '"rank": 9'), "it names a rank outside"),
+        (lambda text: text.replace('"time": 100', '"time": NaN'), '"time" is missing'),
+        (lambda text: text + " " * limits.MAX_REPORT_BYTES, "larger than 4 MiB"),
+    ],
+)
+def test_a_damaged_report_is_named_and_the_rest_are_used(damage, reason, tmp_path):
+    write_report(tmp_path, 0, "exception", "KeyError: 'x'", [0])
+    path = write_report(tmp_path, 1, "exception", "KeyError: 'y'", [1])
+    path.write_text(damage(path.read_text()))
+    text = text_of(tmp_path)
+    assert text.startswith("Rank 0 ") and f"Skipped {path}: {reason}" in text
+    assert "No report from ranks 2 and 3" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "detail"),
+    [
+        ("torchrun-exception", "Rank 1 (localhost, pid 6672) failed", "line 9, in forward"),
+        ("torchrun-killed", "Rank 1 (localhost, pid 6971) failed", "died of SIGKILL"),
+        ("torchrun-abort", "Rank 0 (localhost, pid 7951) failed", "collective mismatch"),
+        ("torchrun-tee-segfault", "Rank 1 (localhost, pid 7259) failed", "519 in string_at"),
+        ("torchrun-stuck", "The cause cannot be told", "Look at rank 1,"),
+        ("openmpi-exception", "Rank 1 failed", "ranks 0 and 2: lost the connection"),
+        ("openmpi-killed", "Rank 1 (node1, pid 7465) failed", "died of SIGKILL"),
+        ("mpich-segfault", "This failed first, on a rank that the input does not", "SIGSEGV"),
+        ("srun-exception", "Rank 1 (node1) failed", "to have the same dtype"),
+        ("srun-killed", "Rank 1 (node1) failed", "died of SIGKILL"),
+        ("srun-cancelled", "The job was stopped from outside", "CANCELLED AT"),
+        ("ucc_safe-segfault", "Rank 1 (node7, pid 4411) failed", "Last calls:\n  call 96"),
+    ],
+)
+def test_sample_logs_however_they_were_saved(name, start, detail, explain_log, monkeypatch):
+    log = (SAMPLES / "logs" / f"{name}.txt").read_text()
+    text = explain_log(log)
+    assert text.startswith(start) and detail in text and "Also failed" not in text
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 1001)
+    for variant in [
+        log.replace("\n", "\r\n"),
+        log.encode("utf-16"),
+        gzip.compress(log.encode()),
+        b"\xff\x00\x80 step\n" * 500 + log.encode(),
+        "".join(f"\x1b[31m{line}\x1b[0m\n" for line in log.splitlines()),
+    ]:
+        assert explain_log(variant) == text
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", " 3: ", "[3] ", "[1,3]<stderr>:", "[default3]:", "2026-01-02T03:04:05.6Z "]
+)
+@pytest.mark.parametrize(
+    ("error", "start", "detail"),
+    [
+        (f"MismatchError: {MISMATCH}", "Rank 1 made a call", "the other 3: all_reduce"),
+        (f"CollectiveTimeoutError: {timeout(2)}", "Rank 2 kept", "its last call was 4"),
+        (
+            f"PeerError: {CANNOT_FINISH} {PLACE} failed first with\n  KeyError: 'x'",
+            "Rank 2 failed first",
+            "KeyError: 'x'",
+        ),
+    ],
+)
+def test_our_errors_in_logs(prefix, error, start, detail, explain_log):
+    for torch_prefix in ["[rank3]: ", ""]:
+        text = explain_log(traceback(f"ucc_safe.{error}", prefix + torch_prefix))
+        assert text.startswith(start) and detail in text
+
+
+def test_tracebacks_interleaved_line_by_line_and_after_a_progress_bar(explain_log):
+    pairs = zip(*(uncaught(*e).splitlines(True) for e in [(0, CLOSED), (1, "Boom")]), strict=True)
+    text = explain_log(" 1%|#\r 2%|##" + "".join(map("".join, pairs)))
+    assert text.startswith("Rank 1 failed first:\n  Boom\n")
+
+
+def test_harmless_tracebacks_are_not_the_cause(explain_log):
+    ignored = "Exception ignored in: <function __del__>\n" + traceback("OSError: closed")
+    assert explain_log(ignored) == "No failure found."
+    log = traceback("OSError: retrying") + uncaught(1, "ValueError: real")
+    assert explain_log(log).startswith("Rank 1 failed first:\n  ValueError: real")
+
+
+def test_chained_exceptions(explain_log):
+    link = "\n[rank0]: During handling of the above exception, another exception occurred:\n\n"
+    log = uncaught(0, "KeyError: 'handled'") + link + uncaught(0, "ValueError: last")
+    assert explain_log(log).startswith("Rank 0 failed first:\n  ValueError: last")
+    log = uncaught(0, CLOSED) + link + uncaught(0, "ValueError: cleanup") + uncaught(1, "Boom")
+    assert explain_log(log).startswith("Rank 1 failed first:\n  Boom")
+
+
+def test_the_nccl_watchdog_only_follows(explain_log):
+    watchdog = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5) ran for"
+    log = (
+        f"[rank0]:[E1225 05:47:39.033 ProcessGroupNCCL.cpp:632] {watchdog}\n"
+        f"  what():  Process group watchdog thread terminated with exception: {watchdog}\n"
+        "srun: error: node1: task 0: Aborted (core dumped)\n"
+    )
+    assert explain_log(log).startswith("The cause cannot be told")
+    text = explain_log(log + uncaught(1, "torch.OutOfMemoryError: CUDA out of memory."))
+    assert text.startswith("Rank 1 failed first") and "Also failed" not in text
+
+
+def test_deaths_after_the_time_limit_only_follow(explain_log):
+    text = explain_log(
+        "slurmstepd: error: *** JOB 7 ON node1 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT "
+        "***\n" + uncaught(0, f"ucc_safe.PeerError: {CANNOT_FINISH} {PLACE} died without a word")
+    )
+    assert text.startswith("The job was stopped from outside") and "TIME LIMIT" in text
+
+
+def test_srun_tasks_are_not_ranks_with_torchrun_inside(explain_log):
+    log = (SAMPLES / "logs" / "torchrun-killed.txt").read_text()
+    log = "".join(f"5: {line}\n" for line in log.splitlines())
+    text = explain_log(log + "srun: error: node1: task 5: Exited with exit code 1\n")
+    assert text.startswith("Rank 1 ") and "5" not in text
+
+
+def test_a_cut_off_gzip_file_is_read_as_far_as_it_goes(explain_log):
+    text = explain_log(gzip.compress(uncaught(1, "Boom").encode())[:-6])
+    assert text.startswith("Rank 1 failed first") and "is cut off or damaged" in text
+
+
+def test_a_thousand_ranks_fit_one_screen(explain_log):
+    text = explain_log("".join(uncaught(rank, f"KeyError: {rank}") for rank in range(1000)))
+    assert text.startswith("Rank 0 failed first") and text.count("\n") < 20
+
+
+def test_refusals(tmp_path, capsys):
+    def refusal(path):
+        assert cli.main(["explain", str(path)]) == 2
+        return capsys.readouterr().err
+
+    assert "no such file" in refusal(tmp_path / "absent")
+    assert "no rank-*.json" in refusal(tmp_path)
+    with open(tmp_path / "huge.log", "wb") as huge:
+        huge.truncate(limits.MAX_LOG_BYTES + 1)
+    assert "past the limit of 4 GiB" in refusal(huge.name)
+    (tmp_path / "wide.log").write_text("srun: error: n1: tasks 0-999999999: Killed\n")
+    assert "more than 100,000 processes" in refusal(tmp_path / "wide.log")
+    assert "reads version 1: upgrade" in refusal(write_report(tmp_path, 0, "", "", [], version=2))
+
+
+def test_mangled_samples_give_one_printable_screen_or_a_refusal(tmp_path):
+    rng = random.Random(0)
+    samples = sorted(SAMPLES.glob("*/*"))
+    for _ in range(500):
+        sample = rng.choice(samples)
+        data = bytearray(sample.read_bytes())
+        for _ in range(rng.randrange(1, 5)):
+            at, other = rng.randrange(len(data) + 1), rng.choice(samples).read_bytes()
+            piece = rng.choice([rng.randbytes(2), other[rng.randrange(len(other)) :][:400]])
+            data[at : at + rng.randrange(20)] = piece
+        (tmp_path / sample.name).write_bytes(data)
+        try:
+            screen = text_of(tmp_path / sample.name).split("\n")
+        except InputError as error:
+            assert sample.name in str(error)
+        else:
+            assert len(screen) <= SCREEN_LINES and all(line.isprintable() for line in screen)
+
+
+JOB = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group(sys.argv[1])
+dist.barrier()
+if dist.get_rank() == 1:
+    raise KeyError("the true cause")
+dist.all_reduce(torch.ones(4))
+"""
+
+
+@pytest.mark.parametrize("backend", ["gloo", "ucc_safe"])
+def test_a_real_job(backend, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={port}"]
+    job = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", "--no-python", sys.executable, "-c", JOB, backend],
+        env=os.environ | {"UCC_SAFE_REPORT_DIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        timeout=120,
+    )
+    for path in ["-", tmp_path] if backend == "ucc_safe" else ["-"]:
+        command = [sys.executable, "-m", "ucc_safe", "explain", path]
+        text = subprocess.check_output(command, input=job.stderr, timeout=60).decode()
+        assert text.startswith("Rank 1 (") and "KeyError: 'the true cause'" in text
+        assert "Also failed" not in text
