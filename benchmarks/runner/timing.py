@@ -1,0 +1,94 @@
+"""Checks and times one case on one backend. Every rank calls these alike."""
+
+import functools
+import importlib
+import statistics
+import time
+from types import ModuleType
+
+import torch
+
+from runner.backends.base import Backend, Call
+from runner.buffers import Buffers
+from runner.cases import Case
+from runner.world import World
+
+BATCHES = 5
+BATCH_MICROSECONDS = 10_000
+
+
+class Trial:
+    def __init__(self, world: World, backend: Backend, case: Case, in_place: bool) -> None:
+        self._world = world
+        self._backend = backend
+        self._buffers = Buffers(case, world, in_place)
+        self._buffers.fill()
+        self._call = backend.bind(case, self._buffers.input, self._buffers.output)
+
+    def count_wrong(self, calls: int) -> int:
+        """The wrong elements of all ranks, over so many calls."""
+        wrong = 0
+        for _ in range(calls):
+            self._buffers.fill()
+            self._call()
+            wrong += self._buffers.count_wrong()
+        return sum(self._world.gather(wrong))
+
+    def mean_time(self, calls: int, warmup: int) -> float:
+        """Microseconds a call, as nccl-tests reports them: the mean over calls and ranks."""
+        for _ in range(warmup):
+            self._call()
+        return statistics.mean(self._world.gather(self._time(calls)))
+
+    def steady_time(self) -> float:
+        """Microseconds a call on the slowest rank, in the median of a few batches."""
+        calls = 1
+        while calls * max(self._world.gather(self._time(calls))) < BATCH_MICROSECONDS:
+            calls *= 2
+        return median_of_slowest(self._world, [self._time(calls) for _ in range(BATCHES)])
+
+    def _time(self, calls: int) -> float:
+        self._backend.barrier()
+        clock = _time_on_gpu if self._world.device.type == "cuda" else _time_on_host
+        return clock(self._call, calls) / calls
+
+
+def median_of_slowest(world: World, times: list[float]) -> float:
+    """The median of `times`, each taken from the rank on which it was longest."""
+    ranks = world.gather(times)
+    return statistics.median(max(rank[index] for rank in ranks) for index in range(len(times)))
+
+
+def describe_clock(device: torch.device) -> str:
+    return "CUDA events" if device.type == "cuda" and _cupy() else "the host's clock"
+
+
+def _time_on_host(call: Call, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _time_on_gpu(call: Call, calls: int) -> float:
+    torch.cuda.synchronize()
+    cupy = _cupy()
+    if cupy is None:
+        return _time_on_host(call, calls) + _time_on_host(torch.cuda.synchronize, 1)
+    # Every call is ordered on torch's default stream, which is CUDA's null stream.
+    stream = cupy.cuda.Stream.null
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    start.record(stream)
+    for _ in range(calls):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return float(cupy.cuda.get_elapsed_time(start, end)) * 1e3
+
+
+@functools.cache
+def _cupy() -> ModuleType | None:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError:
+        return None

@@ -1,0 +1,8 @@
+"""Times each rank sending to the next, over a sweep of sizes. Run with --help for the flags."""
+
+import sys
+
+from runner.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main("sendrecv"))
