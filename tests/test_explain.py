@@ -170,6 +170,7 @@ def test_sample_logs_however_they_were_saved(name, start, detail, explain_log, m
     monkeypatch.setattr(lines, "CHUNK_BYTES", 1001)
     for variant in [
         log.replace("\n", "\r\n"),
+        log.replace(" ", "\xa0"),
         log.encode("utf-16"),
         gzip.compress(log.encode()),
         b"\xff\x00\x80 step\n" * 500 + log.encode(),
@@ -255,6 +256,20 @@ def test_a_cut_off_gzip_file_is_read_as_far_as_it_goes(explain_log):
 def test_a_thousand_ranks_fit_one_screen(explain_log):
     text = explain_log("".join(uncaught(rank, f"KeyError: {rank}") for rank in range(1000)))
     assert text.startswith("Rank 0 failed first") and text.count("\n") < 20
+
+
+def test_a_report_cannot_act_on_the_terminal(tmp_path):
+    write_report(tmp_path, 0, "exception", "\x1b[35mKeyError\x1b[0m: \x1b]0;title\x07", [0])
+    assert "\n  KeyError: ?]0;title?\n" in text_of(tmp_path)
+
+
+def test_a_closed_pipe_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "ucc_safe", "explain", SAMPLES / "reports"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_refusals(tmp_path, capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import re
 from collections.abc import Iterator
 from io import BufferedIOBase
@@ -59,19 +60,24 @@ def chunks(log: BufferedIOBase) -> Iterator[str]:
 def _clean(text: str) -> str:
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if "\x1b" in text:
-        text = _COLOUR.sub("", text)
-    return text.removesuffix("\n")
+    # A log copied from a web page has no-break spaces.
+    return without_colour(text).replace("\xa0", " ").removesuffix("\n")
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def split_prefix(line: str) -> tuple[Origin, str]:
     prefix = _LAUNCHER_PREFIX.match(line)
     assert prefix is not None  # Every part of it is optional.
-    start, task, local_rank, rank = prefix.end(), None, None, None
-    if prefix.lastindex:
-        openmpi, mpich, srun, tee = prefix.groups()
-        task = int(label) if (label := openmpi or mpich or srun) else None
-        local_rank = int(tee) if tee else None
+    start, rank = prefix.end(), None
     if torch := _TORCH_PREFIX.search(line, start):
-        start, rank = torch.end(), int(torch[1])
-    return Origin(task, local_rank, rank), line[start : start + MAX_LINE]
+        start, rank = torch.end(), torch[1]
+    return _origin(prefix.groups(), rank), line[start : start + MAX_LINE]
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin(labels: tuple[str | None, ...], rank: str | None) -> Origin:
+    openmpi, mpich, srun, tee = labels
+    return Origin(*(int(n) if n else None for n in (openmpi or mpich or srun, tee, rank)))

@@ -18,6 +18,7 @@ from .findings import (
     crashed_stack,
 )
 from .limits import MAX_BLOCK_LINES, MAX_LINE, MAX_RANKS, MAX_REPORT_BYTES
+from .lines import without_colour
 
 VERSION = 1
 _T = TypeVar("_T")
@@ -80,8 +81,9 @@ def latest_job(reports: list[Report], damaged: set[tuple[str, int]]) -> Evidence
 
 
 def _failure(failure: dict[str, Any]) -> Finding:
-    name, traceback = _field(failure, "kind", str), _field(failure, "traceback", str).splitlines()
-    lines = _field(failure, "message", str).splitlines()[:MAX_BLOCK_LINES]
+    name = _field(failure, "kind", str)
+    traceback = without_colour(_field(failure, "traceback", str)).splitlines()
+    lines = without_colour(_field(failure, "message", str)).splitlines()[:MAX_BLOCK_LINES]
     message = "\n".join(line[:MAX_LINE] for line in lines)
     if name == "signal":
         return Finding(Kind.CRASH, message, stack=crashed_stack(traceback))
