@@ -23,7 +23,7 @@ STYLES = {
     "ucxx": ("ucxx", "#CC79A7", "D", "-"),
     "add": ("local x += y (no communication)", "#777777", "", "--"),
 }
-TICKS = (8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+TICKS = (8, 128, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
 
 
 def draw(part: Part, subtitle: str, path: Path) -> None:
@@ -31,7 +31,7 @@ def draw(part: Part, subtitle: str, path: Path) -> None:
     calls = list(dict.fromkeys(row.call for row in part.rows if row.size))
     pairs_across = min(2, len(calls))
     down = math.ceil(len(calls) / pairs_across)
-    size = (10, 4.6) if len(calls) == 1 else (17, 1.2 + 3 * down)
+    size = (10, 4.8) if len(calls) == 1 else (17, 1.2 + 3 * down)
     figure = Figure(figsize=size, layout="constrained")
     for index, call in enumerate(calls):
         latency = figure.add_subplot(down, 2 * pairs_across, 2 * index + 1)
@@ -79,7 +79,7 @@ def _draw_call(part: Part, call: str, latency: Axes, bandwidth: Axes) -> None:
     ticks = [size for size in TICKS if measured[0] <= size <= measured[-1]] or measured
     for axes in (latency, bandwidth):
         axes.set_xscale("log", base=2)
-        axes.set_xticks(ticks, [format_size(size) for size in ticks], fontsize=9)
+        axes.set_xticks(ticks, [format_size(size).replace(" ", "\n") for size in ticks], fontsize=9)
         axes.xaxis.set_minor_locator(NullLocator())
         axes.grid(color="#E4E4E4")
         axes.spines[["top", "right"]].set_visible(False)

@@ -92,6 +92,8 @@ def _size(row: Row) -> str:
 def _figure(value: float | None) -> str:
     if value is None:
         return ""
+    if abs(value) < 0.1:
+        return f"{value:.2g}"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 

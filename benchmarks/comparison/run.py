@@ -51,7 +51,8 @@ def compare(parts: dict[str, Part], skipped: dict[str, str], rounds: int, output
 
     publish(
         f"# ucc_safe beside its peers\n\n{record.describe_machine()}.\n"
-        f"Each figure is the median over interleaved rounds ({rounds} here).\n"
+        "A time is that of the median call on the slowest rank. Times and ratios are medians over "
+        f"interleaved rounds ({rounds} here).\n"
     )
     if skipped:
         publish("".join(f"- Skipped {name}: {reason}.\n" for name, reason in skipped.items()))

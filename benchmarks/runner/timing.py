@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+import math
 import statistics
 import time
 from types import ModuleType
@@ -41,16 +43,31 @@ class Trial:
         return statistics.mean(self._world.gather(self._time(calls)))
 
     def steady_time(self) -> float:
-        """Microseconds a call on the slowest rank, in the median of a few batches."""
+        """Microseconds of a typical call on the slowest rank, in the median of a few batches."""
+        # A call on a GPU returns before it is done, so only a whole batch can be timed.
+        batch = self._time if self._world.device.type == "cuda" else self._time_median
         calls = 1
-        while calls * max(self._world.gather(self._time(calls))) < BATCH_MICROSECONDS:
-            calls *= 2
-        return median_of_slowest(self._world, [self._time(calls) for _ in range(BATCHES)])
+        while True:
+            each = median_of_slowest(self._world, [batch(calls) for _ in range(BATCHES)])
+            # Batches that are too short mostly time the ranks' uneven start. They warm up.
+            if calls * each >= BATCH_MICROSECONDS / 2:
+                return each
+            calls = math.ceil(BATCH_MICROSECONDS / each)
 
     def _time(self, calls: int) -> float:
         self._backend.barrier()
         clock = _time_on_gpu if self._world.device.type == "cuda" else _time_on_host
         return clock(self._call, calls) / calls
+
+    def _time_median(self, calls: int) -> float:
+        """On few cores some of Gloo's calls stall for milliseconds: a mean would flatter us."""
+        call, clock = self._call, time.perf_counter
+        self._backend.barrier()
+        marks = [clock()]
+        for _ in range(calls):
+            call()
+            marks.append(clock())
+        return statistics.median(end - start for start, end in itertools.pairwise(marks)) * 1e6
 
 
 def median_of_slowest(world: World, times: list[float]) -> float:

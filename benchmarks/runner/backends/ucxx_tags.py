@@ -15,6 +15,8 @@ from runner.world import World
 class UcxxTags(Backend):
     def __init__(self, world: World) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # Else UCX warns on stdout about a variable that ucxx itself sets.
+        os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
         self._world = world
         self._core = core = importlib.import_module("ucxx._lib.libucxx")
         self._array = importlib.import_module("ucxx._lib.arr").Array
