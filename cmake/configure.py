@@ -49,8 +49,6 @@ def make_bundle(
         cuda = bundle(packages, output / "bundle", cuda_major, strip)
         shutil.rmtree(output / "conda")
         stamp.write_text(json.dumps({"request": request, "cuda": dataclasses.asdict(cuda)}))
-    if cuda.omitted:
-        say(f"leaving out the CUDA plugins: {cuda.omitted}")
     installation = installation_at(output / "bundle", "bundled")
     if installation is None:
         raise BuildError(f"the packages from {channel} lack the libraries or headers of UCC or UCX")
@@ -108,6 +106,8 @@ def configure(options: argparse.Namespace) -> None:
         "BUNDLE": output / "bundle" if installation.source == "bundled" else "",
     }
     if torch is not None:
+        if cuda.omitted:
+            say(f"left out the CUDA plugins: {cuda.omitted}")
         record = output / "_build_info.json"
         record.write_text(json.dumps(build_info(torch, installation, cuda), indent=2) + "\n")
         variables.update(BUILD_INFO=record, TORCH=torch.root, CXX11_ABI=int(torch.uses_cxx11_abi()))

@@ -1,0 +1,198 @@
+"""Tiny stand-ins for torch, UCC and our C++, so that the real build scripts run in seconds."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+UCX_LIBRARIES = ["libucm.so.0", "libucs.so.0", "libuct.so.0", "libucp.so.0"]
+
+_SYSTEM_PREFIXES = ("/opt/hpcx/ucc", "/opt/ucc", "/usr/local/ucc", "/usr/local", "/usr")
+
+# The build rightly prefers such a UCC to any download.
+needs_no_system_ucc = pytest.mark.skipif(
+    any(Path(prefix, "include/ucc").exists() for prefix in (sys.base_prefix, *_SYSTEM_PREFIXES)),
+    reason="this machine has a UCC of its own",
+)
+
+
+def run(*command, check=True, **options):
+    """Runs a command, and returns its result with both streams in `stdout`."""
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    assert result.returncode == 0 or not check, result.stdout
+    return result
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def clean_environment(folder, conda_client=None):
+    """An environment with a compiler and git, but no UCC, torch, or conda client unless given."""
+    tools = folder / "tools"
+    tools.mkdir(parents=True)
+    for name in ("c++", "as", "ld", "ar", "ranlib", "strip", "git", "uname", conda_client):
+        if name:
+            (tools / name).symlink_to(shutil.which(name))
+    return {"PATH": str(tools), "HOME": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def shared_library(path, text="stand-in"):
+    """Compiles a library, with debug information, that holds `text`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    source = f'extern "C" {{ char text[] = "{text}"; }}'
+    flags = ["-shared", "-fPIC", "-g", "-nostdlib", f"-Wl,-soname,{path.name}"]
+    run("c++", *flags, "-x", "c++", "-", "-o", path, input=source)
+
+
+def make_torch(site, version, cuda=None, commit="a" * 40):
+    """Installs into `site` as much of a torch as the build and _native.py look at."""
+    torch = site / "torch"
+    write(torch / "__init__.py")
+    write(torch / "version.py", f"__version__={version!r}\ncuda={cuda!r}\ngit_version={commit!r}\n")
+    write(torch / "include/torch/csrc/distributed/c10d/Backend.hpp", f'#define TORCH "{version}"\n')
+    write(torch / "include/torch/csrc/api/include/all.h")
+    for name in ("c10", "torch_cpu", "torch_python"):
+        shared_library(torch / "lib" / f"lib{name}.so", "_ZNSt7__cxx11")
+
+
+def make_torch_wheel(wheelhouse, version):
+    site = wheelhouse / "unpacked"
+    make_torch(site, version)
+    metadata = site / f"torch-{version}.dist-info"
+    write(metadata / "METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+    write(metadata / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    write(metadata / "RECORD")
+    with zipfile.ZipFile(wheelhouse / f"torch-{version}-py3-none-any.whl", "w") as wheel:
+        for path in filter(Path.is_file, site.rglob("*")):
+            wheel.write(path, path.relative_to(site))
+    shutil.rmtree(site)
+
+
+def _versioned_library(path, text="stand-in"):
+    """Lays a library out as libtool does: one file and two links."""
+    real = path.with_name(path.name + ".0.0")
+    shared_library(real, text)
+    path.symlink_to(real.name)
+    path.with_suffix("").symlink_to(real.name)
+
+
+def make_ucc(prefix, version="1.8.0", lib="lib"):
+    write(prefix / "include/ucc/api/ucc_version.h", f'#define UCC_VERSION_STRING "{version}"\n')
+    write(prefix / lib / "pkgconfig/ucc.pc", f"Name: ucc\nVersion: {version}\n")
+    _versioned_library(prefix / lib / "libucc.so.1")
+    return prefix
+
+
+def make_ucx(prefix, version="1.22.0", lib="lib"):
+    major, minor, _ = version.split(".")
+    header = f"#define UCP_API_MAJOR {major}\n#define UCP_API_MINOR {minor}\n"
+    write(prefix / "include/ucp/api/ucp_version.h", header)
+    write(prefix / lib / "pkgconfig/ucx.pc", f"Name: ucx\nVersion: {version}\n")
+    for name in UCX_LIBRARIES:
+        _versioned_library(prefix / lib / name)
+    return prefix
+
+
+def make_channel(folder):
+    """Makes a conda channel like conda-forge, with plugins for CUDA 12; returns its URL."""
+    ucc, ucx = make_ucc(folder / "ucc"), make_ucx(folder / "ucx")
+    _versioned_library(ucc / "lib/ucc/libucc_tl_ucp.so.1")
+    _versioned_library(ucc / "lib/ucc/libucc_tl_nccl.so.1", "libcudart.so.12")
+    _versioned_library(ucx / "lib/ucx/libuct_ib.so.0")
+    _versioned_library(ucx / "lib/ucx/libuct_cuda.so.0")
+    _versioned_library(ucx / "lib/ucx/libucm_cuda.so.0", "libcudart.so.12")
+    _versioned_library(ucx / "lib/ucx/libucx_perftest_mad.so.0")
+    _versioned_library(folder / "rdma-core/lib/libibverbs.so.1")
+
+    channel = folder / "channel"
+    (channel / "noarch").mkdir(parents=True)
+    records = dict(
+        _conda_package(folder / name, version, depends, channel / "noarch")
+        for name, version, depends in (
+            ("ucc", "1.8.0", ["ucx", "rdma-core"]),
+            ("ucx", "1.22.0", ["rdma-core"]),
+            ("rdma-core", "65.0", []),
+            ("cuda-version", "12.9", []),
+        )
+    )
+    machine = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
+    for subdir, packages in (("noarch", records), (f"linux-{machine}", {})):
+        repodata = {"info": {"subdir": subdir}, "packages": packages, "packages.conda": {}}
+        write(channel / subdir / "repodata.json", json.dumps(repodata))
+    return channel.as_uri()
+
+
+def _conda_package(tree, version, depends, subdir):
+    paths = [
+        {
+            "_path": str(path.relative_to(tree)),
+            "path_type": "softlink" if path.is_symlink() else "hardlink",
+            "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+            "size_in_bytes": path.stat().st_size,
+        }
+        for path in filter(Path.is_file, tree.rglob("*"))
+    ]
+    record = {"name": tree.name, "version": version, "build": "0", "build_number": 0}
+    record.update(depends=depends, subdir=subdir.name, noarch="generic")
+    write(tree / "info/index.json", json.dumps(record))
+    write(tree / "info/paths.json", json.dumps({"paths_version": 1, "paths": paths}))
+    write(tree / "info/licenses/LICENSE", f"licence of {tree.name}")
+    archive = subdir / f"{tree.name}-{version}-0.tar.bz2"
+    with tarfile.open(archive, "w:bz2") as tar:
+        for path in tree.iterdir():
+            tar.add(path, path.name)
+    data = archive.read_bytes()
+    return archive.name, record | {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+_MODULE = """
+#include <Python.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+const char* ucc_version();
+PyMODINIT_FUNC PyInit__C() {
+  static PyModuleDef definition{};
+  definition.m_base = PyModuleDef_HEAD_INIT;
+  definition.m_name = "_C";
+  PyObject* module = PyModule_Create(&definition);
+  PyModule_AddStringConstant(module, "torch_headers", TORCH);
+  PyModule_AddStringConstant(module, "ucc_headers", ucc_version());
+  return module;
+}
+"""
+_CORE = """
+#include <ucc/api/ucc_version.h>
+const char* ucc_version() { return UCC_VERSION_STRING; }
+"""
+
+
+def make_project(folder):
+    """Copies the real packaging around an extension that reports the headers it was built with."""
+    shutil.copytree(ROOT / "cmake", folder / "cmake")
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    write(folder / "README.md")
+    write(folder / "csrc/module.cpp", _MODULE)
+    write(folder / "csrc/base/version.cpp", _CORE)
+    write(folder / "csrc/engines/factory.cpp")
+    make_package(folder / "python")
+    return folder
+
+
+def make_package(site):
+    """Puts the real _native.py into an otherwise empty package."""
+    write(site / "ucc_safe/__init__.py")
+    for name in ("_native.py", "py.typed"):
+        shutil.copy(ROOT / "python/ucc_safe" / name, site / "ucc_safe")
+    return site / "ucc_safe"
