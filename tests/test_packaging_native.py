@@ -91,9 +91,12 @@ def test_advice_names_the_source_and_keeps_the_ucc(package, url, source):
 
 def test_libraries_are_listed_in_loading_order(package):
     code = "from ucc_safe import _native; print(*_native.ucc_libraries())"
-    bundled = [f"{package}/_ucc/lib/{name}" for name in (*UCX_LIBRARIES, "libucc.so.1")]
+    bundled = [f"{package}/_ucc/lib/{name}" for name in (*UCX_LIBRARIES[1:], "libucc.so.1")]
     assert python(package, code).split() == bundled
 
     record(package, ucc_lib_dir="/hpcx/ucc/lib", ucx_lib_dir="/hpcx/ucx/lib")
-    external = [*(f"/hpcx/ucx/lib/{name}" for name in UCX_LIBRARIES), "/hpcx/ucc/lib/libucc.so.1"]
+    external = [
+        *(f"/hpcx/ucx/lib/{name}" for name in UCX_LIBRARIES[1:]),
+        "/hpcx/ucc/lib/libucc.so.1",
+    ]
     assert python(package, code).split() == external

@@ -167,7 +167,7 @@ def test_failed_download_names_the_ways_out(configure, tmp_path):
 
 START_UCC = """
 import ctypes, sys
-ucs, uct, ucp, ucc = [ctypes.CDLL(path) for path in sys.argv[2:]]  # libucs brings libucm.
+ucs, uct, ucp, ucc = [ctypes.CDLL(path) for path in sys.argv[1:]]
 config, library, components = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
 assert ucc.ucc_lib_config_read(None, None, ctypes.byref(config)) == 0
 assert ucc.ucc_init_version(1, 8, bytes(256), config, ctypes.byref(library)) == 0

@@ -12,8 +12,8 @@ from typing import TypedDict
 
 _PACKAGE_DIR = os.path.dirname(os.path.abspath(__file__))
 
-# In the order of loading: each is linked only to those before it.
-_UCX_LIBRARIES = ("libucm.so.0", "libucs.so.0", "libuct.so.0", "libucp.so.0")
+# In the order of loading. libucm cannot load alone, and comes with libucs.
+_UCX_LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
 _UCC_LIBRARY = "libucc.so.1"
 
 
@@ -49,11 +49,7 @@ def build_info() -> BuildInfo:
 
 
 def ucc_libraries() -> list[str]:
-    """Returns the paths of UCX's and UCC's libraries in loading order. They may not exist.
-
-    The first, libucm, uses a symbol of the second, so some builds of it refuse to load alone. That
-    is no failure: there, libucs brings it along.
-    """
+    """Returns the paths of UCX's and UCC's libraries in loading order. They may not exist."""
     info = build_info()
     ucx = [os.path.join(info["ucx_lib_dir"], name) for name in _UCX_LIBRARIES]
     return [*ucx, os.path.join(info["ucc_lib_dir"], _UCC_LIBRARY)]

@@ -1,0 +1,67 @@
+#include "backend/python.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+namespace py = pybind11;
+
+namespace ucc_safe::python {
+namespace {
+
+std::atomic<bool> has_retired{false};
+
+// Unlike pybind11's own exception, torch's can be raised again and again, as a future's is.
+std::exception_ptr take_python_error() {
+  python_error error;
+  error.persist();
+  return std::make_exception_ptr(error);
+}
+
+}  // namespace
+
+std::exception_ptr make_error(const Failure& failure) {
+  const py::gil_scoped_acquire gil;
+  const py::object error =
+      py::module_::import("ucc_safe.errors")
+          .attr("from_native")(error_name(failure.kind), py::bytes(failure.message), failure.ranks);
+  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  return take_python_error();
+}
+
+void check_signals() {
+  if (gettid() == getpid() && !retired()) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) {
+      throw Interrupted{take_python_error()};
+    }
+  }
+}
+
+std::string departure_remark() {
+  if (retired()) {
+    return "";
+  }
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("ucc_safe._endings").attr("departure_remark")().cast<std::string>();
+}
+
+c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int size, const std::string& address) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return py::module_::import("ucc_safe._delegates")
+        .attr("make_gloo")(store, rank, size, address)
+        .cast<c10::intrusive_ptr<c10d::Backend>>();
+  } catch (const py::error_already_set& error) {
+    const std::string_view what = error.what();
+    throw EngineError(std::string(what.substr(0, what.find('\n'))));
+  }
+}
+
+void retire() { has_retired = true; }
+
+bool retired() { return has_retired; }
+
+}  // namespace ucc_safe::python

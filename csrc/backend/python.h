@@ -1,0 +1,41 @@
+// All that the C++ code asks of the interpreter. Each function takes the GIL as it needs it.
+#pragma once
+
+#include <span>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "base/error.h"
+
+namespace ucc_safe::python {
+
+// Our Python exception, in a form that passes unchanged through torch's C++ code and its futures.
+std::exception_ptr make_error(const Failure& failure);
+
+// Turns an Error or Interrupted from `body` into the Python exception.
+template <typename Body>
+auto translate_errors(Body body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    std::rethrow_exception(make_error(error.failure()));
+  } catch (const Interrupted& interrupted) {
+    std::rethrow_exception(interrupted.raised);
+  }
+}
+
+// A Watch. On the main thread it runs Python's signal handlers.
+void check_signals();
+
+// How a departure notice goes on, if this thread is handling an exception.
+std::string departure_remark();
+
+c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int size, const std::string& address);
+
+// At exit. From then on, threads other than the main one leave the interpreter alone.
+void retire();
+bool retired();
+
+}  // namespace ucc_safe::python

@@ -1,0 +1,32 @@
+// From a step over CPU tensors of any layout to an Op over plain memory, and back.
+#pragma once
+
+#include "backend/plan.h"
+#include "core/op.h"
+
+namespace ucc_safe {
+
+// Our copies are no part of the user's computation. They run on any thread, and may write to a leaf
+// that requires grad or to a tensor made in inference mode.
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+// Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
+// too early, go through copies.
+class Staging {
+ public:
+  Staging(const Step& step, int rank);
+
+  const Op& op() const { return op_; }
+  void copy_back() const;
+
+ private:
+  template <typename View>
+  void add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts);
+  void protect_inputs(int rank);
+
+  Op op_;
+  std::vector<at::Tensor> copies_;
+  std::vector<std::pair<const at::Tensor*, at::Tensor>> outputs_;  // and the copy of each
+};
+
+}  // namespace ucc_safe

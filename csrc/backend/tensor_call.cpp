@@ -1,0 +1,89 @@
+#include "backend/tensor_call.h"
+
+#include "backend/callbacks.h"
+#include "backend/python.h"
+#include "core/progress.h"
+
+namespace ucc_safe {
+namespace {
+
+Steps numbered(Steps steps) {
+  for (std::uint32_t part = 0; part < steps.size(); ++part) {
+    steps[part].signature.part = part;
+    steps[part].signature.parts = steps.size();
+  }
+  return steps;
+}
+
+}  // namespace
+
+TensorCall::TensorCall(Steps steps)
+    : steps_(numbered(std::move(steps))), callback_depth_(Callbacks::depth()) {
+  signature = steps_.front().signature;
+}
+
+Tensors TensorCall::results() const {
+  Tensors results;
+  for (const Step& step : steps_) {
+    results.insert(results.end(), step.out.tensors.begin(), step.out.tensors.end());
+  }
+  return results;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future() {
+  demand();
+  c10::intrusive_ptr<c10::ivalue::Future> future;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!future_) {
+      future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    }
+    future = future_;
+  }
+  if (done()) {
+    publish();
+  }
+  return future;
+}
+
+std::exception_ptr TensorCall::error() const {
+  return failure() ? python::make_error(*failure()) : nullptr;
+}
+
+void TensorCall::publish() {
+  std::unique_lock lock(mutex_);
+  const std::function<void()> profiler_end = std::exchange(profiler_end_, nullptr);
+  const auto future = future_;
+  lock.unlock();
+  if (profiler_end) {
+    profiler_end();
+  }
+  if (!future || future->completed()) {
+    return;
+  }
+  // These may take the GIL, so they come before the claim: whoever loses that may hold it.
+  const std::exception_ptr raised = error();
+  c10::IValue value(results());
+  lock.lock();
+  const bool lost = std::exchange(future_claimed_, true);
+  lock.unlock();
+  if (lost) {
+    future->wait();
+  } else if (raised) {
+    future->setError(raised);
+  } else {
+    future->markCompleted(std::move(value));
+  }
+}
+
+// Even letting go of a tensor may take the GIL, which the progress thread must not wait for.
+void TensorCall::on_settled(std::shared_ptr<Call> self) noexcept {
+  std::unique_lock lock(mutex_);
+  const bool awaited = future_ || profiler_end_;
+  lock.unlock();
+  if (awaited || Progress::on_its_thread()) {
+    Callbacks::instance().post([this, self = std::move(self)] { publish(); }, callback_depth_);
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,45 @@
+// A Call as torch sees it: with tensors, a future and a profiler event.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <mutex>
+
+#include "backend/plan.h"
+#include "core/call.h"
+
+namespace ucc_safe {
+
+// Any thread may call the public methods.
+class TensorCall : public Call {
+ public:
+  explicit TensorCall(Steps steps);
+
+  const Steps& steps() const { return steps_; }
+  Tensors results() const;  // the outputs; of a call in place, its tensors
+
+  // Made on demand, since most calls never need one.
+  c10::intrusive_ptr<c10::ivalue::Future> future();
+  // Before the call is submitted.
+  void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
+
+  // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
+  void publish();
+  // Once done(): what wait() raises, or null.
+  std::exception_ptr error() const;
+
+ private:
+  void on_settled(std::shared_ptr<Call> self) noexcept final;
+
+  const Steps steps_;
+  const int callback_depth_;
+
+  std::mutex mutex_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  bool future_claimed_ = false;
+  std::function<void()> profiler_end_;
+};
+
+using TensorCallPtr = std::shared_ptr<TensorCall>;
+
+}  // namespace ucc_safe

@@ -1,0 +1,165 @@
+#include "backend/work.h"
+
+#include <ATen/record_function.h>
+
+#include "backend/python.h"
+
+namespace ucc_safe {
+namespace {
+
+struct Label {
+  c10d::OpType type;
+  const char* title;  // as the profiler shows it
+};
+
+Label label_of(const Signature& signature) {
+  using c10d::OpType;
+  switch (signature.kind) {
+    case CallKind::AllReduce: return {OpType::ALLREDUCE, "ucc_safe:all_reduce"};
+    case CallKind::SparseAllReduce: return {OpType::ALLREDUCE, "ucc_safe:sparse_all_reduce"};
+    case CallKind::Reduce: return {OpType::REDUCE, "ucc_safe:reduce"};
+    case CallKind::ReduceScatter: return {OpType::REDUCE_SCATTER, "ucc_safe:reduce_scatter"};
+    case CallKind::Broadcast: return {OpType::BROADCAST, "ucc_safe:broadcast"};
+    case CallKind::AllGather: return {OpType::ALLGATHER, "ucc_safe:all_gather"};
+    case CallKind::Gather: return {OpType::GATHER, "ucc_safe:gather"};
+    case CallKind::Scatter: return {OpType::SCATTER, "ucc_safe:scatter"};
+    case CallKind::AllToAll: return {OpType::ALLTOALL, "ucc_safe:all_to_all"};
+    case CallKind::Send: return {OpType::SEND, "ucc_safe:send"};
+    case CallKind::Recv:
+      return signature.rank == Signature::kNoRank
+                 ? Label{OpType::RECVANYSOURCE, "ucc_safe:recvAnySource"}
+                 : Label{OpType::RECV, "ucc_safe:recv"};
+    case CallKind::Barrier: break;
+  }
+  return {OpType::BARRIER, "ucc_safe:barrier"};
+}
+
+std::optional<Tensors> profiled_inputs(const TensorCall& call) {
+  if (!at::hasCallbacks()) {
+    return std::nullopt;
+  }
+  Tensors inputs;
+  for (const Step& step : call.steps()) {
+    const Side& side = step.in.tensors.empty() ? step.out : step.in;
+    inputs.insert(inputs.end(), side.tensors.begin(), side.tensors.end());
+  }
+  return inputs;
+}
+
+Failure expired(const Call& call, const Party& party, Seconds timeout) {
+  std::vector<int> awaited;
+  if (call.is_message() && call.signature.rank != Signature::kNoRank) {
+    awaited.push_back(call.signature.rank);
+  }
+  return {
+      Failure::Kind::Timeout, awaited,
+      cat(name_call(call, party), " had not finished when the timeout of this wait expired after ",
+          timeout.count(), " s", awaited.empty() ? "" : ", waiting for " + name_ranks(awaited),
+          "; the call goes on")};
+}
+
+}  // namespace
+
+Work::Work(std::shared_ptr<Group> group, const TensorCallPtr& call)
+    : c10d::Work(group->party().rank, label_of(call->signature).type,
+                 at::hasCallbacks() ? label_of(call->signature).title : nullptr,
+                 profiled_inputs(*call)),
+      group_(std::move(group)),
+      calls_{call} {
+  call->set_profiler_end(std::exchange(recordFunctionEndCallback_, nullptr));
+}
+
+Work::Work(std::shared_ptr<Group> group, Calls calls)
+    : c10d::Work(group->party().rank, c10d::OpType::COALESCED),
+      group_(std::move(group)),
+      calls_(std::move(calls)) {}
+
+bool Work::isCompleted() {
+  return std::ranges::all_of(calls_, [](const TensorCallPtr& call) {
+    call->demand();
+    if (!call->done()) {
+      return false;
+    }
+    call->publish();
+    return true;
+  });
+}
+
+bool Work::isSuccess() const {
+  return std::ranges::none_of(calls_,
+                              [](const auto& call) { return call->done() && call->failure(); });
+}
+
+std::exception_ptr Work::exception() const {
+  const auto* failed = std::ranges::find_if(
+      calls_, [](const auto& call) { return call->done() && call->failure(); });
+  return failed == calls_.end() ? nullptr : (*failed)->error();
+}
+
+int Work::sourceRank() const {
+  TORCH_CHECK(
+      calls_.size() == 1 && calls_[0]->signature.kind == CallKind::Recv && calls_[0]->done(),
+      "only a recv that has finished has a source");
+  return calls_[0]->envelope.peer;
+}
+
+std::vector<at::Tensor> Work::result() {
+  TORCH_CHECK(isCompleted(), "the call has not finished; wait() for it first");
+  Tensors all;
+  for (const TensorCallPtr& call : calls_) {
+    std::ranges::move(call->results(), std::back_inserter(all));
+  }
+  return all;
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  const Seconds limit = timeout > 0ms ? Seconds(timeout) : kForever;
+  const auto start = limit == kForever ? Clock::time_point() : Clock::now();
+  for (const TensorCallPtr& call : calls_) {
+    python::translate_errors([&] {
+      const Seconds left = limit == kForever ? limit : limit - Seconds(Clock::now() - start);
+      if (!group_->wait(*call, left, python::check_signals)) {
+        throw Error(expired(*call, group_->party(), limit));
+      }
+    });
+    call->publish();
+    if (call->failure()) {
+      std::rethrow_exception(call->error());
+    }
+  }
+  return true;
+}
+
+void Work::abort() {
+  if (!isCompleted()) {
+    group_->abort();
+  }
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  using Future = c10::ivalue::Future;
+  if (calls_.size() == 1) {
+    return calls_[0]->future();
+  }
+  c10::List<c10::intrusive_ptr<Future>> futures(
+      c10::FutureType::create(c10::ListType::ofTensors()));
+  for (const TensorCallPtr& call : calls_) {
+    futures.push_back(call->future());
+  }
+  return c10::collectAll(futures)->then(
+      [futures](Future& all) {
+        all.value();  // throws the first error
+        Tensors results;
+        for (const c10::intrusive_ptr<Future>& future : futures.vec()) {
+          std::ranges::move(future->value().toTensorVector(), std::back_inserter(results));
+        }
+        return c10::IValue(results);
+      },
+      c10::ListType::ofTensors());
+}
+
+std::uint64_t Work::getSequencenumber() const {
+  return calls_.empty() ? 0 : calls_.back()->number();
+}
+
+}  // namespace ucc_safe

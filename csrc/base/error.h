@@ -1,0 +1,72 @@
+// What can go wrong, and how ranks are named in messages.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ucc_safe {
+
+struct Failure {
+  enum class Kind : std::uint8_t {
+    Other,
+    Bootstrap,
+    Peer,
+    Mismatch,
+    Timeout,
+    Aborted,
+    Last = Aborted
+  };
+
+  Kind kind = Kind::Other;
+  std::vector<int> ranks;  // the global ranks at fault
+  std::string message;
+
+  void fields(auto& io) { io(kind, ranks, message); }
+};
+
+// The name of the Python exception.
+std::string_view error_name(Failure::Kind kind);
+
+// A failure that has been diagnosed, on its way to the user.
+class Error : public std::exception {
+ public:
+  explicit Error(Failure failure) : failure_(std::move(failure)) {}
+  Error(Failure::Kind kind, std::vector<int> ranks, std::string message)
+      : failure_{kind, std::move(ranks), std::move(message)} {}
+
+  const Failure& failure() const { return failure_; }
+  const char* what() const noexcept override { return failure_.message.c_str(); }
+
+ private:
+  Failure failure_;
+};
+
+// An engine's own trouble. It is often the first symptom of a lost rank, so the group waits a
+// moment for the monitor's diagnosis before it reports this.
+struct EngineError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A Python signal handler raised. No std::exception, so that nothing swallows it on the way out.
+struct Interrupted {
+  std::exception_ptr raised;
+};
+
+// Called every few dozen milliseconds during a wait, with no lock held. It ends the wait by
+// throwing.
+using Watch = std::function<void()>;
+
+// "rank 3" or "ranks 1, 2 and 5".
+std::string name_ranks(std::vector<int> ranks);
+
+// Passes on the result of a system call, or throws std::system_error if it is negative.
+int check_system(int result, const char* call);
+
+std::string system_message(int error_number);
+
+}  // namespace ucc_safe

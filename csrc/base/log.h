@@ -1,0 +1,22 @@
+// Messages to stderr. Any thread may call.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace ucc_safe {
+
+enum class Level : std::uint8_t {
+  Error,    // nothing but crash reports
+  Warning,  // the job goes on, but slower or later than it should
+  Info,     // decisions: the network, each group's engines
+  Debug,    // what UCC and UCX say
+};
+
+void configure_log(Level level, int rank);
+void log(Level level, std::string_view message);
+
+// Async-signal-safe. Gives up silently.
+void write_all(int fd, std::string_view text);
+
+}  // namespace ucc_safe

@@ -1,0 +1,74 @@
+// Being a guest in someone else's process: threads, forks and descriptors.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+namespace ucc_safe {
+
+std::string host_name();
+
+// A named thread that leaves asynchronous signals to the application's threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+// Changes in the child of every fork, where none of our threads exists and any lock may be held.
+unsigned fork_generation();
+
+// Remembers the process that made its owner.
+class Origin {
+ public:
+  bool forked() const { return generation_ != fork_generation(); }
+
+ private:
+  unsigned generation_ = fork_generation();
+};
+
+// The one T of this process. It is never destroyed, and a forked child gets a fresh one.
+template <typename T>
+T& per_process() {
+  struct Instance {
+    Origin origin;
+    T value;
+  };
+  static std::atomic<Instance*> current{nullptr};
+  Instance* seen = current.load(std::memory_order_acquire);
+  if (seen == nullptr || seen->origin.forked()) {
+    auto fresh = std::make_unique<Instance>();
+    if (current.compare_exchange_strong(seen, fresh.get())) {
+      seen = fresh.release();
+    }
+  }
+  return seen->value;
+}
+
+// Keeps `object` until the process ends, because destroying it would be unsafe or could block.
+void leak(std::shared_ptr<void> object);
+
+// Owns a descriptor, and closes it in every forked child: a DataLoader worker that held our
+// sockets open would hide its parent's death.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  // `open` returns a new descriptor, or -1 with errno set. No fork happens while it runs.
+  explicit Descriptor(const std::function<int()>& open);
+  Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    std::swap(origin_, other.origin_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+  Origin origin_;
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,33 @@
+// This machine, as other ranks need to know it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace ucc_safe {
+
+struct Interface {
+  std::string name;
+  std::string address;
+  std::string subnet;      // the address with its host part cleared
+  std::uint32_t mbps = 0;  // 0 if unknown
+  bool loopback = false;
+
+  void fields(auto& io) { io(name, address, subnet, mbps, loopback); }
+};
+
+struct Host {
+  std::string name;
+  // Equal for processes that share a network stack, and so a loopback. Names prove nothing.
+  std::uint64_t id = 0;
+  // Equal for those among them that can find each other under /proc.
+  std::uint64_t process_namespace = 0;
+  std::vector<Interface> interfaces;  // up and running; one entry for each address
+
+  void fields(auto& io) { io(name, id, process_namespace, interfaces); }
+};
+
+Host this_host();
+
+}  // namespace ucc_safe

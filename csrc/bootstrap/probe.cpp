@@ -1,0 +1,50 @@
+#include "bootstrap/probe.h"
+
+#include <cerrno>
+#include <set>
+
+namespace ucc_safe {
+namespace {
+
+constexpr Seconds kTimeForStragglers = 300ms;
+
+std::string trouble_of(const Link& link) {
+  if (!link.closed()) {
+    return "no answer";
+  }
+  return link.error() == 0 || link.error() == EPROTO ? "a stranger answered"
+                                                     : system_message(link.error());
+}
+
+}  // namespace
+
+void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seconds limit,
+                const Watch& watch) {
+  std::vector<Link> links;
+  std::set<int> unreached;
+  for (const Probe& probe : probes) {
+    links.emplace_back(credentials, probe.member, probe.endpoint, Link::Purpose::Probe);
+    unreached.insert(probe.member);
+  }
+  for (Stopwatch waited; waited.elapsed() < limit; watch()) {
+    std::vector<pollfd> open;
+    for (Link& link : links) {
+      link.pump();
+      if (link.trusted() && unreached.erase(link.peer()) > 0 && unreached.empty()) {
+        limit = std::min(limit, waited.elapsed() + kTimeForStragglers);
+      } else if (!link.trusted() && !link.closed()) {
+        open.push_back(link.wanted());
+      }
+    }
+    if (open.empty()) {
+      break;
+    }
+    poll(open.data(), open.size(), 20);
+  }
+  for (std::size_t i = 0; i < probes.size(); ++i) {
+    probes[i].reached = links[i].trusted();
+    probes[i].trouble = probes[i].reached ? "" : trouble_of(links[i]);
+  }
+}
+
+}  // namespace ucc_safe

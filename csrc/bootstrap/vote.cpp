@@ -1,0 +1,54 @@
+#include "bootstrap/vote.h"
+
+#include "base/codec.h"
+#include "base/text.h"
+
+namespace ucc_safe {
+
+struct Vote::Ballot {
+  enum class Kind : std::uint8_t { Yes, WaitedInVain, No, Last = No };
+
+  Kind kind = Kind::Yes;
+  std::string text;  // the payload, or the reason
+
+  void fields(auto& io) { io(kind, text); }
+};
+
+std::vector<std::string> Vote::cast(const Ballot& ballot) {
+  std::vector<Ballot> ballots;
+  for (const std::string& encoded : rendezvous_.allgather(encode(ballot))) {
+    ballots.push_back(decode<Ballot>(encoded));
+  }
+  const Ballot& gravest = *std::ranges::max_element(ballots, {}, &Ballot::kind);
+  if (gravest.kind == Ballot::Kind::Yes) {
+    std::vector<std::string> payloads(ballots.size());
+    std::ranges::transform(ballots, payloads.begin(), &Ballot::text);
+    return payloads;
+  }
+  std::vector<int> members;
+  std::vector<int> quoted;
+  for (int member = 0; member < party().size(); ++member) {
+    if (ballots[member].kind == gravest.kind) {
+      members.push_back(member);
+      if (ballots[member].text == gravest.text) {
+        quoted.push_back(party().ranks[member]);
+      }
+    }
+  }
+  const std::size_t others = members.size() - quoted.size();
+  throw Declined(members, cat(name_ranks(quoted), ": ", gravest.text,
+                              others > 0 ? cat(" (and ", others, " more declined)") : ""));
+}
+
+std::vector<std::string> Vote::exchange(const std::string& payload) {
+  return cast({Ballot::Kind::Yes, payload});
+}
+
+bool Vote::any(bool own) { return contains(exchange(own ? "yes" : "no"), "yes"); }
+
+void Vote::decline(const std::string& reason, bool merely_waited) {
+  cast({merely_waited ? Ballot::Kind::WaitedInVain : Ballot::Kind::No, clip(reason, 2 * kKiB)});
+  throw std::logic_error("a vote passed over a member that declined");
+}
+
+}  // namespace ucc_safe

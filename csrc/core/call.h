@@ -1,0 +1,71 @@
+// One collective or message, from the moment it is made until it has settled.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "base/bytes.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "core/task.h"
+#include "monitor/history.h"
+
+namespace ucc_safe {
+
+class Collectives;
+
+// The caller fills in the first fields and submits it. From then on it belongs to whichever thread
+// drives its group, and others may read only done(), and the outcome once that is true.
+class Call {
+ public:
+  static constexpr int kAnyPeer = -1;
+
+  // Of a send or a recv.
+  struct Envelope {
+    int peer = kAnyPeer;  // in the group; a recv from any peer gets the sender's here
+    int tag = 0;
+    Bytes data;
+  };
+
+  virtual ~Call() = default;
+
+  bool is_message() const {
+    return signature.kind == CallKind::Send || signature.kind == CallKind::Recv;
+  }
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  const std::optional<Failure>& failure() const { return failure_; }
+  std::uint64_t number() const { return number_; }
+
+  // A message may wait for its match without limit, until someone wants its outcome.
+  void demand() { demanded_.store(true, std::memory_order_relaxed); }
+
+  Signature signature;
+  Seconds timeout{};
+  Envelope envelope;
+  bool moved = false;  // set by its driver on any progress, which restarts the timeout
+
+ protected:
+  // The body of a collective.
+  virtual Task run(Collectives& /*collectives*/) { co_return; }
+  // A recv has all its data.
+  virtual void on_received() {}
+  // After done() has turned true, with no lock held. Must not block on the progress thread, which
+  // includes dropping `self` if that can take the GIL.
+  virtual void on_settled(std::shared_ptr<Call> /*self*/) noexcept {}
+
+ private:
+  friend class Group;
+  friend class Supervisor;
+
+  std::uint64_t number_ = 0;
+  History::Ticket ticket_ = 0;
+  std::optional<Stopwatch> stalled_;
+  std::atomic<bool> demanded_{false};
+  std::atomic<bool> done_{false};
+  std::optional<Failure> failure_;
+};
+
+using CallPtr = std::shared_ptr<Call>;
+
+}  // namespace ucc_safe

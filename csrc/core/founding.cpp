@@ -1,0 +1,139 @@
+#include "core/founding.h"
+
+#include <numeric>
+
+#include "base/codec.h"
+#include "monitor/report.h"
+
+namespace ucc_safe {
+namespace {
+
+// Lets the error that a departing rank left in the store arrive before its departure is blamed.
+constexpr Seconds kGrace = 200ms;
+
+void introduce_process(const Charter& charter, const Settings& settings, std::uint64_t job,
+                       const Surroundings& surroundings) {
+  const int rank = charter.party.own_global_rank();
+  configure_log(settings.log_level, rank);
+  configure_reports({hex(job), rank, charter.world_size, settings.report_dir,
+                     environment("TORCHELASTIC_ERROR_FILE")});
+  handle_crashes(settings.crash_handlers, surroundings.dump_stacks);
+}
+
+class Founding {
+ public:
+  Founding(Charter charter, const Surroundings& surroundings)
+      : charter_(std::move(charter)),
+        surroundings_(surroundings),
+        meeting_(charter_.store, charter_.party, charter_.timeout, [this] { watch(); }) {}
+
+  std::shared_ptr<Group> run() {
+    const int self = charter_.party.own_global_rank();
+    try {
+      return found();
+    } catch (const Interrupted&) {
+      abandon(meeting_.failure({self}, cat("rank ", self, " was interrupted")));
+      throw;
+    } catch (const Error& error) {
+      abandon(error.failure());
+      report({error_name(error.failure().kind), error.what(), "", error.failure().ranks, false});
+      throw;
+    } catch (const std::invalid_argument&) {
+      throw;
+    } catch (const std::exception& error) {
+      const Failure failure =
+          meeting_.failure({self}, cat("it failed on rank ", self, ": ", error.what()));
+      abandon(failure);
+      throw Error(failure);
+    }
+  }
+
+ private:
+  std::shared_ptr<Group> found() {
+    if (charter_.job) {
+      attend(random_word());  // until the group has its id
+      rendezvous_.emplace(meeting_, "");
+    } else {
+      start_job();
+    }
+    Job& job = *charter_.job;
+    if (charter_.is_world) {
+      introduce_process(charter_, job.settings(), rendezvous_->nonce(), surroundings_);
+    }
+    attend(rendezvous_->nonce());
+    // With its links up, this rank cannot leave or die unnoticed.
+    meeting_.wait_until([&] { return job.board().monitor().connected(); }, 10s);
+
+    Vote vote(*rendezvous_);
+    const EngineSetup setup{vote, meeting_,        charter_.party, rendezvous_->nonce(),
+                            job,  charter_.members};
+    Route route =
+        choose_route(surroundings_.candidates(job.settings()), setup, job, charter_.is_world);
+    rendezvous_->finish();
+    return std::make_shared<Group>(charter_.party, std::move(route), std::move(attendance_),
+                                   calls_);
+  }
+
+  void start_job() {
+    const Settings settings = read_settings();
+    introduce_process(charter_, settings, 0, surroundings_);
+    Job::Application application(settings);
+    rendezvous_.emplace(meeting_, application.payload());
+    introduce_process(charter_, settings, rendezvous_->nonce(), surroundings_);
+    charter_.job =
+        std::make_shared<Job>(std::move(application), *rendezvous_, surroundings_.python_stacks);
+    charter_.members = charter_.job->world();
+  }
+
+  void attend(GroupId group) {
+    attendance_ =
+        std::make_unique<Attendance>(charter_.job, group, charter_.party, charter_.members, calls_);
+  }
+
+  void watch() {
+    surroundings_.watch();
+    auto obstacle = attendance_ ? attendance_->obstacle_to_start() : std::nullopt;
+    if (obstacle && !since_obstacle_) {
+      since_obstacle_.emplace();
+    } else if (obstacle && since_obstacle_->elapsed() > kGrace) {
+      obstacle->message = meeting_.failure({}, obstacle->message).message;
+      throw Error(*obstacle);
+    }
+  }
+
+  // Some members may have their group already.
+  void abandon(const Failure& failure) {
+    if (rendezvous_) {
+      rendezvous_->abandon(failure);
+    }
+    if (rendezvous_ && attendance_) {
+      attendance_->depart({0, true, failure});
+    }
+  }
+
+  Charter charter_;
+  const Surroundings& surroundings_;
+  Meeting meeting_;
+  const Group::CallCount calls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
+  std::optional<Rendezvous> rendezvous_;
+  std::unique_ptr<Attendance> attendance_;
+  std::optional<Stopwatch> since_obstacle_;
+};
+
+}  // namespace
+
+std::shared_ptr<Group> found_group(Charter charter, const Surroundings& surroundings) {
+  if (charter.party.size() > 1) {
+    return Founding(std::move(charter), surroundings).run();
+  }
+  if (charter.is_world) {
+    introduce_process(charter, charter.job ? charter.job->settings() : read_settings(),
+                      random_word(), surroundings);
+  }
+  Route route;
+  route.wide = {"local", surroundings.make_local_engine()};
+  return std::make_shared<Group>(std::move(charter.party), std::move(route), nullptr,
+                                 std::make_shared<std::atomic<std::uint64_t>>(0));
+}
+
+}  // namespace ucc_safe

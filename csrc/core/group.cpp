@@ -1,0 +1,367 @@
+#include "core/group.h"
+
+#include "core/doorbell.h"
+#include "core/progress.h"
+#include "monitor/report.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr auto kSupervisionInterval = 10ms;
+constexpr Seconds kPatienceAtClose = 5s;
+
+// A mismatch or a timeout describes its own call. Other causes are told for the call at hand.
+Failure failure_of(const Call& call, const Party& party, Failure cause) {
+  if (cause.kind != Failure::Kind::Mismatch && cause.kind != Failure::Kind::Timeout) {
+    cause.message = cat(name_call(call, party), " cannot finish: ", cause.message);
+  }
+  return cause;
+}
+
+Failure aborted_by(const Party& party, std::string_view deed) {
+  const int self = party.own_global_rank();
+  return {Failure::Kind::Aborted, {self}, cat("rank ", self, " ", deed)};
+}
+
+}  // namespace
+
+Group::Machinery::Machinery(const Party& party, Route given, bool checks)
+    : route(std::move(given)), collectives(party, route, checks), mailbox(party, route) {}
+
+Group::Group(Party party, Route route, std::unique_ptr<Attendance> attendance, CallCount calls)
+    : party_(std::move(party)),
+      members_(attendance ? attendance->members() : std::vector<int>()),
+      calls_made_(std::move(calls)),
+      will_ring_(route.wide.engine->traits().rings),
+      job_(attendance ? attendance->job() : nullptr),
+      attendance_(std::move(attendance)),
+      supervisor_(party_, attendance_.get()) {
+  if (!route.islands.empty()) {
+    status_.engines.push_back(route.near.name);
+  }
+  status_.engines.push_back(route.wide.name);
+  status_.declined = route.declined;
+  machinery_ =
+      std::make_unique<Machinery>(party_, std::move(route), !job_ || job_->settings().checks);
+}
+
+void Group::refuse_if_forked() const {
+  if (forked()) {
+    throw Error(Failure::Kind::Other, {party_.own_global_rank()},
+                cat("group \"", party_.name, "\" belongs to rank ", party_.own_global_rank(),
+                    ", and cannot be used in a forked child of it"));
+  }
+}
+
+void Group::enqueue(const CallPtr& call) {
+  refuse_if_forked();
+  const std::scoped_lock lock(inbox_mutex_);
+  call->number_ = call->is_message() ? ++messages_made_ : ++*calls_made_;
+  call->ticket_ = History::instance().record(party_.name, call->number_, call->signature);
+  inbox_.push_back(call);
+  ++unsettled_;
+  has_mail_ = true;
+}
+
+void Group::submit(const CallPtr& call) {
+  enqueue(call);
+  // A message gets its first step here, since its maker usually waits for it at once.
+  const bool eager = call->is_message() || party_.size() == 1;
+  if (eager && unsettled_ == 1) {
+    while (poll() && party_.size() == 1 && !call->done()) {
+    }
+  }
+  if (!call->done()) {
+    Progress::instance().attend(shared_from_this(), !eager);
+  }
+}
+
+void Group::run(const CallPtr& call, const Watch& watch) {
+  enqueue(call);
+  wait(*call, kForever, watch);
+}
+
+bool Group::wait(Call& call, Seconds limit, const Watch& watch) {
+  if (call.done()) {
+    return true;
+  }
+  refuse_if_forked();
+  call.demand();
+  return drive([&] { return call.done(); }, limit, watch);
+}
+
+template <typename Done>
+bool Group::drive(Done done, Seconds limit, const Watch& watch) {
+  struct Turn {
+    explicit Turn(Group& group) : group(group) { ++group.drivers_; }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      if (--group.drivers_ == 0 && group.busy()) {
+        Progress::instance().attend(group.shared_from_this(), false);
+      }
+    }
+    Group& group;
+  };
+  try {
+    const Turn turn(*this);
+    Backoff backoff(Backoff::Role::Caller);
+    Stopwatch waited;
+    for (Seconds next_watch = kWatchInterval;;) {
+      const bool advanced = poll();
+      if (done()) {
+        return true;
+      }
+      const Seconds elapsed = waited.elapsed();
+      if (elapsed >= limit) {
+        return false;
+      }
+      advanced ? backoff.reset() : backoff.pause(will_ring_ && limit - elapsed > kWatchInterval);
+      if (elapsed >= next_watch) {
+        next_watch = elapsed + kWatchInterval;
+        watch();
+      }
+    }
+  } catch (const Interrupted&) {
+    fail(aborted_by(party_, "was interrupted by a signal, and aborted the group"));
+    throw;
+  }
+}
+
+bool Group::poll() {
+  std::vector<CallPtr> settled;
+  bool advanced = false;
+  {
+    const std::scoped_lock lock(drive_mutex_);
+    advanced = advance();
+    if (advanced) {
+      since_advance_.reset();
+      quiet_for_.store({}, std::memory_order_relaxed);
+    } else if (busy() && !failure_) {
+      supervise();
+    }
+    if (settled_.empty()) {
+      return advanced;
+    }
+    settled.swap(settled_);
+  }
+  Doorbell::own().ring();  // another thread may be waiting for one of them
+  for (CallPtr& call : settled) {
+    Call& settled_call = *call;
+    settled_call.on_settled(std::move(call));
+  }
+  return true;
+}
+
+bool Group::advance() try {
+  bool advanced = has_mail_;
+  if (advanced) {
+    admit();
+  }
+  if (failure_ || supervisor_.suspects()) {
+    return advanced;
+  }
+  advanced |= advance_collective();
+  if (Mailbox& mailbox = machinery_->mailbox; !mailbox.empty() && mailbox.poll()) {
+    advanced = true;
+    for (CallPtr& call : mailbox.take_finished()) {
+      ++(mailbox.is_near(call->envelope.peer) ? near_calls_ : wide_calls_);
+      arrivals_.push_back(std::move(call));  // where a failure would find it
+    }
+    for (; !arrivals_.empty(); arrivals_.pop_front()) {
+      arrivals_.front()->on_received();
+      settle(std::move(arrivals_.front()));
+    }
+  }
+  return advanced;
+} catch (const Error& error) {
+  end_calls(error.failure(), true);
+  return true;
+} catch (const EngineError& error) {
+  supervisor_.suspect(cat(status_.engines.back(), ": ", error.what()));
+  return false;
+} catch (const std::exception& error) {
+  const int self = party_.own_global_rank();
+  const std::string_view what = error.what();
+  end_calls({Failure::Kind::Other,
+             {self},
+             cat("it failed on rank ", self, ": ", what.substr(0, what.find('\n')))},
+            true);
+  return true;
+}
+
+void Group::admit() {
+  std::optional<Failure> ordered;
+  {
+    const std::scoped_lock lock(inbox_mutex_);
+    has_mail_ = false;
+    ordered = std::exchange(ordered_failure_, std::nullopt);
+    std::ranges::move(inbox_, std::back_inserter(arrivals_));
+    inbox_.clear();
+  }
+  if (failure_ || ordered) {
+    end_calls(failure_ ? *failure_ : *ordered, !failure_);
+  }
+  while (!arrivals_.empty()) {
+    CallPtr call = std::move(arrivals_.front());
+    arrivals_.pop_front();
+    call->is_message() ? machinery_->mailbox.post(std::move(call))
+                       : queue_.push_back(std::move(call));
+  }
+}
+
+bool Group::advance_collective() {
+  if (queue_.empty()) {
+    return false;
+  }
+  Call& call = *queue_.front();
+  Task& running = machinery_->running;
+  if (!running) {
+    machinery_->collectives.begin_call(call.number());
+    running = call.run(machinery_->collectives);
+  }
+  if (!running.step()) {
+    return false;
+  }
+  call.moved = true;
+  if (running.done()) {
+    running = {};
+    ++calls_finished_;
+    ++wide_calls_;
+    near_calls_ += machinery_->collectives.used_two_levels() ? 1 : 0;
+    settle(std::move(queue_.front()));
+    queue_.pop_front();
+  }
+  return true;
+}
+
+void Group::supervise() {
+  const auto now = Clock::now();
+  if (now < next_supervision_) {
+    return;
+  }
+  next_supervision_ = now + kSupervisionInterval;
+  if (!since_advance_) {
+    since_advance_.emplace();
+  }
+  quiet_for_ = since_advance_->elapsed(now);
+  std::vector<Call*> calls;
+  if (!queue_.empty()) {
+    calls.push_back(queue_.front().get());
+  }
+  for (const auto& [number, message] : machinery_->mailbox.pending()) {
+    calls.push_back(message.get());
+  }
+  if (const auto cause = supervisor_.inspect(calls)) {
+    end_calls(*cause, true);
+  }
+}
+
+void Group::end_calls(const Failure& cause, bool tell_others) {
+  failure_ = cause;
+  std::vector<CallPtr> ended(queue_.begin(), queue_.end());
+  if (machinery_) {
+    for (const auto& [number, message] : machinery_->mailbox.pending()) {
+      ended.push_back(message);
+    }
+    std::ranges::move(machinery_->mailbox.take_finished(), std::back_inserter(ended));
+    if (machinery_->running && machinery_->route.wide.engine->traits().exposes) {
+      leak(queue_.front());
+      leak(std::move(machinery_));
+    }
+    machinery_.reset();
+  }
+  std::ranges::move(arrivals_, std::back_inserter(ended));
+  queue_.clear();
+  arrivals_.clear();
+  if (tell_others && attendance_) {
+    attendance_->depart({calls_finished_, true, cause});
+  }
+  for (CallPtr& call : ended) {
+    call->failure_ = failure_of(*call, party_, cause);
+    if (&call == ended.data()) {
+      report({error_name(cause.kind), call->failure_->message, "", cause.ranks, false});
+    }
+    settle(std::move(call));
+  }
+}
+
+void Group::settle(CallPtr call) {
+  if (!call->failure_) {
+    History::instance().finish(call->ticket_);
+  }
+  --unsettled_;
+  call->done_.store(true, std::memory_order_release);
+  settled_.push_back(std::move(call));
+}
+
+void Group::fail(const Failure& cause) {
+  if (forked()) {
+    return;
+  }
+  {
+    const std::scoped_lock lock(inbox_mutex_);
+    ordered_failure_ = ordered_failure_.value_or(cause);
+    has_mail_ = true;
+  }
+  poll();
+}
+
+void Group::abort() { fail(aborted_by(party_, "aborted the group")); }
+
+void Group::close(const std::string& remark, const Watch& watch) {
+  if (forked() || closing_.exchange(true)) {
+    return;
+  }
+  std::exception_ptr interrupted;
+  try {
+    drive([&] { return !busy() || quiet_for_.load() > kPatienceAtClose; }, kForever, watch);
+  } catch (const Interrupted&) {
+    interrupted = std::current_exception();
+  }
+  std::unique_ptr<Attendance> attendance;
+  Route route;
+  {
+    const std::scoped_lock lock(drive_mutex_);
+    if (!failure_ && (busy() || supervisor_.suspects())) {
+      end_calls(
+          aborted_by(party_,
+                     "destroyed the group, and so aborted calls that could not finish" + remark),
+          true);
+    } else if (!failure_) {
+      route = std::move(machinery_->route);
+      end_calls(aborted_by(party_, "has destroyed the group"), false);
+      if (attendance_) {
+        attendance_->depart({calls_finished_, false, {Failure::Kind::Other, {}, remark}});
+      }
+    }
+    attendance = std::move(attendance_);
+    const std::scoped_lock inbox_lock(inbox_mutex_);
+    job_.reset();
+  }
+  poll();  // hands on what has settled
+  if (attendance && route.wide.engine && route.wide.engine->traits().lingers) {
+    Progress::instance().linger(std::move(route.wide.engine), std::move(attendance));
+  }
+  if (interrupted) {
+    std::rethrow_exception(interrupted);
+  }
+}
+
+Group::Status Group::status() {
+  refuse_if_forked();
+  const std::scoped_lock lock(drive_mutex_);
+  Status status = status_;
+  status.calls[status.engines.front()] = near_calls_;
+  status.calls[status.engines.back()] = wide_calls_;
+  status.failure = failure_ || !attendance_ ? failure_ : attendance_->first_loss();
+  return status;
+}
+
+std::shared_ptr<Job> Group::job() const {
+  refuse_if_forked();
+  const std::scoped_lock lock(inbox_mutex_);
+  return job_;
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,81 @@
+// What all groups of one default group share.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "bootstrap/network.h"
+#include "core/settings.h"
+#include "monitor/board.h"
+
+namespace ucc_safe {
+
+// A job outlives shrinks. Its members keep the numbers that they had at its start, while global
+// ranks change. Any thread may call.
+class Job {
+ public:
+  // What a process brings to the roll call of a new job.
+  class Application {
+   public:
+    explicit Application(Settings settings) : settings_(std::move(settings)) {}
+    std::string payload() const;
+
+   private:
+    friend class Job;
+    Settings settings_;
+    Listener listener_;
+  };
+
+  // Why an engine was given up, and who did.
+  struct Refusal {
+    std::vector<int> members;
+    std::string reason;
+  };
+
+  // Compares settings, chooses the network and starts the monitor.
+  Job(Application application, Rendezvous& rendezvous, std::function<std::string()> python_stacks);
+
+  std::uint64_t id() const { return id_; }
+  int self() const { return self_; }
+  const Settings& settings() const { return settings_; }
+  const Member& member(int member) const { return members_.at(member); }
+  const Interface& interface_of(int member) const { return interfaces_.at(member); }
+  const Interface& interface() const { return interface_of(self_); }
+  Board& board() const { return *board_; }
+
+  // The members of the default group, by global rank.
+  std::vector<int> world() const;
+  void set_world(std::vector<int> members);
+
+  // "rank 2 (node7, pid 4411)"
+  std::string name(int member, int global_rank) const;
+  // The PeerError that a fate causes.
+  Failure loss(int member, int global_rank, const Fate& fate, bool first) const;
+
+  // Why the default group cannot go on: its earliest loss, or else this rank's wish to shrink it.
+  Failure reason_to_shrink() const;
+
+  // So that a broken card costs its seconds once, and not in every subgroup.
+  void remember(const std::string& engine, Refusal refusal);
+  std::optional<std::string> recall(const std::string& engine,
+                                    const std::vector<int>& members) const;
+
+  // True the first time that this text is given.
+  bool is_news(const std::string& warning);
+
+ private:
+  const Settings settings_;
+  const std::uint64_t id_;
+  const int self_;
+  std::vector<Member> members_;
+  std::vector<Interface> interfaces_;
+
+  mutable std::mutex mutex_;
+  std::vector<int> world_;
+  std::map<std::string, Refusal> refusals_;
+  std::vector<std::string> warnings_;
+
+  std::unique_ptr<Board> board_;
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,27 @@
+#include "engines/factory.h"
+
+#include "engines/delegate/gloo_engine.h"
+#include "engines/local/local_engine.h"
+#include "engines/shm/shm_engine.h"
+#include "engines/ucc/ucc_engine.h"
+
+namespace ucc_safe {
+
+std::vector<Candidate> engine_candidates(const Settings& settings) {
+  const std::array<Candidate, 4> known{{
+      {"shm", "shm", make_shm_engine},
+      {"ucc", "ucc", make_ucc_engine},
+      {"ucc", "ucc over tcp", make_ucc_engine_over_tcp},
+      {"gloo", "gloo", make_gloo_engine},
+  }};
+  std::vector<Candidate> candidates;
+  for (const std::string& name : settings.engines) {
+    std::ranges::copy_if(known, std::back_inserter(candidates),
+                         [&](const Candidate& one) { return one.name == name; });
+  }
+  return candidates;
+}
+
+std::unique_ptr<Engine> make_engine_for_one() { return make_local_engine(); }
+
+}  // namespace ucc_safe

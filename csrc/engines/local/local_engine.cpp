@@ -1,0 +1,36 @@
+#include "engines/local/local_engine.h"
+
+namespace ucc_safe {
+namespace {
+
+class LocalEngine final : public Engine, Channel {
+ public:
+  Traits traits() const override {
+    Traits traits;
+    traits.cell = traits.block = traits.one_shot = 4 * kMiB;
+    traits.rings = traits.direct = true;
+    return traits;
+  }
+
+  Task exchange(Round& round) override {
+    if (round.opening == nullptr) {
+      co_await until([] { return true; });  // a large call still takes bounded steps
+    } else {
+      round.opening->all[0] = round.opening->own;
+      round.opening->check();
+    }
+  }
+
+  // The mailbox delivers to its own rank by itself.
+  Channel& channel() override { return *this; }
+  std::size_t max_frame() const override { return 0; }
+  bool try_send(int /*peer*/, ConstBytes /*head*/, ConstBytes /*body*/) override { return false; }
+  std::size_t unflushed(int /*peer*/) override { return 0; }
+  bool poll(Receiver& /*receiver*/) override { return false; }
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> make_local_engine() { return std::make_unique<LocalEngine>(); }
+
+}  // namespace ucc_safe

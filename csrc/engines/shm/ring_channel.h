@@ -1,0 +1,25 @@
+// Frames through a ring for each ordered pair, so that a sender killed in mid-write blocks nobody.
+#pragma once
+
+#include "core/engine.h"
+#include "engines/shm/layout.h"
+
+namespace ucc_safe::shm {
+
+class RingChannel final : public Channel {
+ public:
+  explicit RingChannel(const Island& island) : island_(island) {}
+
+  std::size_t max_frame() const override;
+  bool try_send(int peer, ConstBytes head, ConstBytes body) override;
+  std::size_t unflushed(int /*peer*/) override { return 0; }
+  bool poll(Receiver& receiver) override;
+
+ private:
+  Cursors& cursors(int owner, int about) const;
+  std::byte* ring(int from, int to) const;
+
+  const Island& island_;
+};
+
+}  // namespace ucc_safe::shm

@@ -1,0 +1,10 @@
+// The engine for ranks that share memory.
+#pragma once
+
+#include "core/route.h"
+
+namespace ucc_safe {
+
+Offer make_shm_engine(const EngineSetup& setup);
+
+}  // namespace ucc_safe

@@ -1,0 +1,169 @@
+#include "engines/ucc/config.h"
+
+#include <sys/mman.h>
+
+#include <filesystem>
+#include <map>
+#include <mutex>
+
+#include "base/address.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "engines/ucc/log_hook.h"
+
+namespace ucc_safe::ucc {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Pairs = std::vector<std::pair<std::string, std::string>>;
+
+// These let a peer touch a buffer after its call has failed, and hide the peer's death.
+constexpr const char* kCrossProcessCopies = "cma,knem,xpmem";
+// A sender killed in mid-write blocks all others, so a worker that outlives groups avoids these.
+constexpr const char* kSharedMemory = "cma,knem,xpmem,posix,sysv";
+
+std::vector<std::string> rdma_ports() {
+  std::vector<std::string> ports;
+  std::error_code absent;
+  for (const auto& card : fs::directory_iterator("/sys/class/infiniband", absent)) {
+    for (const auto& port : fs::directory_iterator(card.path() / "ports", absent)) {
+      ports.push_back(cat(card.path().filename().string(), ":", port.path().filename().string()));
+    }
+  }
+  std::ranges::sort(ports);
+  return ports;
+}
+
+// Tuning, which the user's own variables override.
+Pairs defaults(const Interface& interface, bool has_rdma) {
+  Pairs pairs{
+      {"TCP_CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
+      {"TCP_TX_SEG_SIZE", "256k"},
+      {"TCP_RX_SEG_SIZE", "256k"},
+      {"TCP_AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"},
+  };
+  if (!has_rdma) {
+    pairs.emplace_back("RNDV_SCHEME", "put_zcopy");
+  }
+  std::erase_if(
+      pairs, [](const auto& pair) { return !environment(("UCX_" + pair.first).c_str()).empty(); });
+  return pairs;
+}
+
+// With `@` for the prefix.
+std::string settings_text(const std::string& devices, const Interface& interface, bool has_rdma) {
+  std::string text;
+  const std::string wanted = environment("UCX_TLS");
+  for (const auto& [owner, forbidden] :
+       {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
+    Pairs pairs = defaults(interface, has_rdma);
+    pairs.emplace_back("NET_DEVICES", devices);
+    pairs.emplace_back("TLS", restrict_transports(wanted, split_list(forbidden)));
+    for (const auto& [name, value] : pairs) {
+      text += cat("@_", owner, "_UCX_", name, "=", value, "\n");
+    }
+  }
+  for (const char* name : {"UCC_LOG_LEVEL", "UCC_TL_UCP_LOG_LEVEL"}) {
+    if (lower(environment(name)) == "fatal") {
+      text += "@_UCC_TL_UCP_LOG_LEVEL=error\n";  // we depend on those lines
+    }
+  }
+  return text;
+}
+
+void register_settings(const std::string& text, const std::string& prefix) {
+  const Descriptor file([] { return memfd_create("ucx.conf", MFD_CLOEXEC); });
+  check_system(file.get(), "memfd_create");
+  for (std::size_t start = 0; start < text.size();) {
+    const std::size_t end = text.find('\n', start) + 1;
+    write_all(file.get(), prefix + text.substr(start + 1, end - start - 1));
+    start = end;
+  }
+  library().ucs_config_parse_config_file("/proc/self/fd", std::to_string(file.get()).c_str(), 1);
+}
+
+ucc_lib_h start_ucc(const std::string& prefix) {
+  const Library& api = library();
+  Log log;
+  const LogScope scope(log);
+  ucc_lib_config_h config = nullptr;
+  ucc_lib_h lib = nullptr;
+  ucc_status_t status = api.ucc_lib_config_read(prefix.c_str(), nullptr, &config);
+  if (status == UCC_OK) {
+    ucc_lib_params_t params{};
+    params.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE;
+    params.thread_mode = UCC_THREAD_MULTIPLE;  // the first one fixes that of process-wide pools
+    status = api.ucc_init_version(UCC_API_MAJOR, UCC_API_MINOR, &params, config, &lib);
+    api.ucc_lib_config_release(config);
+  }
+  if (status != UCC_OK) {
+    throw EngineError(cat("cannot start UCC: ", api.ucc_status_string(status), log.quote()));
+  }
+  return lib;
+}
+
+}  // namespace
+
+std::string device_list(Devices devices, const Interface& interface) {
+  if (devices == Devices::Proven) {
+    return interface.name;
+  }
+  for (const char* name : {"UCC_NET_DEVICES", "UCX_NET_DEVICES"}) {
+    if (std::string named = join(split_list(environment(name)), ","); !named.empty()) {
+      return named;
+    }
+  }
+  std::vector<std::string> names = rdma_ports();
+  names.push_back(interface.name);
+  return join(names, ",");
+}
+
+std::string restrict_transports(const std::string& wanted,
+                                const std::vector<std::string>& forbidden) {
+  const std::string list = lower(trim(wanted));
+  std::vector<std::string> names = split_list(list.substr(list.starts_with('^') ? 1 : 0));
+  if (names.empty() || list.starts_with('^') || contains(names, "all")) {
+    names = list.starts_with('^') ? names : std::vector<std::string>();
+    names.insert(names.end(), forbidden.begin(), forbidden.end());
+    return "^" + join(names, ",");
+  }
+  if (std::erase_if(names, [](const std::string& name) {
+        return name == "sm" || name == "shm" || name == "mm";
+      }) > 0) {
+    names.insert(names.end(), {"posix", "sysv"});
+  }
+  const auto removed =
+      std::erase_if(names, [&](const std::string& name) { return contains(forbidden, name); });
+  if (removed > 0 && !contains(names, "tcp") && !contains(names, "posix") &&
+      !contains(names, "sysv")) {
+    names.emplace_back("tcp");  // in their place
+  }
+  return join(names, ",");
+}
+
+const Config& config_for(Devices devices, const Interface& interface) {
+  struct Registry {
+    std::mutex mutex;
+    std::map<std::string, Config> by_text;
+    int prefixes = 0;
+  };
+  auto& registry = per_process<Registry>();
+  Config config;
+  config.devices = device_list(devices, interface);
+  config.has_rdma = config.devices != interface.name && !rdma_ports().empty();
+  const std::string text = settings_text(config.devices, interface, config.has_rdma);
+
+  const std::scoped_lock lock(registry.mutex);
+  if (const auto known = registry.by_text.find(text); known != registry.by_text.end()) {
+    return known->second;
+  }
+  const std::string prefix = cat("SAFE", ++registry.prefixes);
+  register_settings(text, prefix);
+  config.lib = start_ucc(prefix);
+  config.worker_prefix = prefix + "_WORKER";
+  return registry.by_text[text] = std::move(config);
+}
+
+}  // namespace ucc_safe::ucc

@@ -1,0 +1,32 @@
+// Our settings for UCC and UCX, which never touch the environment.
+#pragma once
+
+#include "bootstrap/host.h"
+#include "engines/ucc/library.h"
+
+namespace ucc_safe::ucc {
+
+enum class Devices : std::uint8_t {
+  All,     // those that the user names, or else the proven interface and every RDMA card
+  Proven,  // TCP on the interface that probing chose
+};
+
+// The value of NET_DEVICES.
+std::string device_list(Devices devices, const Interface& interface);
+
+// One set of settings, registered with UCX under a prefix of its own. It lives for ever.
+struct Config {
+  std::string devices;
+  bool has_rdma = false;
+  ucc_lib_h lib = nullptr;
+  std::string worker_prefix;  // for ucp_config_read: the same, without shared memory
+};
+
+// Throws EngineError. Any thread may call.
+const Config& config_for(Devices devices, const Interface& interface);
+
+// The user's UCX_TLS, less the `forbidden` transports.
+std::string restrict_transports(const std::string& wanted,
+                                const std::vector<std::string>& forbidden);
+
+}  // namespace ucc_safe::ucc

@@ -1,0 +1,138 @@
+#include "engines/ucc/context.h"
+
+#include "base/process.h"
+#include "base/text.h"
+
+namespace ucc_safe::ucc {
+
+// UCC trusts these bytes and would spin on them without limit, so it gets only verified ones, and
+// the callback does the waiting. Once the context is made, the callback fails at once, which skips
+// the barrier in UCC's teardown.
+struct Context::OutOfBand {
+  static ucc_status_t allgather(void* own, void* all, std::size_t size, void* self,
+                                void** request) noexcept {
+    auto& oob = *static_cast<OutOfBand*>(self);
+    if (oob.vote == nullptr || oob.thrown) {
+      return UCC_ERR_NO_MESSAGE;
+    }
+    try {
+      oob.log->check();  // a context "succeeds" even when its transport did not
+      auto* next = static_cast<std::byte*>(all);
+      for (const std::string& part : oob.vote->exchange({static_cast<const char*>(own), size})) {
+        if (part.size() != size) {
+          throw EngineError("the ranks' UCC libraries are not compatible");
+        }
+        copy_bytes(std::exchange(next, next + size), bytes_in(part));
+      }
+    } catch (...) {
+      oob.thrown = std::current_exception();
+      return UCC_ERR_NO_MESSAGE;
+    }
+    *request = self;
+    return UCC_OK;
+  }
+
+  static ucc_status_t succeed(void* /*request*/) { return UCC_OK; }
+
+  Vote* vote = nullptr;
+  const Log* log = nullptr;
+  std::exception_ptr thrown;
+};
+
+Context::Context(const Config& config, Vote& vote)
+    : out_of_band_(std::make_unique<OutOfBand>(OutOfBand{&vote, &log_, nullptr})) {
+  const LogScope scope(log_);
+  create_context(config);
+  create_team(vote.party());
+}
+
+Context::~Context() = default;
+
+void Context::create_context(const Config& config) {
+  ucc_context_config_h settings = nullptr;
+  check(api_.ucc_context_config_read(config.lib, nullptr, &settings), "reading UCC's settings");
+  api_.ucc_context_config_modify(settings, nullptr, "NET_DEVICES", "all");  // Config has chosen
+  api_.ucc_context_config_modify(settings, nullptr, "THROTTLE_PROGRESS", "0");
+  api_.ucc_context_config_modify(settings, nullptr, "INTERNAL_OOB", "0");
+
+  const Party& party = out_of_band_->vote->party();
+  ucc_context_params_t params{};
+  params.mask = UCC_CONTEXT_PARAM_FIELD_OOB;
+  params.oob = {OutOfBand::allgather,
+                OutOfBand::succeed,
+                OutOfBand::succeed,
+                out_of_band_.get(),
+                static_cast<std::uint32_t>(party.size()),
+                static_cast<std::uint32_t>(party.rank)};
+  const ucc_status_t status = api_.ucc_context_create(config.lib, &params, settings, &context_);
+  api_.ucc_context_config_release(settings);
+  out_of_band_->vote = nullptr;
+  if (out_of_band_->thrown) {
+    std::rethrow_exception(out_of_band_->thrown);
+  }
+  check(status, "making a UCC context");
+}
+
+// With an id and a map of ranks, making a team needs no communication.
+void Context::create_team(const Party& party) {
+  ucc_team_params_t params{};
+  params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE |
+                UCC_TEAM_PARAM_FIELD_TEAM_SIZE | UCC_TEAM_PARAM_FIELD_EP_MAP |
+                UCC_TEAM_PARAM_FIELD_ID;
+  params.ep = party.rank;
+  params.ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG;
+  params.team_size = party.size();
+  params.ep_map.type = UCC_EP_MAP_FULL;
+  params.ep_map.ep_num = party.size();
+  params.id = 1;
+  check(api_.ucc_team_create_post(&context_, 1, &params, &team_), "making a UCC team");
+  ucc_status_t status = UCC_INPROGRESS;
+  for (Stopwatch waited; status == UCC_INPROGRESS && waited.elapsed() < 5s;) {
+    status = api_.ucc_team_create_test(team_);
+  }
+  check(status, "making a UCC team");
+}
+
+void Context::check(ucc_status_t status, const char* doing) const {
+  if (status != UCC_OK || !log_.first_error.empty()) {
+    throw EngineError(
+        cat(doing, " failed",
+            status == UCC_OK ? "" : cat(" (", lower(api_.ucc_status_string(status)), ")"),
+            log_.quote()));
+  }
+}
+
+Task Context::run(ucc_coll_args_t& args) {
+  ucc_coll_req_h request = nullptr;
+  {
+    const LogScope scope(log_);
+    check(api_.ucc_collective_init(&args, &request, team_), "preparing a transfer");
+    check(api_.ucc_collective_post(request), "starting a transfer");
+  }
+  co_await until([&] {
+    if (ucc_collective_test(request) == UCC_INPROGRESS) {
+      const LogScope scope(log_);
+      check(api_.ucc_context_progress(context_), "a transfer");
+    }
+    return ucc_collective_test(request) != UCC_INPROGRESS;
+  });
+  const LogScope scope(log_);
+  check(ucc_collective_test(request), "a transfer");
+  check(api_.ucc_collective_finalize(request), "ending a transfer");
+}
+
+void Context::poll_quietly() {
+  Log ignored;  // peers that have finished reset their connections
+  const LogScope scope(ignored);
+  api_.ucc_context_progress(context_);
+}
+
+void Context::release() {
+  Log ignored;
+  const LogScope scope(ignored);
+  while (api_.ucc_team_destroy(team_) == UCC_INPROGRESS) {
+  }
+  api_.ucc_context_destroy(context_);
+}
+
+}  // namespace ucc_safe::ucc

@@ -1,0 +1,156 @@
+#include "engines/ucc/library.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <csignal>
+#include <filesystem>
+#include <mutex>
+#include <optional>
+
+#include "base/error.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "engines/ucc/log_hook.h"
+
+namespace ucc_safe::ucc {
+namespace {
+
+using std::filesystem::path;
+
+// Older ones choose interfaces that have no route, and then report success with wrong data.
+constexpr std::array<unsigned, 3> kOldestUcx{1, 20, 1};
+
+struct State {
+  std::mutex mutex;
+  std::vector<std::string> paths;
+  std::optional<Library> library;
+  std::optional<Origin> loaded_in;
+};
+
+State& state() {
+  static auto* state = new State;
+  return *state;
+}
+
+// UCX installs handlers as it loads. They are the application's to choose.
+class KeptSignals {
+ public:
+  KeptSignals() {
+    for (std::size_t i = 0; i < kSignals.size(); ++i) {
+      sigaction(kSignals[i], nullptr, &actions_[i]);
+    }
+  }
+  KeptSignals(const KeptSignals&) = delete;
+  KeptSignals& operator=(const KeptSignals&) = delete;
+  ~KeptSignals() {
+    for (std::size_t i = 0; i < kSignals.size(); ++i) {
+      sigaction(kSignals[i], &actions_[i], nullptr);
+    }
+  }
+
+ private:
+  static constexpr std::array kSignals{SIGHUP, SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+  std::array<struct sigaction, kSignals.size()> actions_{};
+};
+
+void* already_loaded(const path& file) {
+  return dlopen(file.filename().c_str(), RTLD_NOW | RTLD_NOLOAD);
+}
+
+path path_of(void* handle) {
+  link_map* map = nullptr;
+  dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map));
+  return path(map->l_name).lexically_normal();
+}
+
+void* load(const path& file) {
+  void* handle = already_loaded(file);
+  handle = handle != nullptr ? handle : dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) {
+    throw EngineError(cat("cannot load ", dlerror()));  // NOLINT(concurrency-mt-unsafe): per thread
+  }
+  return handle;
+}
+
+class Loader {
+ public:
+  explicit Loader(const std::vector<std::string>& paths) {
+    if (paths.size() != 4) {
+      throw EngineError("this build does not know where UCC is");
+    }
+    void* const foreign = already_loaded(paths[0]);
+    ucx_is_foreign_ = foreign != nullptr;
+    const KeptSignals kept;
+    for (const path file : paths) {
+      // The parts of UCX must all come from one installation.
+      const bool follows = ucx_is_foreign_ && file != paths.back();
+      handles_.push_back(load(follows ? path_of(foreign).replace_filename(file.filename()) : file));
+    }
+  }
+
+  Library bind() const {
+    Library library;
+#define UCC_SAFE_BIND(name) bind(library.name, #name);
+    UCC_SAFE_FUNCTIONS(UCC_SAFE_BIND)
+    UCC_SAFE_BIND(ucs_config_parse_config_file)
+#undef UCC_SAFE_BIND
+    library.ucx_path = path_of(handles_[2]);
+    library.ucc_path = path_of(handles_[3]);
+
+    std::array<unsigned, 3> version{};
+    library.ucp_get_version(version.data(), &version[1], &version[2]);
+    library.ucx_version = cat(version[0], ".", version[1], ".", version[2]);
+    if (version < kOldestUcx) {
+      throw EngineError(cat("UCX ", library.ucx_version, " at ", library.ucx_path,
+                            ucx_is_foreign_ ? ", which this process had loaded already," : "",
+                            " is older than ", kOldestUcx[0], ".", kOldestUcx[1], ".",
+                            kOldestUcx[2]));
+    }
+    PushLogHandler push_ucx = nullptr;
+    PushLogHandler push_ucc = nullptr;
+    bind(push_ucx, "ucs_log_push_handler");
+    // Older releases of UCC log through UCX.
+    push_ucc = reinterpret_cast<PushLogHandler>(dlsym(handles_.back(), "ucc_log_push_handler"));
+    hook_logs(push_ucx, push_ucc, ucx_is_foreign_);
+    return library;
+  }
+
+ private:
+  template <typename Function>
+  void bind(Function& function, const char* name) const {
+    for (void* handle : handles_) {
+      function = reinterpret_cast<Function>(dlsym(handle, name));
+      if (function != nullptr) {
+        return;
+      }
+    }
+    throw EngineError(
+        cat("neither ", path_of(handles_[3]), " nor ", path_of(handles_[2]), " has ", name));
+  }
+
+  std::vector<void*> handles_;  // never closed: UCX's threads and hooks cannot be unloaded
+  bool ucx_is_foreign_ = false;
+};
+
+}  // namespace
+
+void set_library_paths(std::vector<std::string> paths) {
+  const std::scoped_lock lock(state().mutex);
+  state().paths = std::move(paths);
+}
+
+const Library& library() {
+  State& shared = state();
+  const std::scoped_lock lock(shared.mutex);
+  if (!shared.library) {
+    shared.library = Loader(shared.paths).bind();
+    shared.loaded_in.emplace();
+  }
+  if (shared.loaded_in && shared.loaded_in->forked()) {
+    throw EngineError("this process was forked from one that had used UCC");
+  }
+  return *shared.library;
+}
+
+}  // namespace ucc_safe::ucc

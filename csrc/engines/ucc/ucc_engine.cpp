@@ -1,0 +1,130 @@
+#include "engines/ucc/ucc_engine.h"
+
+#include "core/network_engine.h"
+#include "engines/ucc/context.h"
+#include "engines/ucc/worker.h"
+
+namespace ucc_safe {
+namespace {
+
+// One side of an alltoallv. UCC wants one buffer and displacements, so the lowest address serves as
+// the buffer.
+class Scattered {
+ public:
+  explicit Scattered(int size) : counts_(size), displacements_(size) {}
+
+  template <typename PartOf>
+  ucc_coll_buffer_info_v_t describe(PartOf part_of) {
+    auto base = UINTPTR_MAX;
+    for (std::size_t member = 0; member < counts_.size(); ++member) {
+      const ConstBytes part = part_of(member);
+      counts_[member] = part.size();
+      displacements_[member] = reinterpret_cast<std::uintptr_t>(part.data());
+      base = part.empty() ? base : std::min(base, displacements_[member]);
+    }
+    for (std::size_t member = 0; member < counts_.size(); ++member) {
+      displacements_[member] = counts_[member] == 0 ? 0 : displacements_[member] - base;
+    }
+    void* buffer =
+        base == UINTPTR_MAX ? this : reinterpret_cast<void*>(base);  // NOLINT(*-int-to-ptr)
+    return {buffer, counts_.data(), displacements_.data(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
+  }
+
+ private:
+  std::vector<ucc_count_t> counts_;
+  std::vector<ucc_aint_t> displacements_;
+};
+
+class UccEngine final : public NetworkEngine {
+ public:
+  // The channel comes first: unlike a context, it can be undone if a member declines.
+  UccEngine(const ucc::Config& config, const EngineSetup& setup,
+            const std::shared_ptr<ucc::Worker>& worker)
+      : NetworkEngine(setup.party.rank, setup.party.size()),
+        config_(config),
+        channel_(worker, setup.group, rank_, setup.vote.exchange(worker->address())),
+        context_(config, setup.vote),
+        out_(size_),
+        in_(size_) {}
+
+  Traits traits() const override {
+    Traits traits = network_traits();
+    traits.exposes = config_.has_rdma;
+    return traits;
+  }
+
+  Channel& channel() override { return channel_; }
+
+  std::string circumstances() const override {
+    return " over " + config_.devices + context_.log().quote();
+  }
+
+  void poll_after_leaving() override {
+    context_.poll_quietly();
+    channel_.worker().poll_quietly();
+  }
+
+  void release() override { context_.release(); }
+
+ private:
+  Task allgather(ConstBytes own, Bytes all) override {
+    args_ = {};
+    args_.coll_type = UCC_COLL_TYPE_ALLGATHER;
+    args_.src.info = {const_cast<std::byte*>(own.data()), own.size(), UCC_DT_UINT8,
+                      UCC_MEMORY_TYPE_HOST};
+    args_.dst.info = {all.data(), all.size(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
+    return context_.run(args_);
+  }
+
+  Task alltoall(const Round& round) override {
+    args_ = {};
+    args_.mask = UCC_COLL_ARGS_FIELD_FLAGS;
+    args_.flags = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
+    args_.coll_type = UCC_COLL_TYPE_ALLTOALLV;
+    args_.src.info_v = out_.describe([&](std::size_t member) { return round.out[member]; });
+    args_.dst.info_v = in_.describe([&](std::size_t member) {
+      return ConstBytes(round.in[member].into, round.in[member].size);
+    });
+    return context_.run(args_);
+  }
+
+  const ucc::Config& config_;
+  ucc::WorkerChannel channel_;
+  ucc::Context context_;
+  Scattered out_;
+  Scattered in_;
+  ucc_coll_args_t args_{};
+};
+
+Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
+  const ucc::Config& config = ucc::config_for(devices, setup.job.interface());
+  auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::share(config));
+  setup.vote.agree();
+  return {std::move(engine), {}};
+}
+
+}  // namespace
+
+Offer make_ucc_engine(const EngineSetup& setup) { return make_on(ucc::Devices::All, setup); }
+
+Offer make_ucc_engine_over_tcp(const EngineSetup& setup) {
+  const Interface& interface = setup.job.interface();
+  const bool differs =
+      device_list(ucc::Devices::All, interface) != device_list(ucc::Devices::Proven, interface);
+  return setup.vote.any(differs) ? make_on(ucc::Devices::Proven, setup) : Offer();
+}
+
+void locate_ucc(std::vector<std::string> paths) { ucc::set_library_paths(std::move(paths)); }
+
+std::map<std::string, std::string> describe_ucc() {
+  const ucc::Library& library = ucc::library();
+  Interface all;
+  all.name = "all";
+  return {{"ucc_version", library.ucc_get_version_string()},
+          {"ucc_path", library.ucc_path},
+          {"ucx_version", library.ucx_version},
+          {"ucx_path", library.ucx_path},
+          {"resources", ucc::Worker(ucc::config_for(ucc::Devices::All, all)).describe_resources()}};
+}
+
+}  // namespace ucc_safe

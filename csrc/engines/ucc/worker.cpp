@@ -1,0 +1,253 @@
+#include "engines/ucc/worker.h"
+
+#include <cstdio>
+
+namespace ucc_safe::ucc {
+namespace {
+
+constexpr std::uint64_t kSenderMask = (1 << 20) - 1;  // the rest of a tag names the group
+constexpr std::size_t kMaxFrame = 255 * kKiB;
+constexpr std::size_t kLargeFrame = 64 * kKiB;  // from here on, buffers are of one size and reused
+constexpr std::size_t kSpareBuffers = 16;
+constexpr std::size_t kFramesInFlight = 16;  // to one peer
+
+}  // namespace
+
+std::shared_ptr<Worker> Worker::share(const Config& config) {
+  struct Registry {
+    std::mutex mutex;
+    std::map<const Config*, std::weak_ptr<Worker>> workers;
+  };
+  auto& registry = per_process<Registry>();
+  const std::scoped_lock lock(registry.mutex);
+  std::shared_ptr<Worker> worker = registry.workers[&config].lock();
+  if (!worker) {
+    registry.workers[&config] = worker = std::make_shared<Worker>(config);
+  }
+  return worker;
+}
+
+Worker::Worker(const Config& config)
+    : context_(nullptr, api_.ucp_cleanup), worker_(nullptr, api_.ucp_worker_destroy) {
+  Log log;
+  const LogScope scope(log);
+  ucp_config_t* settings = nullptr;
+  check(api_.ucp_config_read(config.worker_prefix.c_str(), nullptr, &settings),
+        "reading UCX's settings", log);
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES;
+  params.features = UCP_FEATURE_TAG;
+  ucp_context_h context = nullptr;
+  const ucs_status_t status =
+      api_.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, settings, &context);
+  api_.ucp_config_release(settings);
+  check(status, "starting UCX", log);
+  context_.reset(context);
+
+  ucp_worker_params_t worker_params{};
+  worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  worker_params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  ucp_worker_h worker = nullptr;
+  check(api_.ucp_worker_create(context, &worker_params, &worker), "making a UCX worker", log);
+  worker_.reset(worker);
+
+  ucp_worker_attr_t attributes{};
+  attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
+  check(api_.ucp_worker_query(worker, &attributes), "asking UCX for its address", log);
+  address_.assign(reinterpret_cast<const char*>(attributes.address), attributes.address_length);
+  api_.ucp_worker_release_address(worker, attributes.address);
+}
+
+// A forced close needs nothing from the peer.
+Worker::~Worker() {
+  Log ignored;
+  const LogScope scope(ignored);
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  params.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  for (const auto& [address, endpoint] : endpoints_) {
+    start(orphans_.emplace_back(), api_.ucp_ep_close_nbx(endpoint.handle, &params));
+  }
+  for (Stopwatch waited; !orphans_.empty() && waited.elapsed() < 100ms;) {
+    progress();
+  }
+  worker_.reset();
+  context_.reset();
+}
+
+std::string Worker::describe_resources() const {
+  char* text = nullptr;
+  std::size_t size = 0;
+  FILE* stream = open_memstream(&text, &size);
+  check_system(stream == nullptr ? -1 : 0, "open_memstream");
+  api_.ucp_context_print_info(context_.get(), stream);
+  std::ignore = std::fclose(stream);
+  const std::unique_ptr<char, decltype(&std::free)> owner(text, std::free);
+  return {text, size};
+}
+
+void Worker::poll_quietly() {
+  const std::scoped_lock lock(mutex_);
+  Log ignored;
+  const LogScope scope(ignored);
+  progress();
+}
+
+void Worker::check(ucs_status_t status, const char* doing, const Log& log) const {
+  if (status != UCS_OK) {
+    throw EngineError(
+        cat(doing, " failed (", lower(api_.ucs_status_string(status)), ")", log.quote()));
+  }
+}
+
+Worker::Endpoint& Worker::endpoint(const std::string& address) {
+  const auto [entry, is_new] = endpoints_.try_emplace(address);
+  if (is_new) {
+    Log log;
+    const LogScope scope(log);
+    ucp_ep_params_t params{};
+    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    params.address = reinterpret_cast<const ucp_address_t*>(address.data());
+    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    params.err_handler = {[](void* self, ucp_ep_h, ucs_status_t status) {
+                            static_cast<Endpoint*>(self)->status = status;
+                          },
+                          &entry->second};
+    if (const auto status = api_.ucp_ep_create(worker_.get(), &params, &entry->second.handle);
+        status != UCS_OK) {
+      endpoints_.erase(entry);
+      check(status, "connecting", log);
+    }
+  }
+  return entry->second;
+}
+
+Worker::Parcel Worker::new_parcel(std::size_t size) {
+  Parcel parcel;
+  parcel.size = size;
+  if (size >= kLargeFrame && !spare_buffers_.empty()) {
+    parcel.bytes = std::move(spare_buffers_.back());
+    spare_buffers_.pop_back();
+  } else {
+    parcel.bytes =
+        std::make_unique_for_overwrite<std::byte[]>(size >= kLargeFrame ? kMaxFrame : size);
+  }
+  return parcel;
+}
+
+void Worker::recycle(Parcel parcel) {
+  if (parcel.size >= kLargeFrame && spare_buffers_.size() < kSpareBuffers) {
+    spare_buffers_.push_back(std::move(parcel.bytes));
+  }
+}
+
+void Worker::start(Parcel& parcel, ucs_status_ptr_t started) {
+  parcel.request = UCS_PTR_IS_PTR(started) ? started : nullptr;
+  parcel.status = UCS_PTR_STATUS(started);
+}
+
+bool Worker::arrived(Parcel& parcel) const {
+  if (parcel.request != nullptr) {
+    parcel.status = api_.ucp_request_check_status(parcel.request);
+    if (parcel.status != UCS_INPROGRESS) {
+      api_.ucp_request_free(std::exchange(parcel.request, nullptr));
+    }
+  }
+  return parcel.request == nullptr;
+}
+
+void Worker::progress() {
+  api_.ucp_worker_progress(worker_.get());
+  ucp_tag_recv_info_t info{};
+  while (ucp_tag_message_h message = api_.ucp_tag_probe_nb(worker_.get(), 0, 0, 1, &info)) {
+    const auto inbox = inboxes_.find(info.sender_tag & ~kSenderMask);
+    Parcel fresh = new_parcel(std::min(info.length, kMaxFrame));
+    Parcel& parcel =
+        inbox == inboxes_.end()
+            ? orphans_.emplace_back(std::move(fresh))
+            : inbox->second[static_cast<int>(info.sender_tag & kSenderMask)].emplace_back(
+                  std::move(fresh));
+    const ucp_request_param_t params{};
+    start(parcel, api_.ucp_tag_msg_recv_nbx(worker_.get(), parcel.bytes.get(), parcel.size, message,
+                                            &params));
+  }
+  std::erase_if(orphans_, [&](Parcel& parcel) { return arrived(parcel); });
+}
+
+void Worker::adopt(Parcels parcels) { std::ranges::move(parcels, std::back_inserter(orphans_)); }
+
+WorkerChannel::WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int rank,
+                             std::vector<std::string> addresses)
+    : worker_(std::move(worker)),
+      group_tag_(group & ~kSenderMask),
+      rank_(rank),
+      addresses_(std::move(addresses)) {
+  const std::scoped_lock lock(worker_->mutex_);
+  worker_->inboxes_[group_tag_];
+}
+
+WorkerChannel::~WorkerChannel() {
+  const std::scoped_lock lock(worker_->mutex_);
+  for (auto& [peer, parcels] : worker_->inboxes_[group_tag_]) {
+    worker_->adopt(std::move(parcels));
+  }
+  for (auto& [peer, parcels] : sent_) {
+    worker_->adopt(std::move(parcels));
+  }
+  worker_->inboxes_.erase(group_tag_);
+}
+
+std::size_t WorkerChannel::max_frame() const { return kMaxFrame; }
+
+bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
+  Worker::Parcels& sent = sent_[peer];
+  if (sent.size() >= kFramesInFlight) {
+    return false;
+  }
+  const std::scoped_lock lock(worker_->mutex_);
+  const LogScope scope(log_);
+  Worker::Endpoint*& endpoint = endpoints_[peer];
+  endpoint = endpoint != nullptr ? endpoint : &worker_->endpoint(addresses_[peer]);
+  worker_->check(endpoint->status, "a connection", log_);
+  Worker::Parcel& parcel = sent.emplace_back(worker_->new_parcel(head.size() + body.size()));
+  copy_bytes(parcel.bytes.get(), head);
+  copy_bytes(parcel.bytes.get() + head.size(), body);
+  const ucp_request_param_t params{};
+  worker_->start(parcel, worker_->api_.ucp_tag_send_nbx(endpoint->handle, parcel.bytes.get(),
+                                                        parcel.size, group_tag_ | rank_, &params));
+  reclaim(sent);
+  return true;
+}
+
+std::size_t WorkerChannel::unflushed(int peer) { return sent_[peer].size(); }
+
+bool WorkerChannel::reclaim(Worker::Parcels& sent) {
+  const std::size_t before = sent.size();
+  for (; !sent.empty() && worker_->arrived(sent.front()); sent.pop_front()) {
+    worker_->check(sent.front().status, "sending", log_);
+    worker_->recycle(std::move(sent.front()));
+  }
+  return sent.size() < before;
+}
+
+bool WorkerChannel::poll(Receiver& receiver) {
+  const std::scoped_lock lock(worker_->mutex_);
+  const LogScope scope(log_);
+  worker_->progress();
+  bool advanced = false;
+  for (auto& [peer, parcels] : worker_->inboxes_[group_tag_]) {
+    for (; !parcels.empty() && worker_->arrived(parcels.front()); parcels.pop_front()) {
+      worker_->check(parcels.front().status, "receiving", log_);
+      receiver.on_frame(peer, {parcels.front().bytes.get(), parcels.front().size});
+      worker_->recycle(std::move(parcels.front()));
+      advanced = true;
+    }
+  }
+  for (auto& [peer, sent] : sent_) {
+    advanced |= reclaim(sent);
+  }
+  return advanced;
+}
+
+}  // namespace ucc_safe::ucc

@@ -1,0 +1,102 @@
+// The UCP worker that carries send and recv for all groups of a process.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "core/engine.h"
+#include "engines/ucc/config.h"
+#include "engines/ucc/log_hook.h"
+#include "monitor/board.h"
+
+namespace ucc_safe::ucc {
+
+// UCC's own send and recv have short tags, no wildcard and no way to cancel. This worker outlives
+// failed groups, so it moves only buffers of its own, and keeps each peer's trouble apart. Any
+// thread may call.
+class Worker {
+ public:
+  // The live worker for `config`, or a new one. Throws EngineError.
+  static std::shared_ptr<Worker> share(const Config& config);
+
+  explicit Worker(const Config& config);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  const std::string& address() const { return address_; }
+  std::string describe_resources() const;  // as UCX prints them
+  void poll_quietly();
+
+ private:
+  friend class WorkerChannel;
+
+  // A frame on its way in or out.
+  struct Parcel {
+    std::unique_ptr<std::byte[]> bytes;
+    std::size_t size = 0;
+    void* request = nullptr;
+    ucs_status_t status = UCS_OK;
+  };
+
+  using Parcels = std::deque<Parcel>;
+  using Inbox = std::map<int, Parcels>;  // by sender
+
+  struct Endpoint {
+    ucp_ep_h handle = nullptr;
+    ucs_status_t status = UCS_OK;
+  };
+
+  // These need mutex_.
+  Endpoint& endpoint(const std::string& address);
+  Parcel new_parcel(std::size_t size);
+  void recycle(Parcel parcel);
+  static void start(Parcel& parcel, ucs_status_ptr_t started);
+  bool arrived(Parcel& parcel) const;
+  void progress();
+  void adopt(Parcels parcels);
+  void check(ucs_status_t status, const char* doing, const Log& log) const;
+
+  const Library& api_ = library();
+  std::unique_ptr<ucp_context, decltype(Library::ucp_cleanup)> context_;
+  std::unique_ptr<ucp_worker, decltype(Library::ucp_worker_destroy)> worker_;
+  std::string address_;
+
+  std::mutex mutex_;
+  std::map<std::string, Endpoint> endpoints_;  // by address
+  std::map<std::uint64_t, Inbox> inboxes_;     // by the group's part of a tag
+  std::list<Parcel> orphans_;                  // of closed channels, until UCX lets go of them
+  std::vector<std::unique_ptr<std::byte[]>> spare_buffers_;
+};
+
+// One group's use of the worker.
+class WorkerChannel final : public Channel {
+ public:
+  WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int rank,
+                std::vector<std::string> addresses);
+  WorkerChannel(const WorkerChannel&) = delete;
+  WorkerChannel& operator=(const WorkerChannel&) = delete;
+  ~WorkerChannel() override;
+
+  Worker& worker() { return *worker_; }
+
+  std::size_t max_frame() const override;
+  bool try_send(int peer, ConstBytes head, ConstBytes body) override;
+  std::size_t unflushed(int peer) override;
+  bool poll(Receiver& receiver) override;
+
+ private:
+  bool reclaim(Worker::Parcels& sent);  // needs the worker's mutex
+
+  const std::shared_ptr<Worker> worker_;
+  const std::uint64_t group_tag_;
+  const int rank_;
+  const std::vector<std::string> addresses_;
+  std::map<int, Worker::Parcels> sent_;  // by receiver
+  std::map<int, Worker::Endpoint*> endpoints_;
+  Log log_;
+};
+
+}  // namespace ucc_safe::ucc

@@ -1,0 +1,51 @@
+"""A torch.distributed backend: every call gives the right answer, or soon says which rank failed.
+
+`dist.init_process_group("ucc_safe")` needs no import of this package. Importing it starts no
+thread, reads no setting and loads no native code.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ucc_safe import _registration
+
+if TYPE_CHECKING:
+    from ucc_safe._backend import status
+    from ucc_safe.errors import (
+        AbortedError,
+        BootstrapError,
+        CollectiveTimeoutError,
+        Error,
+        MismatchError,
+        PeerError,
+    )
+    from ucc_safe.launchers import init
+    from ucc_safe.recovery import shrink
+
+__all__ = [
+    "AbortedError",
+    "BootstrapError",
+    "CollectiveTimeoutError",
+    "Error",
+    "MismatchError",
+    "PeerError",
+    "init",
+    "shrink",
+    "status",
+]
+
+_MODULES = {"init": "launchers", "shrink": "recovery", "status": "_backend"}
+
+
+def __getattr__(name: str) -> object:
+    # Lazily, because every `import torch` imports this package.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_registration.register_if_torch_will_not()

@@ -1,0 +1,91 @@
+"""Makes our backend when torch asks for one, and finds it again in a process group."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ucc_safe import _compat, _endings, _native
+
+# torch keeps only the C++ half of a store written in Python, and later groups need the rest.
+_python_store: dist.Store | None = None
+
+
+@dataclass(frozen=True)
+class Continuing:
+    """As pg_options, makes the new default group carry on an existing job."""
+
+    job: Any
+    bootstrap_timeout: timedelta
+
+
+def create(options: Any, pg_options: object) -> object:
+    global _python_store
+    native = _native.load()
+    native.locate_ucc(_native.ucc_libraries())
+    _endings.install()
+
+    is_world = not options.global_ranks_in_group
+    ranks = list(range(options.group_size) if is_world else options.global_ranks_in_group)
+    if not 0 <= options.group_rank < len(ranks):
+        raise ValueError(f"rank {options.group_rank} is out of range for a size of {len(ranks)}")
+    if is_world:
+        store = _compat.innermost_store(options.store)
+        _python_store = None if type(store).__module__.startswith("torch._C") else store
+    job, timeout = None, options.timeout
+    if isinstance(pg_options, Continuing):
+        job, timeout = pg_options.job, pg_options.bootstrap_timeout
+    elif parent := find(None):
+        job = parent.job
+    world = job.world if job else None
+    try:
+        backend = native.create(
+            store=options.store,
+            name="default_pg" if is_world else options.group_id,
+            rank=options.group_rank,
+            ranks=ranks,
+            timeout=timeout.total_seconds(),
+            is_world=is_world,
+            world_size=len(ranks) if is_world else dist.get_world_size(),
+            job=job,
+            members=[world[rank] for rank in ranks] if world else [],
+        )
+    except BaseException:
+        if is_world:
+            _compat.forget_failed_init()
+        raise
+    backend._set_default_timeout(options.timeout)
+    return backend
+
+
+def find(group: dist.ProcessGroup | None) -> Any:
+    """Returns our backend of the group (by default the default group), or None."""
+    group = group or dist.group.WORLD
+    backends = _compat.backends_of(group) if isinstance(group, dist.ProcessGroup) else []
+    return next((one for one in backends if isinstance(one, _native.load().Backend)), None)
+
+
+def require(group: dist.ProcessGroup | None) -> Any:
+    if group is None and not dist.is_initialized():
+        raise ValueError('there is no default group; call dist.init_process_group("ucc_safe")')
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"this rank is not a member of the group, or it is no group: {group!r}")
+    backend = find(group)
+    if backend is None:
+        raise ValueError("the group does not run on ucc_safe")
+    return backend
+
+
+def status(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+    """Returns how the group is served, in plain JSON types.
+
+    engines:   for each device type, the engines in order of use
+    declined:  for each engine that was given up, which rank did and why
+    calls:     for each engine, how many calls it has finished
+    ranks:     the members' global ranks
+    interface: the network interface, or None for a group of one
+    error:     why the group has failed or lost a rank, or None
+    """
+    result: dict[str, Any] = require(group).status()
+    return result

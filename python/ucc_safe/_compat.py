@@ -1,0 +1,36 @@
+"""The private parts of torch that we use, and how they differ from 2.11 to 2.14."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+
+def hide_plugin_from_other_jobs(name: str) -> None:
+    """Up to 2.13, any plugin in Backend._plugins.keys() breaks a backend such as "cpu:gloo"."""
+
+    class Plugins(dict[str, Any]):
+        def keys(self) -> Any:
+            return {key: None for key in self if key != name.upper()}.keys()
+
+    major, minor = torch.version.__version__.split(".")[:2]
+    if (int(major), int(minor)) < (2, 14):
+        dist.Backend._plugins = Plugins(dist.Backend._plugins)
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """Returns the group's backends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+
+
+def forget_failed_init() -> None:
+    """A failed init_process_group has used up a group name, so a retry would use other keys."""
+    distributed_c10d._world.group_count = 0
+
+
+def innermost_store(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store

@@ -1,0 +1,114 @@
+"""What happens as a rank's process ends: by an exception, by a signal or in good order."""
+
+import faulthandler
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import traceback
+from types import TracebackType
+
+from ucc_safe import _native, _registration
+from ucc_safe.errors import Error
+
+_LONGEST_WORDS = 4000
+_TORCH_FOLDER = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+
+_installed_in: int | None = None
+_reports_exceptions = True
+_reported: BaseException | None = None
+
+
+def install() -> None:
+    """Runs whenever a group is made."""
+    global _installed_in, _reports_exceptions
+    if not sys.modules["torch.distributed"].is_initialized():
+        settings = {row["name"]: row["value"] for row in _native.load().settings()}
+        _reports_exceptions = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
+    if _installed_in == os.getpid():
+        return
+    if _installed_in is None:
+        _chain_excepthook()
+    _installed_in = os.getpid()
+    _lend_stack_printer()
+    _registration.at_exit = _at_exit
+    if multiprocessing.parent_process() is not None:
+        # Its children end with os._exit, which skips atexit.
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=-100)
+
+
+def departure_remark() -> str:
+    """For `finally: dist.destroy_process_group()`, where peers should still hear the cause."""
+    error = _failure_in(sys.exc_info()[1])
+    return f" while handling\n  {_summary(error)}" if error else ""
+
+
+def _lend_stack_printer() -> None:
+    """Has faulthandler set up its handler for an unused signal, and takes that for ourselves."""
+    spare = range(signal.SIGRTMAX - 1, signal.SIGRTMIN, -1)
+    number = next((n for n in spare if signal.getsignal(n) == signal.SIG_DFL), None)
+    try:
+        if number is not None:
+            file = os.memfd_create("ucc_safe-stacks")
+            faulthandler.register(number, file, all_threads=True)
+            _native.load().take_stack_printer(number, file)
+    except OSError:
+        pass  # Reports then lack their stacks.
+
+
+def _chain_excepthook() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
+        try:
+            _report(error)
+        finally:
+            previous(kind, error, where)
+
+    sys.excepthook = hook
+
+
+def _at_exit() -> None:
+    # A hook that replaced ours, or multiprocessing, has dealt with the exception itself.
+    _report(sys.exc_info()[1] or getattr(sys, "last_value", None))
+    _native.load().close_all_groups()
+
+
+def _failure_in(error: BaseException | None) -> BaseException | None:
+    if isinstance(error, SystemExit):
+        return _failure_in(error.__context__) if error.code else None
+    return error
+
+
+def _report(ending: BaseException | None) -> None:
+    global _reported
+    error = _failure_in(ending)
+    interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    if error is None or error is _reported or interactive or not _reports_exceptions:
+        return
+    _reported = error
+    ours = error if isinstance(error, Error) else None
+    summary = _summary(error)
+    _native.load().report_exception(
+        type(error).__name__ if ours else "exception",
+        summary,
+        _encodable(str(error)) if ours else summary,
+        _encodable("".join(traceback.format_exception(error))),
+        ours.ranks if ours else [],
+    )
+
+
+def _summary(error: BaseException) -> str:
+    """Returns "RuntimeError: bad dtype (model.py:88 in forward)", naming the user's own code."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_WORDS]
+    frames = traceback.extract_tb(error.__traceback__)
+    frames_outside_torch = [one for one in frames if not one.filename.startswith(_TORCH_FOLDER)]
+    if frames and not isinstance(error, Error):
+        frame = (frames_outside_torch or frames)[-1]
+        text += f" ({os.path.basename(frame.filename)}:{frame.lineno} in {frame.name})"
+    return _encodable(text)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

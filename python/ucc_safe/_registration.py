@@ -1,0 +1,46 @@
+"""Makes the name known to torch. This runs in every `import torch`, so it is cheap and never raises."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+NAME = "ucc_safe"
+
+_registered = False
+
+# Set with the first group. Registering it this early lets the user's own exit handlers run first.
+at_exit: Callable[[], None] | None = None
+
+
+def register() -> None:
+    """The entry point."""
+    global _registered
+    import torch.distributed as dist
+
+    if _registered or not dist.is_available():
+        return
+    _registered = True
+    try:
+        from ucc_safe import _compat
+
+        dist.Backend.register_backend(  # type: ignore[no-untyped-call, unused-ignore]
+            NAME, _create, extended_api=True, devices=["cpu", "cuda", "xpu"]
+        )
+        _compat.hide_plugin_from_other_jobs(NAME)
+        atexit.register(lambda: at_exit and at_exit())
+    except Exception as error:
+        print(f"ucc_safe cannot register with this torch: {error!r}", file=sys.stderr)
+
+
+def register_if_torch_will_not() -> None:
+    """For `import ucc_safe`, which need not pay for importing torch if that will call us."""
+    if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        register()
+
+
+def _create(options: Any, pg_options: object) -> object:
+    from ucc_safe import _backend
+
+    return _backend.create(options, pg_options)
