@@ -35,9 +35,7 @@ class GlooEngine final : public NetworkEngine {
   explicit GlooEngine(const c10::intrusive_ptr<c10d::Backend>& gloo)
       : NetworkEngine(gloo->getRank(), gloo->getSize()),
         gloo_(gloo),
-        channel_(gloo),
-        sent_(size_),
-        expected_(size_) {}
+        channel_(gloo) {}
   GlooEngine(const GlooEngine&) = delete;
   GlooEngine& operator=(const GlooEngine&) = delete;
 
@@ -86,17 +84,19 @@ class GlooEngine final : public NetworkEngine {
   c10::intrusive_ptr<c10::ivalue::Future> start(const Round& round) {
     // Gloo's work keeps the thread's state, such as a profiler or a dispatch mode. This has none.
     const at::ThreadLocalStateGuard guard(plain_state_);
+    std::vector<std::int64_t> sent(size_);
+    std::vector<std::int64_t> expected(size_);
     for (int member = 0; member < size_; ++member) {
-      sent_[member] = std::ssize(round.out[member]);
-      expected_[member] = static_cast<std::int64_t>(round.in[member].size);
+      sent[member] = std::ssize(round.out[member]);
+      expected[member] = static_cast<std::int64_t>(round.in[member].size);
     }
-    at::Tensor input = outgoing_.reserve(c10::sum_integers(sent_));
-    at::Tensor output = incoming_.reserve(c10::sum_integers(expected_));
+    at::Tensor input = outgoing_.reserve(c10::sum_integers(sent));
+    at::Tensor output = incoming_.reserve(c10::sum_integers(expected));
     std::byte* next = outgoing_.data();
     for (const ConstBytes part : round.out) {
       copy_bytes(std::exchange(next, next + part.size()), part);
     }
-    auto future = gloo_->alltoall_base(output, input, expected_, sent_)->getFuture();
+    auto future = gloo_->alltoall_base(output, input, expected, sent)->getFuture();
     future->addCallback([](c10::ivalue::Future&) { Doorbell::own().ring(); });
     return future;
   }
@@ -107,8 +107,6 @@ class GlooEngine final : public NetworkEngine {
   GlooChannel channel_;
   Buffer outgoing_;
   Buffer incoming_;
-  std::vector<std::int64_t> sent_;
-  std::vector<std::int64_t> expected_;
   bool released_ = false;
 };
 

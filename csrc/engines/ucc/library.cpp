@@ -95,6 +95,7 @@ class Loader {
     UCC_SAFE_FUNCTIONS(UCC_SAFE_BIND)
     UCC_SAFE_BIND(ucs_config_parse_config_file)
 #undef UCC_SAFE_BIND
+    library.host_hash = static_cast<std::uint64_t*>(dlsym(handles_.back(), "ucc_local_proc"));
     library.ucx_path = path_of(handles_[2]);
     library.ucc_path = path_of(handles_[3]);
 

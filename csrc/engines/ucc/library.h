@@ -33,6 +33,9 @@ struct Library {
   void (*ucs_config_parse_config_file)(const char* folder, const char* name,
                                        int override) = nullptr;
 
+  // The first field of UCC's record of this process, or null. It is no part of UCC's interface.
+  std::uint64_t* host_hash = nullptr;
+
   std::string ucc_path;
   std::string ucx_path;
   std::string ucx_version;

@@ -98,6 +98,14 @@ class UccEngine final : public NetworkEngine {
 
 Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
   const ucc::Config& config = ucc::config_for(devices, setup.job.interface());
+  // UCC tells processes apart by boot id and pid, which containers on one kernel may share.
+  static std::once_flag renamed;
+  std::call_once(renamed, [&] {
+    const Host& host = setup.job.member(setup.job.self()).host;
+    if (std::uint64_t* hash = ucc::library().host_hash) {
+      *hash = mix(host.id, host.process_namespace);
+    }
+  });
   auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::share(config));
   setup.vote.agree();
   return {std::move(engine), {}};
