@@ -113,6 +113,11 @@ class Loader {
     bind(push_ucx, "ucs_log_push_handler");
     // Older releases of UCC log through UCX.
     push_ucc = reinterpret_cast<PushLogHandler>(dlsym(handles_.back(), "ucc_log_push_handler"));
+    // The latest handler goes first, and UCC pushes its own when it first reads its settings.
+    if (ucc_lib_config_h config = nullptr;
+        library.ucc_lib_config_read(nullptr, nullptr, &config) == UCC_OK) {
+      library.ucc_lib_config_release(config);
+    }
     hook_logs(push_ucx, push_ucc, ucx_is_foreign_);
     return library;
   }
