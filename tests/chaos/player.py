@@ -1,0 +1,158 @@
+"""One rank's part in a plan. It writes down what happens to it, and judges nothing."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+import ucc_safe
+from ucc_safe import _registration
+
+from . import calls
+from .plan import INIT, Step
+
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "crash": signal.SIGSEGV}
+PROBE = Step("all_reduce", 0, count=300)
+
+
+class Injected(Exception):
+    pass
+
+
+def note(folder, rank, event, **details):
+    line = json.dumps({"rank": rank, "event": event, "time": time.monotonic(), **details})
+    with open(folder / "journal", "a") as journal:
+        journal.write(line + "\n")
+
+
+class Player:
+    def __init__(self, plan, rank, folder):
+        self.plan, self.rank, self.folder = plan, rank, folder
+        self.timeout = timedelta(seconds=plan.timeout)
+        self.groups = []
+        self.step = INIT  # The one that it is making or waiting for.
+        self.timer = None
+
+    def note(self, event, **details):
+        note(self.folder, self.rank, event, **details)
+
+    def note_error(self, event, error):
+        kind = type(error).__name__
+        self.note(event, step=self.step, kind=kind, ranks=error.ranks, message=str(error))
+
+    def play(self, store):
+        """Ends as a script would, and returns its exit status."""
+        status = 0
+        try:
+            self.live(store)
+        except Injected:
+            sys.excepthook(*sys.exc_info())
+            status = 1
+        if self.timer:
+            self.timer.join()
+        if _registration.at_exit:
+            _registration.at_exit()
+        self.note("exit")
+        return status
+
+    def live(self, store):
+        try:
+            self.run_program(store)
+        except ucc_safe.Error as error:
+            self.note_error("error", error)
+            if self.plan.shrinks:
+                self.recover()
+            self.leave()
+        else:
+            self.note("finished")
+            self.reach(len(self.plan.steps))
+            self.leave()
+
+    def leave(self):
+        # Some leave it to the exit handler, unless others need to hear why they left.
+        if dist.is_initialized() and (sys.exc_info()[1] or (self.plan.seed + self.rank) % 4):
+            dist.destroy_process_group()
+
+    def run_program(self, store):
+        plan = self.plan
+        self.reach(INIT)
+        dist.init_process_group(
+            "ucc_safe", store=store, rank=self.rank, world_size=plan.size, timeout=self.timeout
+        )
+        self.groups.append(dist.group.WORLD)
+        if plan.fault.step != INIT:
+            dist.barrier()
+        pending = []
+        for number in range(len(plan.steps)):
+            self.reach(number)
+            step = plan.step_of(self.rank, number)
+            members = plan.groups[step.group]
+            if step.kind == "new_group":
+                self.groups.append(dist.new_group(list(members), self.timeout))
+            elif self.rank in members:
+                finish = calls.start(step, number, self.groups[step.group])
+                pending.append((number, finish)) if step.is_async else finish()
+            if len(pending) > 3:
+                self.step, finish = pending.pop(0)
+                finish()
+        for self.step, finish in pending:  # noqa: B020
+            finish()
+        self.step = len(plan.steps)
+        if plan.shrinks:
+            self.call_until_error()
+
+    def call_until_error(self):
+        while True:
+            calls.start(PROBE, 0, dist.group.WORLD)()
+            time.sleep(0.01)
+
+    def recover(self):
+        second = self.plan.second
+        if second and second.rank == self.rank:
+            self.arm(second)
+        members = list(range(self.plan.size))
+        while True:
+            try:
+                members = [members[former] for former in ucc_safe.shrink()]
+            except ucc_safe.Error as error:
+                self.note_error("refused", error)
+                return
+            self.note("shrunk", members=members, new_rank=dist.get_rank())
+            try:
+                if second and second.rank in members:
+                    self.call_until_error()
+                for number, kind in enumerate(["all_gather", "ring", "all_reduce"]):
+                    calls.start(Step(kind, 0, count=5000), number, dist.group.WORLD)()
+                self.note("recovered", members=members)
+                return
+            except ucc_safe.Error as error:
+                error.ranks = [members[rank] for rank in error.ranks]
+                self.note_error("later error", error)
+
+    def reach(self, number):
+        self.step = number
+        fault = self.plan.fault
+        if (fault.rank, fault.step) != (self.rank, number) or fault.kind == "none":
+            return
+        if fault.kind in ("exception", "mismatch"):
+            self.strike(fault.kind)
+        else:
+            self.arm(fault)
+
+    def arm(self, fault):
+        self.timer = threading.Timer(fault.delay, self.strike, [fault.kind])
+        self.timer.start()
+
+    def strike(self, kind):
+        self.note("cut wanted" if kind == "partition" else "fault", kind=kind)
+        if kind in SIGNALS:
+            os.kill(os.getpid(), SIGNALS[kind])
+        elif kind == "abort":
+            self.groups[0].abort()
+        elif kind == "exception":
+            raise Injected("the dice said so")
