@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "backend/backend.h"
+#include "backend/interrupts.h"
 #include "backend/live_groups.h"
 #include "backend/python.h"
 #include "backend/stacks.h"
@@ -128,6 +129,7 @@ void bind_endings(py::module_& module) {
         report({kind, message, traceback, ranks, true});
       },
       WithoutGil());
+  module.def("watch_for_interrupts", python::watch_for_interrupts);
   module.def("close_all_groups", close_all_groups, WithoutGil());
 }
 
@@ -178,6 +180,7 @@ void bind_diagnostics(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
+  ucc_safe::python::register_error_translator();
   ucc_safe::bind_job(module);
   ucc_safe::bind_backend(module);
   ucc_safe::bind_endings(module);

@@ -59,6 +59,14 @@ void fail_groups(const std::shared_ptr<Job>& job) {
   }
 }
 
+void interrupt_busy_groups() {
+  for (const auto& group : live_groups()) {
+    if (group->busy()) {
+      group->interrupt();
+    }
+  }
+}
+
 void close_all_groups() {
   const auto close_all = [](const Watch& watch) {
     for (const auto& group : live_groups()) {

@@ -14,6 +14,8 @@ void publish_last_words(const std::string& words);
 // Before a shrink: fails all groups of `job` with the loss that prompted it.
 void fail_groups(const std::shared_ptr<Job>& job);
 
+void interrupt_busy_groups();
+
 // At exit: closes the groups that are left, and stops our threads from using the interpreter.
 void close_all_groups();
 

@@ -13,13 +13,28 @@ namespace {
 std::atomic<bool> has_retired{false};
 
 // Unlike pybind11's own exception, torch's can be raised again and again, as a future's is.
+struct Raised : python_error {};
+
 std::exception_ptr take_python_error() {
-  python_error error;
+  Raised error;
   error.persist();
   return std::make_exception_ptr(error);
 }
 
 }  // namespace
+
+void register_error_translator() {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  py::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (Raised& error) {
+      if (PyErr_CheckSignals() == 0) {
+        error.restore();
+      }
+    }
+  });
+}
 
 std::exception_ptr make_error(const Failure& failure) {
   const py::gil_scoped_acquire gil;

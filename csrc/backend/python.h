@@ -13,6 +13,9 @@ namespace ucc_safe::python {
 // Our Python exception, in a form that passes unchanged through torch's C++ code and its futures.
 std::exception_ptr make_error(const Failure& failure);
 
+// Lets a KeyboardInterrupt that is due take the place of the error that it has caused.
+void register_error_translator();
+
 // Turns an Error or Interrupted from `body` into the Python exception.
 template <typename Body>
 auto translate_errors(Body body) {

@@ -19,8 +19,8 @@ std::string file_name(std::uint64_t cookie) { return "ucc_safe-" + hex(cookie); 
 
 }  // namespace
 
-Segment::Segment(int fd, std::size_t size, Access access) {
-  void* memory = mmap(nullptr, size, PROT_READ | (access == Access::Write ? PROT_WRITE : 0),
+Segment::Segment(int fd, std::size_t size) {
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                       fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
   check_system(memory == MAP_FAILED ? -1 : 0, "mmap");
   memory_ = {static_cast<std::byte*>(memory), Unmap{size}};
@@ -44,7 +44,7 @@ Segment Segment::create(std::size_t size) {
   }
   check_system(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL),
                "sealing shared memory");
-  Segment segment(file.get(), size, Access::Write);
+  Segment segment(file.get(), size);
   segment.file_ = std::move(file);
   segment.cookie_ = cookie;
   return segment;
@@ -54,26 +54,24 @@ Segment Segment::create_or_private(std::size_t size) {
   try {
     return create(size);
   } catch (const std::system_error&) {
-    return {-1, size, Access::Write};
+    return {-1, size};
   }
 }
 
-Segment Segment::attach(const Locator& locator, std::size_t size, Access access) {
+Segment Segment::attach(const Locator& locator, std::size_t size) {
   // The name proves whose file it is before we open it: that pid may be anyone's here.
   const std::string path = cat("/proc/", locator.pid, "/fd/", locator.fd);
   if (!std::filesystem::read_symlink(path).string().starts_with("/memfd:" +
                                                                 file_name(locator.cookie))) {
     throw std::runtime_error(path + " belongs to another process");
   }
-  const Descriptor file([&] {
-    return open(path.c_str(), (access == Access::Write ? O_RDWR : O_RDONLY) | O_CLOEXEC);
-  });
+  const Descriptor file([&] { return open(path.c_str(), O_RDWR | O_CLOEXEC); });
   struct stat status{};
   check_system(file ? fstat(file.get(), &status) : -1, path.c_str());
   if (std::cmp_not_equal(status.st_size, size)) {
     throw std::runtime_error(path + " has the wrong size");
   }
-  return {file.get(), size, access};
+  return {file.get(), size};
 }
 
 Segment::Locator Segment::locator() const { return {getpid(), file_.get(), cookie_}; }

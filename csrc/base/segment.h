@@ -20,11 +20,9 @@ class Segment {
     void fields(auto& io) { io(pid, fd, cookie); }
   };
 
-  enum class Access : std::uint8_t { Read, Write };
-
   // These throw std::runtime_error.
   static Segment create(std::size_t size);
-  static Segment attach(const Locator& locator, std::size_t size, Access access);
+  static Segment attach(const Locator& locator, std::size_t size);
   // Where memory files are forbidden, gives memory that nobody can attach.
   static Segment create_or_private(std::size_t size);
 
@@ -38,7 +36,7 @@ class Segment {
     void operator()(std::byte* memory) const;
   };
 
-  Segment(int fd, std::size_t size, Access access);
+  Segment(int fd, std::size_t size);
 
   std::unique_ptr<std::byte, Unmap> memory_;
   Descriptor file_;

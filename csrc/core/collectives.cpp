@@ -161,7 +161,8 @@ Task Collectives::reduce_in_pieces(const Op& op) {
   const int self = party_.rank;
   const bool for_all = op.signature.kind == CallKind::AllReduce;
   co_await choose_shares(data.size());
-  const std::size_t share_limit = shares_->reduce_limit(op.reduction);
+  const std::size_t share_limit =
+      std::min(shares_->reduce_limit(op.reduction), shares_->spread_limit());
   const std::size_t piece = share_limit * party_.size();
   for (std::size_t offset = 0; offset < data.size(); offset += piece) {
     cut(window(data, offset, piece));

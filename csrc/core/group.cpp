@@ -123,7 +123,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
       }
     }
   } catch (const Interrupted&) {
-    fail(aborted_by(party_, "was interrupted by a signal, and aborted the group"));
+    interrupt();
     throw;
   }
 }
@@ -308,6 +308,10 @@ void Group::fail(const Failure& cause) {
 }
 
 void Group::abort() { fail(aborted_by(party_, "aborted the group")); }
+
+void Group::interrupt() {
+  fail(aborted_by(party_, "was interrupted by a signal, and aborted the group"));
+}
 
 void Group::close(const std::string& remark, const Watch& watch) {
   if (forked() || closing_.exchange(true)) {

@@ -44,6 +44,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // When it returns, no call is in progress.
   void fail(const Failure& cause);
   void abort();
+  void interrupt();  // aborts because of a signal
   // Lets calls finish while they advance, and tells the others how far this rank got. `remark`
   // continues the sentence "rank 2 left the group after call 7".
   void close(const std::string& remark, const Watch& watch);

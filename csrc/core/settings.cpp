@@ -90,7 +90,7 @@ constexpr std::array<Definition, 8> kDefinitions{{
     {"UCC_SAFE_REPORT_DIR", "", false, "Where each rank writes its report on a failure.",
      [](Settings& s, std::string& text) { s.report_dir = text; }},
     {"UCC_SAFE_CRASH_HANDLERS", "1", false,
-     "0 leaves fatal signals and uncaught exceptions unreported.",
+     "0 installs no signal handler, and leaves crashes and uncaught exceptions unreported.",
      [](Settings& s, std::string& text) { s.crash_handlers = parse_switch(text); }},
     {"UCC_SAFE_LOG", "warning", false, "What goes to stderr: error, warning, info or debug.",
      [](Settings& s, std::string& text) { s.log_level = parse_level(text); }},

@@ -16,16 +16,18 @@ _LONGEST_WORDS = 4000
 _TORCH_FOLDER = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
 
 _installed_in: int | None = None
-_reports_exceptions = True
+_handlers_wanted = True
 _reported: BaseException | None = None
 
 
 def install() -> None:
     """Runs whenever a group is made."""
-    global _installed_in, _reports_exceptions
+    global _installed_in, _handlers_wanted
     if not sys.modules["torch.distributed"].is_initialized():
         settings = {row["name"]: row["value"] for row in _native.load().settings()}
-        _reports_exceptions = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
+        _handlers_wanted = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
+    if _handlers_wanted and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _native.load().watch_for_interrupts()
     if _installed_in == os.getpid():
         return
     if _installed_in is None:
@@ -85,7 +87,7 @@ def _report(ending: BaseException | None) -> None:
     global _reported
     error = _failure_in(ending)
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
-    if error is None or error is _reported or interactive or not _reports_exceptions:
+    if error is None or error is _reported or interactive or not _handlers_wanted:
         return
     _reported = error
     ours = error if isinstance(error, Error) else None

@@ -1,4 +1,4 @@
-// What lies where in a member's segment. Only its owner writes there; the others map it read-only.
+// What lies where in a member's segment.
 #pragma once
 
 #include <atomic>
@@ -15,11 +15,11 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 // Rounds alternate between two slots. A member stamps round r only after it has read all of round
 // r - 1, so whoever has seen all stamps of r may overwrite its slot of r - 1.
 struct Slot {
-  static constexpr std::size_t kBytes = 512 * kKiB;
+  static constexpr std::size_t kBytes = 256 * kKiB;
 
   std::atomic<std::uint64_t> round;  // released when the rest is written
   Fingerprint fingerprint;
-  alignas(kCacheLine) std::byte data[kBytes];
+  alignas(kCacheLine) std::byte data[kBytes];  // for all members to read
 };
 
 // How far the owner is with one other member's frames, in bytes since the start.
@@ -28,7 +28,7 @@ struct Cursors {
   alignas(kCacheLine) std::atomic<std::uint64_t> read;     // of the ring from it
 };
 
-// Two slots, then Cursors for each other member, then a ring for each.
+// Two slots, and then for each other member Cursors, a cell and a ring.
 class Layout {
  public:
   static constexpr int kMostMembers = 1024;
@@ -36,7 +36,7 @@ class Layout {
   explicit Layout(int members) : others_(members - 1) {}
 
   std::size_t cell_bytes() const {
-    return std::min(round_down(Slot::kBytes / others_, kCacheLine), 256 * kKiB);
+    return std::min(round_down(kMiB / others_, kCacheLine), 512 * kKiB);
   }
   std::size_t ring_bytes() const {
     return std::min(round_down(2 * kMiB / others_, 4 * kCacheLine), 512 * kKiB);
@@ -52,13 +52,19 @@ class Layout {
   static Cursors& cursors(const Segment& segment, std::size_t index) {
     return reinterpret_cast<Cursors*>(segment.data() + 2 * sizeof(Slot))[index];
   }
+  std::byte* cell(const Segment& segment, std::size_t index) const {
+    return segment.data() + cell_offset(index);
+  }
   std::byte* ring(const Segment& segment, std::size_t index) const {
     return segment.data() + ring_offset(index);
   }
 
  private:
+  std::size_t cell_offset(std::size_t index) const {
+    return 2 * sizeof(Slot) + others_ * sizeof(Cursors) + index * cell_bytes();
+  }
   std::size_t ring_offset(std::size_t index) const {
-    return 2 * sizeof(Slot) + others_ * sizeof(Cursors) + index * ring_bytes();
+    return cell_offset(others_) + index * ring_bytes();
   }
 
   std::size_t others_;

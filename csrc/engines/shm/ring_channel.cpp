@@ -1,5 +1,7 @@
 #include "engines/shm/ring_channel.h"
 
+#include "engines/shm/copy.h"
+
 namespace ucc_safe::shm {
 namespace {
 
@@ -43,7 +45,7 @@ bool RingChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   std::byte* const frame = base + (start + skipped) % capacity;
   copy_bytes(frame, bytes_of(length));
   copy_bytes(frame + sizeof length, head);
-  copy_bytes(frame + sizeof length + head.size(), body);
+  copy_past_caches(frame + sizeof length + head.size(), body);
   written.store(end, std::memory_order_release);
   island_.ring(peer);
   return true;

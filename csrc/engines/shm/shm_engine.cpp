@@ -1,6 +1,7 @@
 #include "engines/shm/shm_engine.h"
 
 #include "base/codec.h"
+#include "engines/shm/copy.h"
 #include "engines/shm/ring_channel.h"
 
 namespace ucc_safe {
@@ -10,16 +11,19 @@ using shm::Island;
 using shm::Layout;
 using shm::Slot;
 
-// In a round, each member copies what it sends into its own slot and stamps it; the others then
-// read it in place.
+// In a round, each member copies out what it sends and stamps its slot; the others then read that
+// in place. What is for one member goes through a cell. A pair has two, and trades them every time,
+// so that each writes where it has just read: those lines are in its cache, and cross between the
+// cores once each way.
 class ShmEngine final : public Engine {
  public:
-  explicit ShmEngine(Island island) : island_(std::move(island)), channel_(island_) {}
+  explicit ShmEngine(Island island)
+      : island_(std::move(island)), channel_(island_), read_last_(island_.size()) {}
 
   Traits traits() const override {
     Traits traits;
     traits.cell = island_.layout.cell_bytes();
-    traits.block = 256 * kKiB;
+    traits.block = island_.size() == 2 ? traits.cell : Slot::kBytes;
     traits.one_shot = 32 * kKiB / island_.size();
     traits.rings = traits.direct = true;
     return traits;
@@ -43,19 +47,30 @@ class ShmEngine final : public Engine {
  private:
   Slot& slot_of(int member) const { return Layout::slot(island_.segments[member], round_); }
 
-  std::byte* place(const Round& round, int from, int to) const {
-    return slot_of(from).data +
-           (round.shared ? 0 : Layout::index(from, to) * island_.layout.cell_bytes());
+  bool uses_cells(const Round& round) const { return !round.shared || island_.size() == 2; }
+
+  std::byte* cell(int from, int to) const {
+    const auto [owner, other] = cell_rounds_ % 2 == 0 ? std::pair(from, to) : std::pair(to, from);
+    return island_.layout.cell(island_.segments[owner], Layout::index(owner, other));
+  }
+
+  void fill_cells(const Round& round) {
+    ++cell_rounds_;
+    for (int member = 0; member < island_.size(); ++member) {
+      if (member != island_.self) {
+        const ConstBytes out = round.out[member];
+        const std::size_t cached = std::exchange(read_last_[member], round.in[member].size);
+        (2 * cached >= out.size() ? copy_bytes : shm::copy_past_caches)(cell(island_.self, member),
+                                                                        out);
+      }
+    }
   }
 
   void publish(const Round& round) {
     const int self = island_.self;
     ++round_;
-    for (int member = 0; member < island_.size(); ++member) {
-      if (round.shared == (member == self)) {
-        copy_bytes(place(round, self, member), round.out[member]);
-      }
-    }
+    uses_cells(round) ? fill_cells(round)
+                      : shm::copy_past_caches(slot_of(self).data, round.out[self]);
     if (round.opening != nullptr) {
       slot_of(self).fingerprint = round.opening->own;
     }
@@ -76,7 +91,7 @@ class ShmEngine final : public Engine {
     }
     for (int member = 0; member < island_.size(); ++member) {
       if (Round::Inbound& inbound = round.in[member]; member != island_.self) {
-        inbound.data = place(round, member, island_.self);
+        inbound.data = uses_cells(round) ? cell(member, island_.self) : slot_of(member).data;
         if (inbound.into != nullptr) {
           copy_bytes(inbound.into, {inbound.data, inbound.size});
         }
@@ -87,6 +102,8 @@ class ShmEngine final : public Engine {
   Island island_;
   shm::RingChannel channel_;
   std::uint64_t round_ = 0;
+  std::uint64_t cell_rounds_ = 0;
+  std::vector<std::size_t> read_last_;  // from each member's cell
 };
 
 struct Advert {
@@ -133,10 +150,8 @@ Offer make_shm_engine(const EngineSetup& setup) {
   for (const int neighbour : neighbours) {
     const auto advert = decode<Advert>(adverts[neighbour]);
     try {
-      island.doorbells.push_back(
-          Segment::attach(advert.doorbell, sizeof(Doorbell), Segment::Access::Write));
-      island.segments.push_back(
-          Segment::attach(advert.segment, island.layout.total_bytes(), Segment::Access::Read));
+      island.doorbells.push_back(Segment::attach(advert.doorbell, sizeof(Doorbell)));
+      island.segments.push_back(Segment::attach(advert.segment, island.layout.total_bytes()));
     } catch (const std::runtime_error& error) {
       throw EngineError(
           cat("cannot map the memory of rank ", setup.party.ranks[neighbour], ": ", error.what()));

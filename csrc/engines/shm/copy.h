@@ -1,0 +1,35 @@
+// Writing to memory that another core has read last.
+#pragma once
+
+#include "base/bytes.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+namespace ucc_safe::shm {
+
+// Ordinary stores take each line back from the reader's cache first, which across chiplets was
+// measured at eight times the cost of the copy. Streaming stores do not. They are complete on
+// return, so a release store may follow.
+inline void copy_past_caches(std::byte* to, ConstBytes from) {
+#if defined(__x86_64__)
+  if (from.size() >= 16 * kKiB) {
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
+    const std::size_t tail = head + round_down(from.size() - head, kCacheLine);
+    copy_bytes(to, from.first(head));
+    const std::byte* const source = from.data();
+#pragma GCC unroll 4
+    for (std::size_t at = head; at < tail; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
+    }
+    _mm_sfence();
+    copy_bytes(to + tail, from.subspan(tail));
+    return;
+  }
+#endif
+  copy_bytes(to, from);
+}
+
+}  // namespace ucc_safe::shm
