@@ -5,6 +5,17 @@
 namespace ucc_safe {
 namespace {
 
+bool fits_storage(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor._is_zerotensor()) {
+    return true;
+  }
+  std::int64_t end = tensor.storage_offset() + 1;
+  for (std::int64_t dimension = 0; dimension < tensor.dim(); ++dimension) {
+    end += tensor.stride(dimension) * (tensor.size(dimension) - 1);
+  }
+  return tensor.has_storage() && end * tensor.itemsize() <= tensor.storage().nbytes();
+}
+
 bool overlaps_itself(const at::Tensor& tensor) {
   if (tensor.numel() <= 1 || tensor.is_non_overlapping_and_dense()) {
     return false;
@@ -46,9 +57,8 @@ void check_dense(const at::Tensor& tensor, Argument argument) {
   TORCH_CHECK_VALUE(
       tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), argument,
       " must be a dense tensor; only all_reduce takes sparse ones, in COO layout");
-  TORCH_CHECK_VALUE(tensor.numel() == 0 || tensor._is_zerotensor() ||
-                        (tensor.has_storage() && tensor.storage().nbytes() > 0),
-                    argument, " has no storage");
+  TORCH_CHECK_VALUE(fits_storage(tensor), argument,
+                    " reaches past the end of its storage, which has been freed or shrunk");
 }
 
 void check_alike(const at::Tensor& tensor, Argument argument, const at::Tensor& model) {

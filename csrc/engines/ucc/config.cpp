@@ -36,53 +36,46 @@ std::vector<std::string> rdma_ports() {
   return ports;
 }
 
-// Tuning, which the user's own variables override.
-Pairs defaults(const Interface& interface, bool has_rdma) {
-  Pairs pairs{
-      {"TCP_CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
-      {"TCP_TX_SEG_SIZE", "256k"},
-      {"TCP_RX_SEG_SIZE", "256k"},
-      {"TCP_AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"},
-  };
-  if (!has_rdma) {
-    pairs.emplace_back("RNDV_SCHEME", "put_zcopy");
-  }
-  std::erase_if(
-      pairs, [](const auto& pair) { return !environment(("UCX_" + pair.first).c_str()).empty(); });
-  return pairs;
-}
-
-// With `@` for the prefix.
-std::string settings_text(const std::string& devices, const Interface& interface, bool has_rdma) {
+// Under `prefix`, which may be empty, as lines of UCX's configuration file.
+std::string as_lines(const std::string& prefix, const Pairs& pairs) {
   std::string text;
-  const std::string wanted = environment("UCX_TLS");
-  for (const auto& [owner, forbidden] :
-       {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
-    Pairs pairs = defaults(interface, has_rdma);
-    pairs.emplace_back("NET_DEVICES", devices);
-    pairs.emplace_back("TLS", restrict_transports(wanted, split_list(forbidden)));
-    for (const auto& [name, value] : pairs) {
-      text += cat("@_", owner, "_UCX_", name, "=", value, "\n");
-    }
-  }
-  for (const char* name : {"UCC_LOG_LEVEL", "UCC_TL_UCP_LOG_LEVEL"}) {
-    if (lower(environment(name)) == "fatal") {
-      text += "@_UCC_TL_UCP_LOG_LEVEL=error\n";  // we depend on those lines
-    }
+  for (const auto& [name, value] : pairs) {
+    text += cat(prefix, name, "=", value, "\n");
   }
   return text;
 }
 
-void register_settings(const std::string& text, const std::string& prefix) {
+// The environment still wins over these.
+void register_settings(const std::string& lines) {
   const Descriptor file([] { return memfd_create("ucx.conf", MFD_CLOEXEC); });
   check_system(file.get(), "memfd_create");
-  for (std::size_t start = 0; start < text.size();) {
-    const std::size_t end = text.find('\n', start) + 1;
-    write_all(file.get(), prefix + text.substr(start + 1, end - start - 1));
-    start = end;
-  }
+  write_all(file.get(), lines);
   library().ucs_config_parse_config_file("/proc/self/fd", std::to_string(file.get()).c_str(), 1);
 }
+
+Pairs prefixed_settings(const Config& config) {
+  Pairs pairs;
+  for (const auto& [owner, forbidden] :
+       {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
+    pairs.emplace_back(cat(owner, "_UCX_NET_DEVICES"), config.devices);
+    pairs.emplace_back(cat(owner, "_UCX_TLS"),
+                       restrict_transports(environment("UCX_TLS"), split_list(forbidden)));
+    if (!config.has_rdma && environment("UCX_RNDV_SCHEME").empty()) {
+      pairs.emplace_back(cat(owner, "_UCX_RNDV_SCHEME"), "put_zcopy");
+    }
+  }
+  for (const char* name : {"UCC_LOG_LEVEL", "UCC_TL_UCP_LOG_LEVEL"}) {
+    if (lower(environment(name)) == "fatal") {
+      pairs.emplace_back("UCC_TL_UCP_LOG_LEVEL", "error");  // we depend on those lines
+    }
+  }
+  return pairs;
+}
+
+struct TuningUsers {
+  std::mutex mutex;
+  int count = 0;
+};
 
 ucc_lib_h start_ucc(const std::string& prefix) {
   const Library& api = library();
@@ -143,6 +136,34 @@ std::string restrict_transports(const std::string& wanted,
   return join(names, ",");
 }
 
+TcpTuning::TcpTuning(const Interface& interface) {
+  auto& users = per_process<TuningUsers>();
+  const std::scoped_lock lock(users.mutex);
+  if (users.count == 0) {
+    register_settings(as_lines(
+        "UCX_TCP_", {{"CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
+                     {"TX_SEG_SIZE", "256k"},
+                     {"RX_SEG_SIZE", "256k"},
+                     {"AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"}}));
+  }
+  ++users.count;
+}
+
+TcpTuning::~TcpTuning() {
+  auto& users = per_process<TuningUsers>();
+  const std::scoped_lock lock(users.mutex);
+  try {
+    if (--users.count == 0) {
+      register_settings(as_lines("UCX_TCP_", {{"CONN_NB", "n"},
+                                              {"TX_SEG_SIZE", "8k"},
+                                              {"RX_SEG_SIZE", "64k"},
+                                              {"AF_PRIO", "inet,inet6"}}));
+    }
+  } catch (const std::exception& error) {
+    log(Level::Debug, error.what());
+  }
+}
+
 const Config& config_for(Devices devices, const Interface& interface) {
   struct Registry {
     std::mutex mutex;
@@ -153,14 +174,15 @@ const Config& config_for(Devices devices, const Interface& interface) {
   Config config;
   config.devices = device_list(devices, interface);
   config.has_rdma = config.devices != interface.name && !rdma_ports().empty();
-  const std::string text = settings_text(config.devices, interface, config.has_rdma);
+  const Pairs settings = prefixed_settings(config);
+  const std::string text = as_lines("", settings);
 
   const std::scoped_lock lock(registry.mutex);
   if (const auto known = registry.by_text.find(text); known != registry.by_text.end()) {
     return known->second;
   }
   const std::string prefix = cat("SAFE", ++registry.prefixes);
-  register_settings(text, prefix);
+  register_settings(as_lines(prefix + "_", settings));
   config.lib = start_ucc(prefix);
   config.worker_prefix = prefix + "_WORKER";
   return registry.by_text[text] = std::move(config);

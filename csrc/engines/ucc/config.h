@@ -25,6 +25,16 @@ struct Config {
 // Throws EngineError. Any thread may call.
 const Config& config_for(Devices devices, const Interface& interface);
 
+// UCX reads the settings of its TCP transport under no prefix, whenever a worker is made. So ours
+// are in force only while one of these lives, and then UCX's defaults return for its other users.
+class TcpTuning {
+ public:
+  explicit TcpTuning(const Interface& interface);
+  TcpTuning(const TcpTuning&) = delete;
+  TcpTuning& operator=(const TcpTuning&) = delete;
+  ~TcpTuning();
+};
+
 // The user's UCX_TLS, less the `forbidden` transports.
 std::string restrict_transports(const std::string& wanted,
                                 const std::vector<std::string>& forbidden);

@@ -106,6 +106,7 @@ Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
       *hash = mix(host.id, host.process_namespace);
     }
   });
+  const ucc::TcpTuning tuning(setup.job.interface());
   auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::share(config));
   setup.vote.agree();
   return {std::move(engine), {}};

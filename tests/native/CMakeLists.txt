@@ -1,0 +1,25 @@
+foreach(name kernels_test monitor_test group_test)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE ucc_safe_core)
+endforeach()
+# The reference must round as the kernels do.
+target_compile_options(kernels_test PRIVATE -ffp-contract=off)
+
+add_test(NAME kernels COMMAND kernels_test)
+
+# A sanitizer cannot keep up with hundreds of threads, and ThreadSanitizer cannot see the atomics
+# inside UCX.
+set(members 256)
+set(libraries ${UCC_SAFE_UCX_LIB_DIR}/libucs.so.0 ${UCC_SAFE_UCX_LIB_DIR}/libuct.so.0
+              ${UCC_SAFE_UCX_LIB_DIR}/libucp.so.0 ${UCC_SAFE_UCC_LIB_DIR}/libucc.so.1)
+if(UCC_SAFE_SANITIZE)
+  set(members 32)
+endif()
+if(UCC_SAFE_SANITIZE MATCHES thread)
+  set(libraries "")
+endif()
+add_test(NAME monitor COMMAND monitor_test ${members})
+add_test(NAME group COMMAND group_test ${libraries})
+# A failed UCC context is leaked on purpose.
+set_tests_properties(group PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+set_tests_properties(kernels monitor group PROPERTIES TIMEOUT 600)

@@ -1,0 +1,134 @@
+// Groups whose ranks are threads, so that a sanitizer sees all of them:
+// group_test [the paths of libucs, libuct, libucp and libucc].
+
+#include "check.h"
+#include "core/founding.h"
+#include "core/progress.h"
+#include "engines/local/local_engine.h"
+#include "engines/shm/shm_engine.h"
+#include "engines/ucc/ucc_engine.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr int kRanks = 3;
+const Watch kNoWatch = [] {};
+
+class MemoryStore final : public Store {
+ public:
+  void put(const std::string& key, const std::string& value) override {
+    const std::scoped_lock lock(mutex_);
+    values_[key] = value;
+  }
+  std::optional<std::string> peek(const std::string& key) override {
+    const std::scoped_lock lock(mutex_);
+    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
+  }
+  std::int64_t add(const std::string& counter, std::int64_t amount) override {
+    const std::scoped_lock lock(mutex_);
+    return counters_[counter] += amount;
+  }
+  void erase(const std::string& key) override {
+    const std::scoped_lock lock(mutex_);
+    values_.erase(key);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+  std::map<std::string, std::int64_t> counters_;
+};
+
+struct Floats final : Call {
+  Floats(CallKind kind, std::size_t count, float value, int peer = kAnyPeer)
+      : values(count, value) {
+    signature.kind = kind;
+    signature.count = count;
+    timeout = 60s;
+    envelope = {peer, 0, std::as_writable_bytes(std::span(values))};
+  }
+  Task run(Collectives& collectives) override {
+    const Op op{signature, {}, {envelope.data}, sizeof(float), 0, {}, 1};
+    co_await collectives.run(op);
+  }
+  bool holds(float value) const {
+    return done() && !failure() && std::cmp_equal(std::ranges::count(values, value), values.size());
+  }
+
+  std::vector<float> values;
+};
+
+void exercise(Group& group) {
+  const int rank = group.party().rank;
+  const int before = (rank + kRanks - 1) % kRanks;
+  for (std::size_t count = 1; count < 1'000'000; count = count * 3 + 1) {
+    const auto unawaited = std::make_shared<Floats>(CallKind::AllReduce, count, 1);
+    const auto awaited = std::make_shared<Floats>(CallKind::AllReduce, count, rank);
+    const auto send = std::make_shared<Floats>(CallKind::Send, count, rank, (rank + 1) % kRanks);
+    const auto recv = std::make_shared<Floats>(CallKind::Recv, count, -1);
+    group.submit(unawaited);
+    group.submit(send);
+    std::jthread other([&] { group.run(recv, kNoWatch); });
+    CHECK(eventually([&] { return unawaited->done(); }));
+    group.run(awaited, kNoWatch);
+    group.wait(*send, kForever, kNoWatch);
+    other.join();
+    CHECK(unawaited->holds(kRanks) && awaited->holds(kRanks * (kRanks - 1) / 2));
+    CHECK(send->holds(rank) && recv->holds(before) && recv->envelope.peer == before);
+  }
+}
+
+void expect_failure(Group& group, std::size_t count, Failure::Kind kind) {
+  const auto call = std::make_shared<Floats>(CallKind::AllReduce, count, 1);
+  group.run(call, kNoWatch);
+  CHECK(call->failure() && call->failure()->kind == kind &&
+        call->failure()->ranks == std::vector{1});
+}
+
+void test_engine(const Candidate& candidate) {
+  const Surroundings surroundings{
+      kNoWatch, [] { return ""; }, [](std::span<char>) { return std::string_view(); },
+      [&](const Settings&) { return std::vector{candidate}; }, make_local_engine};
+  std::array<std::shared_ptr<Store>, 4> stores;
+  std::ranges::generate(stores, [] { return std::make_shared<MemoryStore>(); });
+  const std::vector<int> everyone{0, 1, 2};
+  const auto rank_main = [&](int rank) {
+    std::vector<std::shared_ptr<Group>> groups;
+    for (const auto& store : stores) {
+      const auto job = groups.empty() ? nullptr : groups[0]->job();
+      groups.push_back(found_group(
+          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone}, surroundings));
+    }
+    {
+      const std::jthread beside([&] { exercise(*groups[1]); });
+      exercise(*groups[0]);
+    }
+    expect_failure(*groups[2], rank == 1 ? 5 : 4, Failure::Kind::Mismatch);
+    if (rank == 1) {
+      groups[3]->abort();
+    }
+    expect_failure(*groups[3], 100'000, Failure::Kind::Aborted);
+    exercise(*groups[0]);
+    for (const auto& group : groups) {
+      group->close("", kNoWatch);
+    }
+  };
+  std::vector<std::jthread> ranks;
+  for (const int rank : everyone) {
+    ranks.emplace_back(rank_main, rank);
+  }
+}
+
+}  // namespace
+}  // namespace ucc_safe
+
+int main(int argc, char** argv) {
+  using namespace ucc_safe;
+  setenv("UCC_SAFE_CRASH_HANDLERS", "0", 1);  // a sanitizer has its own
+  test_engine({"shm", "shm", make_shm_engine});
+  if (argc > 1) {
+    locate_ucc({argv + 1, argv + argc});
+    test_engine({"ucc", "ucc", make_ucc_engine});
+  }
+  Progress::instance().stop_lingering();
+}

@@ -1,0 +1,117 @@
+// The monitor alone, over loopback: monitor_test [MEMBERS].
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <bit>
+#include <csignal>
+
+#include "check.h"
+#include "monitor/board.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr Key kToken{0x0706050403020100, 0x0f0e0d0c0b0a0908};
+constexpr int kVictim = 3;
+
+std::unique_ptr<Board> start(Listener listener, int member,
+                             const std::vector<Endpoint>& endpoints) {
+  auto board = std::make_unique<Board>(
+      std::move(listener), Credentials{kToken, member, static_cast<int>(endpoints.size())},
+      Monitor::Timing{}, Board::Hooks{[] {}, [] { return ""; }});
+  board->monitor().connect(endpoints);
+  return board;
+}
+
+// The one member that is a process of its own. It needs the endpoints, and we need its port.
+struct Victim {
+  Victim(std::vector<Endpoint>& endpoints) {
+    std::array<int, 2> pipe_ends{};
+    CHECK(pipe(pipe_ends.data()) == 0);
+    std::uint16_t& port = endpoints[kVictim].port;
+    if ((pid = fork()) == 0) {
+      alarm(120);
+      Listener listener;
+      port = listener.port();
+      CHECK(write(pipe_ends[1], &port, sizeof port) == sizeof port);
+      const auto board = start(std::move(listener), kVictim, endpoints);
+      pause();
+    }
+    CHECK(read(pipe_ends[0], &port, sizeof port) == sizeof port);
+  }
+  pid_t pid = 0;
+};
+
+void test_keyed_hash() {
+  // The examples of the SipHash paper's reference code.
+  CHECK(keyed_hash(kToken, "") == 0x726fdb47dd0e0e31);
+  CHECK(keyed_hash(kToken, std::string("\0\1\2\3\4\5\6\7\10\11\12\13\14\15\16", 15)) ==
+        0xa129ca6149be45e5);
+}
+
+void test_members(int size) {
+  std::vector<Listener> listeners(size);
+  std::vector<Endpoint> endpoints;
+  for (const Listener& listener : listeners) {
+    endpoints.push_back({"127.0.0.1", listener.port()});
+  }
+  const Victim victim(endpoints);
+  std::map<int, std::unique_ptr<Board>> boards;
+  for (int member = 0; member < size; ++member) {
+    if (member != kVictim) {
+      boards[member] = start(std::move(listeners[member]), member, endpoints);
+    }
+  }
+  const auto all = [&](auto holds) {
+    return std::ranges::all_of(boards, [&](auto& entry) { return holds(*entry.second); });
+  };
+  const auto all_know = [&](int member, Fate::Kind kind) {
+    return all([&](Board& board) {
+      const auto fates = board.fates();
+      return fates.contains(member) && fates.at(member).news.kind == kind;
+    });
+  };
+  CHECK(eventually([&] { return all([](Board& board) { return board.monitor().connected(); }); }));
+  const std::size_t most_links = std::size_t{2} * std::bit_width(static_cast<unsigned>(size - 1));
+  CHECK(all([&](Board& board) { return board.monitor().link_count() <= most_links; }));
+
+  Link stranger({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Watch);
+  CHECK(eventually([&] { return !stranger.pump() && stranger.closed(); }));
+  CHECK(!stranger.trusted());
+  CHECK(all([](Board& board) { return board.fates().empty(); }));
+
+  const auto killed = Clock::now();
+  kill(victim.pid, SIGKILL);
+  CHECK(eventually([&] { return all_know(kVictim, Fate::Kind::Died); }, 1s));
+  std::printf("%d members learnt of a death in %.0f ms, with at most %zu links each\n", size,
+              Seconds(Clock::now() - killed).count() * 1e3, most_links);
+  waitpid(victim.pid, nullptr, 0);
+
+  // All of member 0's first neighbours leave. Nobody takes that for a death, and it is still heard.
+  for (int stride = 1; stride < size; stride *= 2) {
+    boards.erase(stride);
+    boards.erase(size - stride);
+  }
+  boards[0]->monitor().publish_last_words("farewell");
+  CHECK(
+      eventually([&] { return all_know(0, Fate::Kind::Failed) && all_know(1, Fate::Kind::Left); }));
+  CHECK(all([](Board& board) {
+    return std::ranges::all_of(board.fates(), [](const auto& entry) {
+      return entry.first == 0 || entry.first == kVictim ||
+             entry.second.news.kind == Fate::Kind::Left;
+    });
+  }));
+}
+
+}  // namespace
+}  // namespace ucc_safe
+
+int main(int argc, char** argv) {
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  descriptors.rlim_cur = descriptors.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &descriptors);
+  ucc_safe::test_keyed_hash();
+  ucc_safe::test_members(argc > 1 ? std::stoi(argv[1]) : 256);
+}
