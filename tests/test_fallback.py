@@ -1,0 +1,149 @@
+"""The vote on engines, and what is printed."""
+
+import ctypes
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ucc_safe
+from ranks import check_sum
+from ucc_safe import _native
+
+
+def replace_libucc(path):
+    libraries = [*_native.ucc_libraries()[:-1], str(path)]
+    _native.ucc_libraries = lambda: libraries
+
+
+def remove_library(me):
+    replace_libucc(me.folder / "libucc.so.1")
+
+
+def damage_library(me):
+    (me.folder / "libucc.so.1").write_bytes(b"not a library" * 100)
+    remove_library(me)
+
+
+def setting(name, value):
+    return lambda me: os.environ.update({name: value})
+
+
+BREAKAGES = {
+    "absent library": (remove_library, "cannot load"),
+    "damaged library": (damage_library, "cannot load"),
+    "no collective layer": (setting("UCC_CLS", "nonesuch"), "cannot start UCC"),
+    "no team layer": (setting("UCC_TLS", "self"), ""),
+    "no transport": (setting("UCX_TLS", "nonesuch"), ""),
+    "no collectives": (setting("UCC_TL_UCP_TUNE", "0"), ""),
+}
+
+
+def use_and_destroy(me):
+    """Returns the status of the default group and of another, and what went to stdout."""
+    stdout = me.folder / f"stdout{me.rank}"
+    os.dup2(os.open(stdout, os.O_WRONLY | os.O_CREAT), 1)
+    me.init()
+    groups = [dist.group.WORLD, dist.new_group()]
+    for group in groups:
+        check_sum(group, 300_000)
+        send = dist.isend(torch.ones(100_000), (me.rank + 1) % me.size, group)
+        dist.recv(received := torch.zeros(100_000), group=group)
+        send.wait()
+        assert received.eq(1).all()
+    statuses = [ucc_safe.status(group) for group in groups]
+    dist.destroy_process_group()
+    me.meet()
+    # What exit does: it releases the engines that peers have left, and flushes C's buffers.
+    _native.load().close_all_groups()
+    ctypes.CDLL(None).fflush(None)
+    return statuses, stdout.read_text()
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_ucc_broken_on_one_rank_moves_all_to_gloo_with_one_warning(run, breakage):
+    spoil, reason = BREAKAGES[breakage]
+
+    def body(me):
+        if me.rank == 1:
+            spoil(me)
+        return use_and_destroy(me)
+
+    outcome = run(body, 3, engine="ucc,gloo", init=False)
+    for statuses, stdout in outcome.values:
+        assert stdout == ""
+        for status in statuses:
+            assert status["engines"]["cpu"] == ["gloo"]
+            assert status["declined"]["ucc"].startswith(f"rank 1: {reason}")
+            assert list(status["calls"]) == ["gloo"]
+    (warning,) = "".join(outcome.outputs).splitlines()
+    assert f"warning: using gloo, because ucc was declined by rank 1: {reason}" in warning
+
+
+def test_ucc_alone_means_ucc_or_an_error(run):
+    def body(me):
+        if me.rank == 1:
+            remove_library(me)
+        with pytest.raises(ucc_safe.BootstrapError, match="rank 1: cannot load") as caught:
+            me.init()
+        assert caught.value.ranks == [1] and not dist.is_initialized()
+
+    run(body, 3, engine="ucc", init=False)
+
+
+def test_a_group_without_the_broken_rank_keeps_ucc(run):
+    def body(me):
+        if me.rank == 1:
+            remove_library(me)
+        me.init()
+        group = dist.new_group([0, 2])
+        if me.rank != 1:
+            check_sum(group)
+            dist.recv(torch.zeros(1), 0, group) if me.rank else dist.send(torch.ones(1), 2, group)
+            assert ucc_safe.status(group)["engines"]["cpu"] == ["ucc"]
+
+    run(body, 3, engine="ucc,gloo", init=False)
+
+
+def test_one_host_needs_no_ucc(run):
+    def body(me):
+        remove_library(me)
+        return use_and_destroy(me)[0][0]["engines"]["cpu"]
+
+    outcome = run(body, init=False)
+    assert outcome.values == [["shm"], ["shm"]] and outcome.outputs == ["", ""]
+
+
+def test_a_device_that_does_not_exist_leaves_ucc_on_tcp(run):
+    outcome = run(use_and_destroy, engine="ucc", env={"UCX_NET_DEVICES": "nonesuch"}, init=False)
+    for (status, _), stdout in outcome.values:
+        assert status["engines"]["cpu"] == ["ucc"] and stdout == ""
+    (warning,) = "".join(outcome.outputs).splitlines()
+    assert "using ucc over tcp" in warning
+
+
+@pytest.mark.parametrize(
+    ("engine", "env"),
+    [
+        ("shm", {}),
+        ("gloo", {}),
+        ("ucc", {}),
+        ("ucc", {"UCX_TLS": "tcp,self"}),
+        ("ucc", {"UCX_TLS": "cma,self"}),
+        ("ucc", {"UCX_TLS": "^sm"}),
+    ],
+    ids=str,
+)
+def test_success_is_silent(run, engine, env):
+    outcome = run(use_and_destroy, 3, engine=engine, env=env, init=False)
+    assert outcome.outputs == [""] * 3
+    for statuses, stdout in outcome.values:
+        assert stdout == ""
+        assert all(s["engines"]["cpu"] == [engine] and not s["declined"] for s in statuses)
+
+
+def test_even_the_debug_log_keeps_off_stdout(run, engine):
+    outcome = run(use_and_destroy, engine=engine, env={"UCC_SAFE_LOG": "debug"}, init=False)
+    assert [stdout for _, stdout in outcome.values] == ["", ""]
+    assert f'group "default_pg" is using {engine}' in outcome.outputs[1]

@@ -1,0 +1,193 @@
+"""Work handles, futures, threads and the profiler."""
+
+import gc
+import random
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ucc_safe
+from ranks import check_sum
+from reference import all_gather_single, reduce_scatter_single
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_futures_complete_unaided_and_hold_the_outputs(run, engine):
+    def body(me):
+        peer = 1 - me.rank
+        own = torch.tensor([me.rank + 1.0])
+        zeros, later = torch.zeros, {"async_op": True}
+        for work, due in [
+            (dist.all_reduce(own.clone(), **later), [[3]]),
+            (dist.broadcast(own.clone(), 1, **later), [[2]]),
+            (dist.all_gather([zeros(1), zeros(1)], own, **later), [[1], [2]]),
+            (all_gather_single(zeros(2), own, **later), [[1, 2]]),
+            (reduce_scatter_single(zeros(1), own.repeat(2), **later), [[3]]),
+            (dist.all_to_all_single(zeros(4)[::2], own.repeat(2), **later), [[1, 2]]),
+            (dist.barrier(**later), []),
+            (dist.isend(own, peer), [[me.rank + 1]]),
+            (dist.irecv(zeros(1), peer), [[peer + 1]]),
+        ]:
+            future = work.get_future()
+            eventually(future.done)
+            assert [tensor.tolist() for tensor in future.value()] == due
+            assert work.is_completed() and work.wait() and work.wait()
+
+    run(body, engine=engine)
+
+
+def test_a_callback_may_wait_for_another_call(run, engine):
+    def again(future):
+        (tensor,) = future.value()
+        return dist.all_reduce(tensor, async_op=True).get_future().wait()
+
+    def body(me):
+        if me.rank == 1:
+            me.meet()
+        future = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again).then(again)
+        if me.rank == 0:
+            me.meet()
+        assert future.wait()[0].eq(8).all()
+
+    run(body, engine=engine)
+
+
+def test_a_callback_that_blocks_or_raises_harms_no_other(run):
+    def body(me):
+        entered, release = threading.Event(), threading.Event()
+
+        def block(_):
+            entered.set()
+            release.wait()
+            raise KeyError("from a callback")
+
+        if me.rank == 0:
+            blocked = dist.barrier(async_op=True).get_future().then(block)
+            me.meet()
+            entered.wait()
+        else:
+            me.meet()
+            dist.barrier()
+        assert dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item() == 2
+        release.set()
+        if me.rank == 0:
+            with pytest.raises(RuntimeError, match="from a callback"):
+                blocked.wait()
+        check_sum()
+
+    run(body, limit=20)
+
+
+def test_a_dropped_work_completes_and_lets_go_of_its_tensors(run, engine):
+    def body(me):
+        kept, dropped = torch.ones(100_000, 2).t(), torch.ones(300_000)
+        dist.all_reduce(dropped, async_op=True)
+        dist.all_reduce(kept, async_op=True)
+        watched = weakref.ref(dropped.untyped_storage())
+        del dropped
+        gc.collect(0)
+        eventually(lambda: kept.eq(2).all())
+        eventually(lambda: watched() is None)
+
+    run(body, engine=engine)
+
+
+def test_an_expired_wait_leaves_the_call_running(run, engine):
+    def body(me):
+        tensor = torch.ones(3)
+        if me.rank == 1:
+            me.meet()
+        work = dist.all_reduce(tensor, async_op=True)
+        if me.rank == 0:
+            with pytest.raises(ucc_safe.CollectiveTimeoutError, match="the call goes on"):
+                work.wait(timedelta(milliseconds=50))
+            assert not work.is_completed()
+            me.meet()
+        work.wait()
+        assert tensor.eq(2).all()
+
+    run(body, engine=engine)
+
+
+def test_calls_on_one_tensor_run_in_order(run, engine):
+    def body(me):
+        tensor = torch.ones(40, 2, dtype=torch.int64).t()
+        works = [dist.all_reduce(tensor, async_op=True) for _ in range(50)]
+        dist.all_reduce(tensor)
+        assert tensor.eq(2**51).all() and all(work.is_completed() for work in works)
+
+    run(body, engine=engine)
+
+
+def test_ranks_may_use_groups_in_different_orders(run, engine):
+    def body(me):
+        groups = [dist.new_group() for _ in range(4)]
+        tensors = [torch.full((700_000,), float(i)) for i in range(4)]
+        order = range(4) if me.rank == 0 else reversed(range(4))
+        works = [dist.all_reduce(tensors[i], group=groups[i], async_op=True) for i in order]
+        for work in works:
+            work.wait()
+        assert all(tensor.eq(2 * i).all() for i, tensor in enumerate(tensors))
+
+    run(body, engine=engine)
+
+
+def test_threads_drive_groups_at_once(run, engine):
+    def drive(number, group):
+        counts, rank = random.Random(number), group.rank()
+        for _ in range(30):
+            count = counts.choice([1, 5000, 100_000])
+            check_sum(group, count)
+            # All threads share the default group for these.
+            send = dist.isend(torch.full((count,), number), (rank + 1) % 3, tag=number)
+            dist.recv(received := torch.full((count,), -1), (rank - 1) % 3, tag=number)
+            send.wait()
+            assert received.eq(number).all()
+
+    def body(me):
+        groups = [dist.new_group() for _ in range(4)]
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(drive, range(4), groups))
+
+    run(body, 3, engine=engine)
+
+
+def test_the_future_of_a_failed_call_holds_its_error(run):
+    def body(me):
+        work = dist.all_reduce(torch.ones(me.rank + 1), async_op=True)
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            work.get_future().wait()
+        with pytest.raises(ucc_safe.MismatchError):
+            work.wait()
+        assert work.is_completed()
+
+    run(body)
+
+
+def test_the_profiler_sees_one_event_for_each_call(run):
+    def body(me):
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(torch.ones(2, 3))
+            dist.broadcast(torch.ones(4), 0, async_op=True).wait()
+            dist.recv(torch.ones(5)) if me.rank else dist.send(torch.ones(5), 1)
+        events = [event for event in profile.function_events if event.name.startswith("ucc_safe")]
+        return [(event.name, event.input_shapes) for event in events]
+
+    for events, last in zip(run(body).values, ["send", "recvAnySource"], strict=True):
+        assert events == [
+            ("ucc_safe:all_reduce", [[2, 3]]),
+            ("ucc_safe:broadcast", [[4]]),
+            (f"ucc_safe:{last}", [[5]]),
+        ]
