@@ -74,6 +74,12 @@ class _Trial:
         if not woken and not self.names_cause(rank, error) and not self.follows(rank, error):
             yield f"was misinformed: {told}"
 
+    def kind_of(self, number):
+        return self.plan.steps[number].kind if 0 <= number < len(self.plan.steps) else None
+
+    def founds(self, error):
+        return error["step"] == INIT or self.kind_of(error["step"]) == "new_group"
+
     def members_in(self, number):
         if 0 <= number < len(self.plan.steps):
             return self.plan.groups[self.plan.steps[number].group]
@@ -85,11 +91,14 @@ class _Trial:
             members = self.members_in(self.fault.step)
             if len(members) == 2 or self.plan.steps[self.fault.step].kind in PAIRWISE:
                 culprits = set(members)  # Nobody can tell which end of a pair is wrong.
+        if self.fault.kind == "partition" and self.plan.store == "file" and self.founds(error):
+            culprits = set(range(self.plan.size))  # The other side's view arrives by the store.
         if not named or not named <= culprits or not _mentions(error["message"], named):
             return False
-        if self.fault.step == INIT:
-            return error["kind"] in ("PeerError", "BootstrapError")
-        quote = QUOTES.get(self.fault.kind, "") if named == {self.fault.rank} else ""
+        if error["kind"] == "BootstrapError":
+            return self.founds(error)
+        could_speak = named == {self.fault.rank} and self.fault.step != INIT
+        quote = QUOTES.get(self.fault.kind, "") if could_speak else ""
         return error["kind"] == ERRORS.get(self.fault.kind, "PeerError") and (
             quote in error["message"]
         )
@@ -97,7 +106,7 @@ class _Trial:
     def follows(self, rank, error):
         """A call that does not need the culprit may name those who gave up because of it."""
         number = error["step"]
-        is_message = 0 <= number < len(self.plan.steps) and self.plan.steps[number].kind == "ring"
+        is_message = self.kind_of(number) == "ring"
         needs_culprit = self.culprits(rank) & set(self.members_in(number)) and not is_message
         if self.fault.kind in LOSSES and needs_culprit:
             return False

@@ -77,7 +77,10 @@ def _fork_rank(plan, rank, folder, networks, listener):
             os.environ["UCC_SAFE_PEER_TIMEOUT"] = str(PEER_TIMEOUT)
         if networks:
             hosts.enter(networks[rank in plan.far])
-        status = Player(plan, rank, folder).play(_open_store(plan, rank, folder, listener))
+        store = _open_store(plan, rank, folder, listener)
+        status = Player(plan, rank, folder).play(store)
+        if (plan.store, rank, status) == ("tcp", 0, 0):
+            _keep_hosting(plan, folder)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -99,6 +102,13 @@ def _open_store(plan, rank, folder, listener):
     return store
 
 
+def _keep_hosting(plan, folder):
+    """The others may yet make a group that this rank is not in."""
+    over = ("finished", "error", "fault")
+    while set(range(plan.size)) - {e["rank"] for e in _read_journal(folder) if e["event"] in over}:
+        time.sleep(POLL_SECONDS)
+
+
 def _watch(folder, networks, pids, evidence):
     deadline = time.monotonic() + HANG_SECONDS
     frozen, is_cut = set(), False
@@ -110,6 +120,7 @@ def _watch(folder, networks, pids, evidence):
             if pid and os.WIFSTOPPED(status):
                 frozen.add(rank)
             elif pid:
+                frozen.discard(rank)
                 evidence.statuses[rank] = os.waitstatus_to_exitcode(status)
         if networks and not is_cut and "cut wanted" in (folder / "journal").read_text():
             is_cut = True
@@ -122,14 +133,16 @@ def _watch(folder, networks, pids, evidence):
 
 
 def _read_journal(folder):
-    return [json.loads(line) for line in (folder / "journal").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "journal").read_text().split("\n")[:-1]]
 
 
 def _leftovers(folder):
     found = [f"file {path.name}" for path in (folder / "home").iterdir()]
     if hosts.available():
         found += [f"file {path}" for path in Path("/dev/shm").iterdir()]
-        found += [f"segment {row}" for row in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+        found += [
+            f"segment {row}" for row in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]
+        ]
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -1,0 +1,371 @@
+"""Each kind of fault gives every affected rank the right error, soon."""
+
+import os
+import re
+import signal
+import socket
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch._dynamo  # DDP imports it, which would take seconds on every rank.
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from mishaps import SLACK, die, expect, interrupt, later, mark, since_mark, sum_for_ever, wait_until
+from ranks import check_sum
+from ucc_safe import AbortedError, BootstrapError, CollectiveTimeoutError, MismatchError, PeerError
+
+# What most ranks call on x, what rank 1 calls, and what the message shows of each.
+MISMATCHES = {
+    "call": (dist.all_reduce, lambda x: dist.broadcast(x, 0), "all_reduce", "broadcast"),
+    "size": (dist.all_reduce, lambda x: dist.all_reduce(x[:5]), "12 x", "5 x"),
+    "empty": (dist.all_reduce, lambda x: dist.all_reduce(x[:0]), "12 x", "0 x"),
+    "dtype": (dist.all_reduce, lambda x: dist.all_reduce(x.view(torch.int32)), "float32", "int32"),
+    "operator": (dist.all_reduce, lambda x: dist.all_reduce(x, dist.ReduceOp.MAX), "sum", "max"),
+    "root": (lambda x: dist.broadcast(x, 0), lambda x: dist.broadcast(x, 2), "root 0", "root 2"),
+    "barrier": (dist.all_reduce, lambda x: dist.barrier(), "all_reduce", "barrier"),
+}
+
+
+def test_mismatch_shows_each_side_and_writes_nothing(run, engine):
+    def body(me):
+        for usual, odd, *sides in MISMATCHES.values():
+            group = dist.new_group()
+            world, dist.group.WORLD = dist.group.WORLD, group
+            x = torch.full((12,), me.rank + 1.0)
+            me.rank == 1 and mark(me)
+            me.meet()
+            call = odd if me.rank == 1 else usual
+            message = expect(me, MismatchError, [1], lambda: call(x))  # noqa: B023
+            assert all(side in message for side in sides), message
+            assert x.eq(me.rank + 1).all()
+            assert expect(me, MismatchError, [1]) == message
+            dist.group.WORLD = world
+        check_sum()
+
+    run(body, 3, engine=engine)
+
+
+def test_mismatch_of_a_large_call_with_a_small_one(run, engine):
+    def body(me):
+        x = torch.full((3 if me.rank == 2 else 3_000_000,), me.rank + 1.0)
+        me.rank == 2 and mark(me)
+        me.meet()
+        expect(me, MismatchError, [2], dist.all_reduce(x, async_op=True).wait)
+        assert x.eq(me.rank + 1).all()
+
+    run(body, 3, engine=engine)
+
+
+def test_mismatch_of_splits_names_both_ends(run, engine):
+    def body(me):
+        received = [2, 2, 3] if me.rank == 1 else [2, 2, 2]
+        output = torch.zeros(sum(received))
+        me.rank == 1 and mark(me)
+        me.meet()
+
+        def call():
+            dist.all_to_all_single(output, torch.ones(6), received, [2, 2, 2])
+
+        message = expect(me, MismatchError, [1, 2], call)
+        assert "rank 2 sends 2 x float32 to rank 1, which expects 3" in message
+        assert not output.any()
+
+    run(body, 3, engine=engine)
+
+
+@pytest.mark.parametrize("sent", [4, 1_000_000])
+def test_mismatch_of_a_message(run, engine, sent):
+    def body(me):
+        x = torch.ones(sent) if me.rank == 0 else torch.zeros(9)
+        me.rank == 0 and mark(me)
+        me.meet()
+
+        def send():  # A small one may return before it is matched.
+            dist.send(x, 1)
+            dist.barrier()
+
+        call = send if me.rank == 0 else lambda: dist.recv(x, 0)
+        message = expect(me, MismatchError, [0, 1], call)
+        assert f"send of {sent} x float32" in message and "recv of 9 x float32" in message
+        assert me.rank == 0 or not x.any()
+
+    run(body, 2, engine=engine)
+
+
+@pytest.mark.parametrize(("victim", "count"), [(0, 5), (2, 2_000_000)])
+def test_kill_in_the_middle_of_calls(run, engine, victim, count):
+    def body(me):
+        me.meet()
+        if me.rank == victim:
+            later(0.05, die, me)
+        message = expect(me, PeerError, [victim], lambda: sum_for_ever(count=count))
+        expect(me, PeerError, [victim], dist.barrier)
+        return message
+
+    outcome = run(body, 3, engine=engine, dies=[victim])
+    name = f"rank {victim} ({socket.gethostname()}, pid {outcome.pids[victim]})"
+    assert name in outcome.values[1]
+
+
+def test_kill_ends_every_kind_of_wait(run, engine):
+    def body(me):
+        groups = [dist.new_group() for _ in range(2)]
+        x = torch.ones(2_000_000)
+        me.meet()
+        if me.rank == 1:
+            time.sleep(0.2)
+            die(me)
+        future = dist.all_reduce(x.clone(), async_op=True).get_future()
+        works = [dist.isend(x, 1, groups[0]), dist.irecv(x.clone(), None, groups[1])]
+        with pytest.raises(RuntimeError, match=r"rank 1 \("):
+            future.wait()
+        for work in works:
+            expect(me, PeerError, [1], work.wait)
+        expect(me, PeerError, [1], dist.new_group)
+
+    run(body, 2, engine=engine, dies=[1])
+
+
+def test_kill_of_a_rank_whose_child_lives_on(run, engine):
+    def body(me):
+        me.meet()
+        if me.rank == 1:
+            if os.fork() == 0:
+                time.sleep(30)
+                os._exit(0)
+            die(me)
+        expect(me, PeerError, [1])
+
+    run(body, 3, engine=engine, dies=[1])
+
+
+def test_kill_reaches_ddp_backward(run, engine):
+    def body(me):
+        model = DistributedDataParallel(torch.nn.Linear(4, 4))
+        loss = model(torch.ones(4)).sum()
+        me.meet()
+        if me.rank == 1:
+            die(me)
+        with pytest.raises(RuntimeError, match=r"rank 1 \(.*died"):
+            loss.backward()
+        assert since_mark(me) < 1 + SLACK
+
+    run(body, 2, engine=engine, dies=[1])
+
+
+def test_failed_call_never_touches_its_tensor_again(run, engine):
+    def body(me):
+        x = torch.ones(4_000_000)
+        me.meet()
+        if me.rank == 2:
+            later(0.03, die, me)
+        with pytest.raises(PeerError):
+            while True:
+                dist.all_reduce(x, dist.ReduceOp.MAX)
+        x.fill_(7)
+        time.sleep(0.3)
+        assert x.eq(7).all()
+
+    run(body, 3, engine=engine, dies=[2])
+
+
+@pytest.mark.parametrize("destroys", [False, True], ids=["uncaught", "finally-destroy"])
+def test_exception_is_quoted_with_its_place(run, engine, destroys):
+    def forward():
+        raise RuntimeError("expected Float, found BFloat16")
+
+    def body(me):
+        me.meet()
+        if me.rank != 1:
+            return expect(me, PeerError, [1])
+        mark(me)
+        try:
+            forward()
+        except RuntimeError:
+            dist.destroy_process_group() if destroys else sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+    message = run(body, 3, engine=engine, dies=[1]).values[0]
+    assert "RuntimeError: expected Float, found BFloat16" in message
+    assert f"test_faults.py:{forward.__code__.co_firstlineno + 1} in forward" in message
+
+
+def test_those_who_follow_are_not_blamed(run, engine):
+    def body(me):
+        me.meet()
+        if me.rank == 2:
+            die(me)
+        if me.rank == 1:
+            try:
+                check_sum()
+            except PeerError:
+                sys.excepthook(*sys.exc_info())
+                die(me)
+        time.sleep(0.8)
+        expect(me, PeerError, [2])
+
+    run(body, 3, engine=engine, dies=[1, 2])
+
+
+def test_frozen_rank(run, engine):
+    def body(me):
+        me.meet()
+        if me.rank == 1:
+            later(0.02, die, me, signal.SIGSTOP)
+        assert "silent for 1.5 s" in expect(me, PeerError, [1], sum_for_ever, within=2.5)
+        assert since_mark(me) > 1.4
+
+    run(body, 3, engine=engine, env={"UCC_SAFE_PEER_TIMEOUT": "1.5"}, dies=[1])
+
+
+def test_rank_that_left_while_needed(run, engine):
+    def body(me):
+        pair = dist.new_group([0, 1])
+        check_sum()
+        me.meet()
+        if me.rank == 1:
+            mark(me)
+            return dist.destroy_process_group()
+        if me.rank == 0:
+            assert "left" in expect(me, PeerError, [1], lambda: dist.recv(torch.ones(1), 1, pair))
+        assert "left the group after call 1" in expect(me, PeerError, [1])
+
+    run(body, 3, engine=engine)
+
+
+def test_rank_that_never_calls(run, engine):
+    def load_the_next_batch(me):
+        me.meet()
+
+    def body(me):
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        dist.broadcast(torch.ones(7), 0, group)
+        me.rank == 2 and mark(me)
+        me.meet()
+        if me.rank == 2:
+            load_the_next_batch(me)
+            # What the others sent before they gave up may still complete one call.
+            return expect(me, CollectiveTimeoutError, [2], lambda: sum_for_ever(group), within=5)
+        message = expect(me, CollectiveTimeoutError, [2], lambda: check_sum(group), within=4)
+        assert since_mark(me) > 1.9
+        me.meet()
+        return message
+
+    outcome = run(body, 3, engine=engine, env={"UCC_SAFE_STALL_WARNING": "0.5"})
+    for message, output in zip(outcome.values[:2], outcome.outputs, strict=False):
+        assert output.count("has waited") == 1
+        for text in (message, output):
+            assert "rank 2 did not make the call" in text
+            assert "last called broadcast" in text and "load_the_next_batch" in text
+
+
+def test_stack_of_a_rank_that_holds_the_gil(run):
+    def runaway_match():
+        re.match(r"(a+)+$", "a" * 60 + "b")
+
+    def body(me):
+        me.init(timeout=2)
+        me.rank == 1 and mark(me)
+        me.meet()
+        if me.rank == 1:
+            runaway_match()
+        assert "runaway_match" in expect(me, CollectiveTimeoutError, [1], within=4)
+
+    run(body, 2, init=False, dies=[1])
+
+
+def test_rank_that_never_reaches_init(run):
+    def body(me):
+        me.rank == 1 and mark(me)
+        me.meet()
+        if me.rank != 1:
+            expect(me, BootstrapError, [1], lambda: me.init(timeout=2), within=4)
+
+    run(body, 3, init=False)
+
+
+def ddp_backward():
+    loss = DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False)(torch.ones(4)).sum()
+    return loss.backward
+
+
+# Each prepares a wait that only a second rank could end.
+WAITS = {
+    "call": lambda: check_sum,
+    "work": lambda: dist.barrier(async_op=True).wait,
+    "recv": lambda: lambda: dist.recv(torch.ones(1), 1),
+    "new_group": lambda: dist.new_group,
+    "future": lambda: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait,
+    "ddp": ddp_backward,
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c(run, wait):
+    def body(me):
+        if me.rank == 0:
+            interrupt(me, WAITS[wait]())
+            dist.destroy_process_group()
+
+    run(body, 2, limit=10)
+
+
+def test_ctrl_c_is_told_to_the_others(run, engine):
+    def body(me):
+        if me.rank == 0:
+            interrupt(me, check_sum)
+        elif me.rank == 1:
+            assert "interrupted" in expect(me, AbortedError, [0])
+
+    run(body, 3, engine=engine)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_in_init(run, rank):
+    run(lambda me: me.rank == rank and interrupt(me, me.init), 2, init=False)
+
+
+def test_abort_from_another_thread(run, engine):
+    def body(me):
+        world = dist.group.WORLD
+        if me.rank == 0:
+            later(0.2, lambda: (mark(me), world.abort()))
+        if me.rank != 2:
+            assert "rank 0 aborted" in expect(me, AbortedError, [0])
+            dist.destroy_process_group()
+
+    run(body, 3, engine=engine)
+
+
+def test_destroy_with_work_that_cannot_finish(run):
+    """One wait for all groups, and not one for each."""
+
+    def body(me):
+        groups = [None, dist.new_group(), dist.new_group()]
+        if me.rank == 0:
+            works = [dist.all_reduce(torch.ones(3), group=one, async_op=True) for one in groups]
+            works.append(dist.irecv(torch.ones(1), 1))
+            mark(me)
+            dist.destroy_process_group()
+            for work in works:
+                expect(me, AbortedError, [0], work.wait, within=10)
+
+    run(body, 2)
+
+
+def test_destroy_does_not_wait_for_a_frozen_rank(run, engine):
+    def body(me):
+        check_sum()
+        me.meet()
+        if me.rank == 1:
+            die(me, signal.SIGSTOP)
+        wait_until((me.folder / "fault").exists)
+        time.sleep(0.05)
+        dist.destroy_process_group()
+        assert since_mark(me) < 1 + SLACK
+
+    run(body, 3, engine=engine, dies=[1])

@@ -1,0 +1,267 @@
+"""Carrying on after a loss. Partitions are in tests/chaos."""
+
+import gc
+import os
+import runpy
+import signal
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo  # DDP imports it, which would take seconds on every rank.
+import torch.distributed as dist
+
+from mishaps import (
+    SLACK,
+    all_pids,
+    die,
+    expect,
+    footprint,
+    init_on_store_of_rank_0,
+    interrupt,
+    later,
+    since_mark,
+    sum_for_ever,
+)
+from ranks import check_sum
+from ucc_safe import BootstrapError, Error, MismatchError, PeerError, shrink, status
+
+IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
+EXAMPLE = Path(__file__).parents[1] / "examples" / "survive_a_lost_rank.py"
+
+
+def check_world(me, members):
+    """The default group works, and is made of these original ranks in this order."""
+    found = [None] * dist.get_world_size()
+    dist.all_gather_object(found, me.rank)
+    assert found == members and members[dist.get_rank()] == me.rank
+    check_sum(count=300_000)
+    if len(members) > 1:
+        rank, size, received = dist.get_rank(), len(members), torch.zeros(1)
+        sending = dist.isend(torch.tensor([float(me.rank)]), (rank + 1) % size)
+        dist.recv(received, (rank - 1) % size)
+        sending.wait()
+        assert received == members[rank - 1]
+
+
+def test_shrink_again_and_again_down_to_one(run, engine):
+    """The first loss takes the job's store, and the last the store of the shrunken job."""
+
+    def body(me):
+        init_on_store_of_rank_0(me)
+        members = [0, 1, 2, 3]
+        for victim in [0, 2, 1]:
+            old = dist.new_group()
+            me.meet(*{0, 1, 2, 3} - set(members))
+            if me.rank == victim:
+                later(0.02, die, me)
+            expect(me, PeerError, [members.index(victim)], lambda: sum_for_ever(count=100_000))
+            former = shrink()
+            assert since_mark(me) < 1 + 2 + SLACK
+            assert former == [rank for rank, member in enumerate(members) if member != victim]
+            members.remove(victim)
+            check_world(me, members)
+            assert status()["engines"]["cpu"] == [engine if len(members) > 1 else "local"]
+            with pytest.raises(Error):
+                old.allreduce([torch.ones(1)]).wait()
+        assert shrink() == [0]
+        dist.destroy_process_group()
+
+    assert run(body, 4, engine=engine, init=False, dies=[0, 1, 2]).outputs[3] == ""
+
+
+@pytest.mark.parametrize(("second", "delay"), [(0, None), (0, 0.005), (2, 0.02)])
+def test_another_rank_dies_during_the_shrink(run, engine, second, delay):
+    def body(me):
+        me.meet()
+        if me.rank == 1:
+            die(me)
+        expect(me, PeerError, [1])
+        if me.rank == second:
+            die(me) if delay is None else later(delay, die, me)
+        members = [0, 1, 2, 3, 4]
+        while second in (members := [members[former] for former in shrink()]):
+            with pytest.raises(PeerError):
+                sum_for_ever()
+        assert since_mark(me) < 1 + 2 + SLACK
+        check_world(me, [rank for rank in (0, 2, 3, 4) if rank != second])
+
+    run(body, 5, engine=engine, dies=[1, second])
+
+
+def test_shrink_frees_survivors_that_wait_in_another_group(run, engine):
+    def body(me):
+        pair = dist.new_group([0, 1])
+        me.meet()
+        if me.rank == 2:
+            die(me)
+        expect(me, PeerError, [2], lambda: check_sum(pair if me.rank == 1 else None))
+        assert shrink() == [0, 1]
+        check_world(me, [0, 1])
+
+    run(body, 3, engine=engine, dies=[2])
+
+
+def test_shrink_with_nobody_lost_renews_a_failed_group(run):
+    def body(me):
+        with pytest.raises(MismatchError):
+            dist.all_reduce(torch.ones(1 + me.rank))
+        assert shrink() == [0, 1]
+        check_world(me, [0, 1])
+
+    run(body, 2)
+
+
+def test_frozen_rank_wakes_to_find_itself_excluded(run, engine):
+    def body(me):
+        pids = all_pids(me)
+        if me.rank == 0:
+            die(me, signal.SIGSTOP)
+            with pytest.raises(PeerError, match="excluded"):
+                sum_for_ever()
+            for allow_minority in (False, True):
+                with pytest.raises(PeerError, match="excluded"):
+                    shrink(allow_minority=allow_minority)
+            return me.meet()
+        expect(me, PeerError, [0], within=2.5)
+        assert shrink() == [1, 2]
+        check_world(me, [1, 2])
+        os.kill(pids[0], signal.SIGCONT)
+        me.meet()
+        check_world(me, [1, 2])
+
+    run(body, 3, engine=engine, env=IMPATIENT)
+
+
+def test_half_is_no_majority_unless_the_caller_insists(run):
+    def body(me):
+        me.meet()
+        if me.rank >= 2:
+            die(me, signal.SIGSTOP)
+        with pytest.raises(PeerError):
+            check_sum()
+        assert "no majority" in expect(me, PeerError, [2, 3], shrink, within=5)
+        assert shrink(allow_minority=True) == [0, 1]
+        check_world(me, [0, 1])
+
+    run(body, 4, env=IMPATIENT, dies=[2, 3])
+
+
+def test_the_dead_do_not_count_against_a_majority(run):
+    def body(me):
+        me.meet()
+        if me.rank > 0:
+            die(me)
+        with pytest.raises(PeerError):
+            check_sum()
+        assert shrink() == [0]
+
+    run(body, 4, dies=[1, 2, 3])
+
+
+@pytest.mark.parametrize("late", [1, 2])
+def test_survivor_that_is_late_is_named_and_the_shrink_can_be_retried(run, late):
+    def body(me):
+        me.meet()
+        if me.rank == 0:
+            die(me)
+        expect(me, PeerError, [0])
+        if me.rank != late:
+            expect(
+                me, BootstrapError, [late], lambda: shrink(timeout=timedelta(seconds=1)), within=4
+            )
+        me.meet(0)
+        assert shrink(timeout=timedelta(seconds=10)) == [1, 2]
+        check_world(me, [1, 2])
+
+    run(body, 3, dies=[0])
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_in_shrink(run, rank):
+    run(lambda me: me.rank == rank and interrupt(me, shrink), 2)
+
+
+def test_shrink_without_a_group():
+    with pytest.raises(ValueError, match="no default group"):
+        shrink()
+
+
+@pytest.mark.parametrize("flags", ["SHRINK_DEFAULT", "SHRINK_ABORT"])
+def test_torch_shrink_group_after_a_loss(run, engine, flags):
+    def body(me):
+        me.meet()
+        if me.rank == 1:
+            die(me)
+        expect(me, PeerError, [1])
+        dist.shrink_group([1], shrink_flags=getattr(dist.distributed_c10d, flags))
+        check_world(me, [0, 2, 3])
+        check_sum(dist.new_group())
+        me.meet(1)
+        if me.rank == 3:
+            die(me)
+        expect(me, PeerError, [2])
+        assert shrink() == [0, 1]
+        check_world(me, [0, 2])
+
+    run(body, 4, engine=engine, dies=[1, 3])
+
+
+def test_torch_shrink_group_of_a_subgroup_leaves_the_world_alone(run, engine):
+    def body(me):
+        group = dist.new_group([1, 2, 3])
+        if me.rank in (1, 3):
+            x = torch.tensor([me.rank])
+            dist.all_reduce(x, group=dist.shrink_group([1], group))
+            assert x == 4
+        check_sum()
+
+    run(body, 4, engine=engine)
+
+
+def test_what_a_shrink_leaks(run, engine):
+    """Run it with -s for the figures of docs/recovery.md."""
+    size, survivors = 7, 2
+
+    def body(me):
+        footprints = []
+        for victim in range(size - 1, survivors - 1, -1):
+            check_sum(count=250_000)
+            me.meet(*range(victim + 1, size))
+            if me.rank == victim:
+                die(me)
+            expect(me, PeerError, [victim], lambda: check_sum(count=250_000))
+            started = time.monotonic()
+            shrink()
+            seconds = time.monotonic() - started
+            check_sum(count=250_000)
+            gc.collect(0)
+            footprints.append((*footprint(), seconds))
+        return footprints
+
+    footprints = run(body, size, engine=engine, dies=range(survivors, size)).values[0]
+    growth = torch.tensor(footprints).diff(dim=0)[:, :3]
+    print(f"\n{engine}: MB, descriptors and threads gained by each shrink: {growth.tolist()}")
+    print(f"seconds: {[round(one[3], 2) for one in footprints]}")
+    assert growth[:, 0].max() < 20
+
+
+@pytest.mark.parametrize(("ranks", "lose", "at_step"), [(3, 0, 7), (2, 1, 0), (6, 4, 19)])
+def test_example_ends_with_the_weights_of_a_single_process(run, tmp_path, ranks, lose, at_step):
+    example = runpy.run_path(str(EXAMPLE))
+    arguments = [f"--ranks={ranks}", f"--lose={lose}", f"--at-step={at_step}"]
+
+    def body(me):
+        assert example["main"]([*arguments, f"--save={tmp_path}/weights"]) == 0
+        model = example["make_model"]()
+        optimizer = torch.optim.SGD(model.parameters(), lr=example["LEARNING_RATE"])
+        for step in range(example["STEPS"]):
+            inputs, targets = example["batch_of"](step)
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+        torch.testing.assert_close(torch.load(tmp_path / "weights"), model.state_dict())
+
+    assert f"on {ranks - 1} ranks" in run(body, 1, init=False).outputs[0]
