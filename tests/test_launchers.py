@@ -61,8 +61,7 @@ def job(tmp_path):
     return [sys.executable, str(script)]
 
 
-def run(*command, **env):
-    """Returns each rank's [rank, size, local rank, launcher, sum]."""
+def output_of(*command, **env):
     done = subprocess.run(
         ["timeout", "-k5", "90", *command],  # SIGTERM first lets a launcher end its ranks.
         env=os.environ | env,
@@ -71,7 +70,12 @@ def run(*command, **env):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    return sorted(json.loads(line) for line in done.stdout.splitlines())
+    return done.stdout
+
+
+def run(*command, **env):
+    """Returns each rank's [rank, size, local rank, launcher, sum]."""
+    return sorted(json.loads(line) for line in output_of(*command, **env).splitlines())
 
 
 def two_ranks(launcher, total=1):
@@ -205,6 +209,17 @@ def test_inside_sbatch(kind, slurm_conf, job, tmp_path):
     run(*sbatch, "--wrap", f"timeout 60 {command}; touch {done}", SLURM_CONF=slurm_conf)
     wait_until(done.exists)  # `sbatch --wait` looks only every ten seconds.
     assert run("cat", output) == ([[0, 1, 0, "none", 0]] if kind == "none" else two_ranks(kind))
+
+
+@pytest.mark.parametrize("kind", ["openmpi", "mpich", "slurm"])
+def test_doctor(kind, request):
+    if kind == "slurm":
+        launcher = ["env", f"SLURM_CONF={request.getfixturevalue('slurm_conf')}", "srun", "-n2"]
+    else:
+        launcher = mpirun(kind)
+    report = json.loads(output_of(*launcher, sys.executable, "-m", "ucc_safe", "doctor", "--json"))
+    assert (report["launcher"], report["job"]["result"]) == (kind, "passed")
+    assert [host["ranks"] for host in report["hosts"]] == [[0, 1]]
 
 
 def set_variables(monkeypatch, variables):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import signal
@@ -10,13 +11,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import explain
+from . import doctor, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
     parser = argparse.ArgumentParser(prog="ucc-safe", description="Tools for distributed jobs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_doctor(commands.add_parser("doctor", help="say whether a job would run here"))
     _add_explain(commands.add_parser("explain", help="say which rank failed first, and why"))
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -30,6 +32,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Examines this host. Started on every rank by torchrun, srun or mpirun, it examines all "
+        "hosts and the network between them."
+    )
+    parser.epilog = "The exit status is 1 if a job would fail, and otherwise 0."
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--limit",
+        type=_limit,
+        default=doctor.DEFAULT_LIMIT,
+        metavar="SECONDS",
+        help="end within this time (default: %(default)g)",
+    )
+    parser.set_defaults(run=_doctor)
+
+
+def _limit(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 5 <= (seconds := float(text)) <= 3600:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 5 to 3600")
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    report = doctor.examine(arguments.limit)
+    if report.speaks:
+        print(report.to_json() if arguments.json else doctor.render(report))
+    return 0 if report.ok else 1
 
 
 def _add_explain(parser: argparse.ArgumentParser) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import mpich, openmpi, slurm
 from .launch import Launch, detect, integer
 
-__all__ = ["Launch", "detect", "init"]
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+__all__ = ["Launch", "detect", "init", "open_store"]
 
 
 def init(**kwargs: Any) -> Launch:
@@ -32,6 +35,25 @@ def init(**kwargs: Any) -> Launch:
         options |= _rendezvous(launch, options)
     dist.init_process_group(**options)
     return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
+
+
+def open_store(launch: Launch, timeout: timedelta) -> dist.Store:
+    """Returns the store on which `init()` would meet, without making a process group."""
+    import torch.distributed as dist
+
+    found = _rendezvous(launch, {"world_size": launch.world_size, "timeout": timeout})
+    if "store" in found:
+        store: dist.Store = found["store"]
+        return store
+    # Not torch's env://, which waits for all ranks and then cannot say who is missing.
+    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        integer("MASTER_PORT", 1, 65535),
+        is_master=serves,
+        timeout=timeout,
+        wait_for_workers=False,
+    )
 
 
 def _rendezvous(launch: Launch, options: dict[str, Any]) -> dict[str, Any]:

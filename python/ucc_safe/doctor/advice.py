@@ -1,0 +1,158 @@
+"""Turns facts into findings, each with its remedy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..wording import name_ranks
+from .report import Finding, Json
+
+_ROOMY_DEV_SHM = 256 << 20
+_REMEDY_BY_SYMPTOM = {
+    "UCC_SAFE_INTERFACE is": "Unset UCC_SAFE_INTERFACE, or name an interface that works.",
+    "no network leads": "Let TCP pass between these hosts in both directions, on all ports.",
+    "no engine in": "Unset UCC_SAFE_ENGINES, or mend one of the engines that were declined.",
+    "Too many open files": "Raise the limit on descriptors, as with `ulimit -n 65536`.",
+    "UCC_SAFE_": "Give that setting the same good value on every rank.",
+}
+_REMEDY_BY_ENGINE = {
+    "shm": "Run a host's ranks as one user, in one container, with /proc mounted.",
+    "ucc": "Check UCX_NET_DEVICES, UCX_TLS and the firewall. UCX_LOG_LEVEL=info tells more.",
+    "gloo": "Check GLOO_SOCKET_IFNAME, and use a torch that was built with Gloo.",
+    "nccl": "Check the driver and the NCCL_* variables. NCCL_DEBUG=INFO tells more.",
+}
+_SEE_THE_LOG = "Run the job with UCC_SAFE_LOG=debug to see the step that fails."
+MORE_TIME = "Run again with a longer --limit."
+
+
+def on_host(host: Json, world_size: int) -> Iterator[Finding]:
+    descriptors, locked = host["limits"]["descriptors"], host["limits"]["locked_memory"]
+    if descriptors is not None and descriptors < max(1024, 8 * world_size):
+        yield Finding(
+            "warning",
+            f"a process may open only {descriptors} descriptors, and over TCP each group needs "
+            "some for every peer",
+            _REMEDY_BY_SYMPTOM["Too many open files"],
+        )
+    if host["rdma_ports"] and locked is not None:
+        yield Finding(
+            "warning",
+            f"RDMA must lock memory, and only {locked >> 10} KiB may be locked",
+            "Use `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container.",
+        )
+    for port in host["rdma_ports"]:
+        if "ACTIVE" not in port["state"]:
+            text = f"RDMA port {port['name']} is not active ({port['state']})"
+            yield Finding("note", text, "If it should be, check its cable and the subnet manager.")
+    if (free := (host["dev_shm"] or {}).get("free", 0)) < _ROOMY_DEV_SHM:
+        yield Finding(
+            "note",
+            f"/dev/shm has {free >> 20} MiB free. The shm engine does not use it, but NCCL and "
+            "torch's DataLoader do",
+            "Clear it, or give the container more, as with `--shm-size=8g`.",
+        )
+    omitted = (host["build"] or {}).get("cuda_plugins_omitted")
+    if omitted and any(gpu["type"] == "cuda" for gpu in host["gpus"]):
+        yield Finding(
+            "note",
+            f"UCC's CUDA plugins were left out, so NCCL serves CUDA tensors: {omitted}",
+            "To use UCC for them, rebuild with UCC_HOME naming a UCC built for torch's CUDA.",
+        )
+    folder = host["settings"].get("UCC_SAFE_REPORT_DIR", {}).get("value")
+    if folder and not _can_write_in(Path(folder).absolute()):
+        yield Finding(
+            "warning",
+            f"no report can be written to {folder}",
+            "Set UCC_SAFE_REPORT_DIR to a folder that every rank may write to.",
+        )
+
+
+def _can_write_in(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def on_engine(engine: str, outcome: Json) -> Iterator[Finding]:
+    if outcome["result"] != "passed":
+        text = f"the {engine} engine did not pass its test on two ranks: {outcome['error']}"
+        unfinished = outcome["result"] == "unfinished"
+        yield Finding("warning", text, MORE_TIME if unfinished else _remedy_for(engine, outcome))
+
+
+def _remedy_for(engine: str, outcome: Json) -> str:
+    if "UCC_SAFE_INTERFACE is" in outcome["error"]:
+        return _REMEDY_BY_SYMPTOM["UCC_SAFE_INTERFACE is"]
+    return _REMEDY_BY_ENGINE.get(engine, _SEE_THE_LOG)
+
+
+def on_job(outcome: Json) -> Iterator[Finding]:
+    error = outcome["error"]
+    if outcome["result"] == "unfinished":
+        yield Finding("warning", f"the trial job ran out of time: {error}", MORE_TIME)
+    elif outcome["result"] == "failed":
+        remedies = (remedy for symptom, remedy in _REMEDY_BY_SYMPTOM.items() if symptom in error)
+        yield Finding("error", f"a job fails with {error}", next(remedies, _SEE_THE_LOG))
+    for label, reason in outcome["declined"].items():
+        yield Finding(
+            "warning",
+            f"a job falls back, because {label} was declined by {reason}",
+            _REMEDY_BY_ENGINE.get(label.split()[0], _SEE_THE_LOG),
+        )
+
+
+def on_paths(paths: list[Json]) -> Iterator[Finding]:
+    for name in sorted({path["interface"] for path in paths if path["error"]}):
+        tried = [path for path in paths if path["interface"] == name]
+        failed = [path for path in tried if path["error"]]
+        yield Finding(
+            "note",
+            f"{len(failed)} of {len(tried)} probes of {name} failed",
+            f"If jobs should use {name}, check its routes, firewall and MTU. Otherwise keep it out "
+            "of UCC_SAFE_INTERFACE, UCX_NET_DEVICES and the *_SOCKET_IFNAME variables.",
+            [path["from"] for path in failed],
+        )
+
+
+def differences(records: dict[int, Json]) -> list[Json]:
+    """Returns what is not the same on all ranks. None stands for unset or absent."""
+    traits = {rank: _traits(record) for rank, record in records.items()}
+    found = []
+    for what in sorted({what for one in traits.values() for what in one}):
+        ranks_by_value: dict[str | None, list[int]] = {}
+        for rank, one in traits.items():
+            ranks_by_value.setdefault(one.get(what), []).append(rank)
+        if len(ranks_by_value) > 1:
+            values = [{"value": value, "ranks": ranks} for value, ranks in ranks_by_value.items()]
+            found.append({"what": what, "values": values})
+    return found
+
+
+def _traits(host: Json) -> dict[str, str]:
+    traits = {
+        **{name: one["version"] for name, one in host["software"].items()},
+        **{name: one["value"] for name, one in host["settings"].items()},
+        **host["environment"],
+        **{
+            f"the limit on {name.replace('_', ' ')}": "unlimited" if limit is None else limit
+            for name, limit in host["limits"].items()
+        },
+        # Not for every interface: containers come and go with interfaces of their own.
+        "the largest MTU": max(
+            (one["mtu"] for one in host["interfaces"] if not one["loopback"]), default=None
+        ),
+        "the instruction set": host["instruction_set"],
+        "the list of GPUs": ", ".join(gpu["name"] for gpu in host["gpus"]),
+        "the list of RDMA ports": ", ".join(port["name"] for port in host["rdma_ports"]),
+    }
+    return {what: str(value) for what, value in traits.items() if value not in (None, "")}
+
+
+def on_difference(difference: Json) -> Finding:
+    sides = [
+        f"{'none' if side['value'] is None else side['value']} on {name_ranks(side['ranks'])}"
+        for side in difference["values"]
+    ]
+    text = f"{difference['what']} differs: {'; '.join(sides)}"
+    return Finding("warning", text, "Make it the same everywhere, unless that is intended.")

@@ -1,0 +1,45 @@
+"""The doctors of one launch exchange notes through its store, which needs none of our engines."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import launchers
+from .child import Deadline
+
+_POLL_SECONDS = 0.02
+
+
+class Meeting:
+    def __init__(self, launch: launchers.Launch, deadline: Deadline) -> None:
+        self._rank = launch.rank
+        # torchrun keeps one store for all restarts.
+        prefix = f"ucc_safe/doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        store = launchers.open_store(launch, timedelta(seconds=deadline.left()))
+        self.store = dist.PrefixStore(prefix, store)
+
+    def post(self, topic: str, value: object) -> None:
+        self.store.set(f"{topic}/{self._rank}", json.dumps(value))
+
+    def collect(self, topic: str, ranks: Iterable[int], deadline: Deadline) -> dict[int, Any]:
+        """Returns what these ranks have posted by the deadline."""
+        keys = {rank: f"{topic}/{rank}" for rank in ranks}
+        while not self.store.check(list(keys.values())):
+            if deadline.passed():
+                keys = {rank: key for rank, key in keys.items() if self.store.check([key])}
+                break
+            time.sleep(_POLL_SECONDS)
+        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items()}
+
+    def hear(self, topic: str, deadline: Deadline) -> Any:
+        """Returns what rank 0 posts."""
+        if heard := self.collect(topic, [0], deadline):
+            return heard[0]
+        raise TimeoutError(f"rank 0 did not send its {topic}")

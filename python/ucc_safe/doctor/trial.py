@@ -1,0 +1,108 @@
+"""Real jobs: two ranks on this host for each engine, or all ranks of a launch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _backend, _registration
+from .child import Child, Deadline, Notebook, describe
+from .report import Json
+
+AS_SET = "as set"  # In place of an engine: whichever the user's settings lead to.
+_GPU_ENGINES = {"cuda": "nccl", "xpu": "xccl"}
+_COUNTS = (2, 1 << 18)  # One rides with the fingerprint, and one does not.
+
+
+def outcome(error: str | None = None, *, timed_out: bool = False, **route: Any) -> Json:
+    result = "unfinished" if timed_out else "failed" if error else "passed"
+    unknown = {"engines": [], "interface": None, "declined": {}}
+    return {"result": result, "error": error} | unknown | route
+
+
+def take_part(
+    store: dist.Store, rank: int, size: int, deadline: Deadline, device: str = "cpu"
+) -> Json:
+    """Joins a job, and checks its allreduce, send and recv."""
+    os.environ.pop("UCC_SAFE_REPORT_DIR", None)  # That is for the failures of real jobs.
+    try:
+        _registration.register()
+        timeout = timedelta(seconds=deadline.left())
+        dist.init_process_group(
+            _registration.NAME, store=store, rank=rank, world_size=size, timeout=timeout
+        )
+        _exchange(rank, size, torch.device(device))
+        status = _backend.status()
+    except Exception as error:
+        return outcome(describe(error), timed_out=deadline.passed())
+    return outcome(
+        engines=status["engines"].get(torch.device(device).type, []),
+        interface=status["interface"],
+        declined=status["declined"],
+    )
+
+
+def _exchange(rank: int, size: int, device: torch.device) -> None:
+    for count in _COUNTS:
+        total = torch.full((count,), rank + 1, device=device)
+        dist.all_reduce(total)
+        if not total.eq(size * (size + 1) // 2).all():
+            raise RuntimeError(f"all_reduce of {count} elements gave a wrong sum")
+    previous = (rank - 1) % size
+    greeting = torch.tensor([-1])
+    sending = dist.isend(torch.tensor([rank]), (rank + 1) % size)
+    dist.recv(greeting, previous)
+    if sending is not None:
+        sending.wait()
+    if greeting.item() != previous:
+        raise RuntimeError(f"recv from rank {previous} gave a wrong value")
+
+
+def engines_to_try(gpus: list[Json]) -> list[str]:
+    kinds = [gpu["type"] for gpu in gpus]
+    on_gpus = [engine for kind, engine in _GPU_ENGINES.items() if kinds.count(kind) >= 2]
+    return ["shm", "ucc", "gloo", *on_gpus]
+
+
+def try_engines(engines: list[str], deadline: Deadline) -> dict[str, Json]:
+    """Runs all the pairs at once, so that one that hangs takes no time from the others."""
+    with contextlib.ExitStack() as stack:
+        pairs = {engine: stack.enter_context(_pair(engine, deadline)) for engine in engines}
+        return {engine: _outcome_of(pair) for engine, pair in pairs.items()}
+
+
+@contextlib.contextmanager
+def _pair(engine: str, deadline: Deadline) -> Iterator[list[Child]]:
+    with (
+        Notebook() as file,  # For the store. Unlike one on disk, it cannot be left behind.
+        Child(partial(_rank_of_pair, engine, file, 0, deadline), deadline) as first,
+        Child(partial(_rank_of_pair, engine, file, 1, deadline), deadline) as second,
+    ):
+        yield [first, second]
+
+
+def _rank_of_pair(engine: str, file: Notebook, rank: int, deadline: Deadline) -> Json:
+    kind = next((kind for kind, name in _GPU_ENGINES.items() if name == engine), None)
+    if engine != AS_SET:
+        os.environ["UCC_SAFE_ENGINES"] = f"shm,{engine}" if kind else engine
+    store = dist.FileStore(f"/proc/self/fd/{file.descriptor}", -1)  # type: ignore[attr-defined]
+    result = take_part(store, rank, 2, deadline, f"{kind}:{rank}" if kind else "cpu")
+    if kind and result["result"] == "passed" and engine not in result["engines"]:
+        result = outcome(result["declined"].get(engine, "another engine served in its place"))
+    store.set(f"done/{rank}", "")
+    if result["result"] == "passed":  # To leave sooner would look like a death to the other.
+        store.wait([f"done/{1 - rank}"])
+    return result
+
+
+def _outcome_of(pair: list[Child]) -> Json:
+    endings = [child.wait() for child in pair]
+    outcomes = [one.value or outcome(one.trouble, timed_out=one.timed_out) for one in endings]
+    return min(outcomes, key=lambda one: ["failed", "unfinished", "passed"].index(one["result"]))
