@@ -120,8 +120,7 @@ def test_a_mistake_inside_a_batch_does_not_leave_later_calls_unfinished(run):
         operations = [dist.P2POp(dist.irecv, ones(1).expand(3), 1 - me.rank)]
         with pytest.raises(ValueError, match="overlaps itself"):
             dist.batch_isend_irecv(operations)
-        # torch does not end the batch, but a synchronous call must still be synchronous.
-        dist.distributed_c10d._world.pg_coalesce_state.clear()
+        # Had torch begun a batch, it would never end it, and would queue this call for good.
         check_sum(count=1_000_000)
 
     run(body)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -142,6 +143,32 @@ def test_ranks_that_disagree_on_the_members_are_told(run):
         check_sum()
 
     run(body, 3)
+
+
+def test_a_timeout_that_means_never_does_not_overflow(run, engine):
+    def body(me):
+        timeout = timedelta(days=365_000)  # More nanoseconds than 64 bits hold.
+        group = dist.new_group(timeout=timeout)
+        group.set_timeout(timeout)
+        time.sleep(0.05 * me.rank)
+        check_sum(group)
+        time.sleep(0.05 * me.rank)
+        assert dist.barrier(group, async_op=True).wait(timeout)
+
+    run(body, engine=engine)
+
+
+def test_members_keep_the_order_of_a_split(run, engine):
+    def body(me):
+        order = [2, 0, 1]
+        group = dist.group.WORLD.split_group(order, group_name="shuffled")
+        gathered = torch.zeros(3, 1)
+        group.allgather([list(gathered)], [torch.tensor([float(me.rank)])]).wait()
+        # Whether or not torch sorts them, the data must follow rank().
+        assert gathered[group.rank()].item() == me.rank
+        assert gathered.flatten().tolist() == ucc_safe.status(group)["ranks"]
+
+    run(body, 3, engine=engine)
 
 
 def test_split_group(run, engine):

@@ -1,6 +1,8 @@
 """Work handles, futures, threads and the profiler."""
 
+import ctypes
 import gc
+import os
 import random
 import threading
 import time
@@ -102,6 +104,29 @@ def test_a_dropped_work_completes_and_lets_go_of_its_tensors(run, engine):
         eventually(lambda: watched() is None)
 
     run(body, engine=engine)
+
+
+def test_calls_advance_while_their_maker_holds_the_gil(run, engine):
+    def body(me):
+        fifo = me.folder / "fifo"
+        if me.rank == 0:
+            os.mkfifo(fifo)
+        me.meet()
+        if me.rank == 1:
+            time.sleep(0.2)
+        for _ in range(3):
+            # Only the backend holds these, and freeing memory that NumPy owns takes the GIL.
+            tensor = torch.from_numpy(torch.ones(300, 500).numpy()).t()
+            future = dist.all_reduce(tensor, async_op=True).get_future().then(lambda f: f.value())
+            dist.recv(torch.ones(99_999), 0) if me.rank else dist.isend(torch.ones(99_999), 1)
+            del tensor
+        if me.rank == 0:
+            ctypes.PyDLL(None).open(bytes(fifo), os.O_RDONLY)  # Blocks, and keeps the GIL.
+        assert future.wait()[0].eq(2).all()
+        if me.rank == 1:
+            os.open(fifo, os.O_WRONLY)
+
+    run(body, engine=engine, limit=20)
 
 
 def test_an_expired_wait_leaves_the_call_running(run, engine):
