@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import re
 import signal
@@ -242,7 +243,6 @@ def exercise_after_a_fallback(me):
 
 def the_warning(outcome):
     (warning,) = "".join(outcome.outputs).splitlines()
-    print(warning)
     return warning
 
 
@@ -287,10 +287,11 @@ def test_gloo_serves_where_only_the_ports_of_ucx_are_blocked(hosts, run_on):
 # Two levels
 
 
-def inputs(size, count, dtype=torch.float32):
+@functools.cache
+def inputs(size, count, dtype):
     """Row i is rank i's. Sums are exact in float32, but not in bfloat16."""
     generator = torch.Generator().manual_seed(count)
-    return torch.randint(-255, 256, (size, count), generator=generator).to(dtype)
+    return torch.randint(-255, 256, (size, count), generator=generator, dtype=torch.int16).to(dtype)
 
 
 def check_reductions(me, count):
