@@ -57,7 +57,7 @@ def test_the_judge_objects(change, statuses, complaint):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_soak_of_ten_million_calls(run):
-    calls_a_round, laps, rounds_a_lap = 10, 10, 100_000
+    calls_a_round, laps, rounds_a_lap = 10, 100, 10_000
 
     def body(me):
         world, peer = dist.group.WORLD, 1 - me.rank
@@ -77,10 +77,10 @@ def test_soak_of_ten_million_calls(run):
                 sending.wait()
                 assert message[0] == 4 * number
             footprints.append(footprint())
+            print(len(footprints), *footprints[-1])  # To the rank's log, to show progress.
         return footprints
 
     for footprints in run(body, 2, limit=3500).values:
-        print(footprints)
         megabytes, descriptors, threads = zip(*footprints[1:], strict=True)
         assert max(megabytes) - megabytes[0] < 2
         assert len(set(descriptors)) == len(set(threads)) == 1

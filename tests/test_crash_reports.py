@@ -233,6 +233,9 @@ def jpype():
 
 def start_jvm(jpype, folder):
     os.chdir(folder)  # For its own crash log.
+    # This leaves a signal stack that is too small for the JVM's handler.
+    faulthandler.enable()
+    faulthandler.disable()
     jpype.startJVM("-Xmx64m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
 
 

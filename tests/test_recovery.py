@@ -37,7 +37,9 @@ def check_world(me, members):
     found = [None] * dist.get_world_size()
     dist.all_gather_object(found, me.rank)
     assert found == members and members[dist.get_rank()] == me.rank
-    check_sum(count=300_000)
+    x = torch.full((300_000,), float(me.rank))
+    dist.all_reduce(x)
+    assert x.eq(sum(members)).all()
     if len(members) > 1:
         rank, size, received = dist.get_rank(), len(members), torch.zeros(1)
         sending = dist.isend(torch.tensor([float(me.rank)]), (rank + 1) % size)

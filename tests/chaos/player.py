@@ -100,7 +100,7 @@ class Player:
             if len(pending) > 3:
                 self.step, finish = pending.pop(0)
                 finish()
-        for self.step, finish in pending:  # noqa: B020
+        for self.step, finish in pending:
             finish()
         self.step = len(plan.steps)
         if plan.shrinks:
