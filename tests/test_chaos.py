@@ -10,7 +10,14 @@ from chaos.stage import Evidence
 from mishaps import footprint
 
 QUICK = range(30)
-ONCE_FAILED = []
+ONCE_FAILED = {
+    113: "a partition hung new_group in a blocking connect()",
+    450: "a partition during the network probe was named only after 25 s",
+    1541: "new_group waited out its timeout for a frozen host of the store",
+    999: "new_group lost the root cause behind a rank that left",
+    1039: "the same, on a file store",
+    1035: "a healthy rank 0 was said not to have arrived",
+}
 
 
 @pytest.mark.parametrize("partitions", [False, True], ids=["one-host faults", "partitions"])
@@ -48,8 +55,8 @@ def test_the_judge_objects(change, statuses, complaint):
         and plan.fault.step >= 0
     )
     fault = {"rank": 1, "event": "fault", "kind": "kill", "time": 1}
-    error = {"rank": 0, "event": "error", "kind": "PeerError", "time": 1.3, "step": 0}
-    error |= {"ranks": [1], "message": "rank 1 died"} | change
+    error = {"rank": 0, "event": "error", "kind": "PeerError", "time": 1.3, "since": 0}
+    error |= {"step": 0, "ranks": [1], "message": "rank 1 died"} | change
     found = judge.complaints(plan, Evidence([fault, error], {0: 0, 1: -9} | statuses))
     assert [complaint in one for one in found] == ([True] if complaint else [])
 

@@ -7,6 +7,7 @@ from .plan import INIT, LOSSES, PEER_TIMEOUT, SILENCES
 
 SLACK = 3.0  # For a busy machine.
 EXIT_SECONDS = 10
+PROBE_SECONDS = 5  # For the hosts to find a network, before the monitor can watch.
 STATUSES = {"kill": -signal.SIGKILL, "crash": -signal.SIGSEGV, "exception": 1}
 QUOTES = {"crash": "SIGSEGV", "exception": "the dice said so"}
 PAIRWISE = ("gather", "scatter", "all_to_all")
@@ -40,7 +41,7 @@ class _Trial:
 
     def time_to_notice(self):
         if self.fault.step == INIT:
-            return self.plan.timeout + 2
+            return self.plan.timeout + 2 + PROBE_SECONDS * bool(self.plan.far)
         return 1 + PEER_TIMEOUT * self.plan.has_silence
 
     def ending(self, rank):
@@ -67,7 +68,11 @@ class _Trial:
         woken = self.find(rank, "woken")
         if woken and error["time"] < woken["time"]:
             woken = None
-        delay = error["time"] - (woken or self.strikes[0])["time"]
+        start = max((woken or self.strikes[0])["time"], error["since"])
+        if self.fault.kind == "mismatch":  # It shows only when the last member makes the call.
+            events = self.evidence.events
+            start = max([start] + [e["since"] for e in events if e.get("step") == self.fault.step])
+        delay = error["time"] - start
         if delay > self.time_to_notice() + SLACK:
             yield f"was told after {delay:.1f} s: {told}"
         # One that wakes finds all the others gone, so it may name any.

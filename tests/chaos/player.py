@@ -35,15 +35,19 @@ class Player:
         self.plan, self.rank, self.folder = plan, rank, folder
         self.timeout = timedelta(seconds=plan.timeout)
         self.groups = []
-        self.step = INIT  # The one that it is making or waiting for.
+        self.turn_to(INIT)
         self.timer = None
+
+    def turn_to(self, number):
+        """It makes, or waits for, this step from now on."""
+        self.step, self.since = number, time.monotonic()
 
     def note(self, event, **details):
         note(self.folder, self.rank, event, **details)
 
     def note_error(self, event, error):
-        kind = type(error).__name__
-        self.note(event, step=self.step, kind=kind, ranks=error.ranks, message=str(error))
+        details = {"kind": type(error).__name__, "ranks": error.ranks, "message": str(error)}
+        self.note(event, step=self.step, since=self.since, **details)
 
     def play(self, store):
         """Ends as a script would, and returns its exit status."""
@@ -97,14 +101,17 @@ class Player:
             elif self.rank in members:
                 finish = calls.start(step, number, self.groups[step.group])
                 pending.append((number, finish)) if step.is_async else finish()
-            if len(pending) > 3:
-                self.step, finish = pending.pop(0)
-                finish()
-        for self.step, finish in pending:
-            finish()
-        self.step = len(plan.steps)
+            self.finish_all_but(3, pending)
+        self.finish_all_but(0, pending)
+        self.turn_to(len(plan.steps))
         if plan.shrinks:
             self.call_until_error()
+
+    def finish_all_but(self, count, pending):
+        while len(pending) > count:
+            number, finish = pending.pop(0)
+            self.turn_to(number)
+            finish()
 
     def call_until_error(self):
         while True:
@@ -135,7 +142,7 @@ class Player:
                 self.note_error("later error", error)
 
     def reach(self, number):
-        self.step = number
+        self.turn_to(number)
         fault = self.plan.fault
         if (fault.rank, fault.step) != (self.rank, number) or fault.kind == "none":
             return
