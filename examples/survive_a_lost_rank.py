@@ -61,6 +61,7 @@ def catch_up(model: nn.Module, step: int) -> int:
 
 def train(fatal_step: int | None) -> nn.Module:
     model, step = make_model(), 0
+    wrapper: nn.Module | None
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     while True:
         try:

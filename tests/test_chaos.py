@@ -17,6 +17,7 @@ ONCE_FAILED = {
     999: "new_group lost the root cause behind a rank that left",
     1039: "the same, on a file store",
     1035: "a healthy rank 0 was said not to have arrived",
+    1182: "a survivor in new_group did not hear that the others were shrinking",
 }
 
 
