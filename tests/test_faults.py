@@ -14,9 +14,29 @@ import torch._dynamo  # DDP imports it, which would take seconds on every rank.
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from mishaps import SLACK, die, expect, interrupt, later, mark, since_mark, sum_for_ever, wait_until
+from mishaps import (
+    SLACK,
+    all_pids,
+    die,
+    expect,
+    init_on_store_of_rank_0,
+    interrupt,
+    is_stopped,
+    later,
+    mark,
+    since_mark,
+    sum_for_ever,
+    wait_until,
+)
 from ranks import check_sum
-from ucc_safe import AbortedError, BootstrapError, CollectiveTimeoutError, MismatchError, PeerError
+from ucc_safe import (
+    AbortedError,
+    BootstrapError,
+    CollectiveTimeoutError,
+    Error,
+    MismatchError,
+    PeerError,
+)
 
 # What most ranks call on x, what rank 1 calls, and what the message shows of each.
 MISMATCHES = {
@@ -209,6 +229,34 @@ def test_those_who_follow_are_not_blamed(run, engine):
         expect(me, PeerError, [2])
 
     run(body, 3, engine=engine, dies=[1, 2])
+
+
+def test_new_group_tells_the_cause_behind_a_member_that_left(run):
+    def body(me):
+        me.meet()
+        if me.rank == 0:
+            die(me)
+        if me.rank == 1:
+            try:
+                check_sum()
+            except PeerError:
+                return dist.destroy_process_group()
+        with pytest.raises(PeerError, match=r"rank 0 \(.*died"):
+            dist.new_group([1, 2])
+
+    run(body, 3, dies=[0])
+
+
+def test_new_group_when_the_host_of_the_store_is_frozen(run):
+    def body(me):
+        init_on_store_of_rank_0(me)
+        pids = all_pids(me)
+        if me.rank == 0:
+            die(me, signal.SIGSTOP)
+        wait_until(lambda: is_stopped(pids[0]))
+        expect(me, Error, [0], lambda: dist.new_group([1, 2]), within=2.5)
+
+    run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "1.5"}, init=False, dies=[0], limit=15)
 
 
 def test_frozen_rank(run, engine):

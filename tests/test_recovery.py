@@ -106,6 +106,19 @@ def test_shrink_frees_survivors_that_wait_in_another_group(run, engine):
     run(body, 3, engine=engine, dies=[2])
 
 
+def test_shrink_frees_a_survivor_that_is_making_a_group(run):
+    def body(me):
+        me.meet()
+        if me.rank == 2:
+            die(me)
+        ahead = me.rank == 1
+        expect(me, PeerError, [2], lambda: dist.new_group([0, 1]) if ahead else check_sum())
+        assert shrink() == [0, 1]
+        check_world(me, [0, 1])
+
+    run(body, 3, dies=[2], limit=15)
+
+
 def test_shrink_with_nobody_lost_renews_a_failed_group(run):
     def body(me):
         with pytest.raises(MismatchError):
