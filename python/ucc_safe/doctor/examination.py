@@ -56,7 +56,7 @@ def findings_when_stopped(stage: Stage, ending: Ending, rank: int) -> list[Findi
 class Examination:
     def __init__(self, launch: Launch, deadline: Deadline, notes: Notebook) -> None:
         self._launch, self._deadline, self._notes = launch, deadline, notes
-        self._host = facts.system() | {"ranks": [launch.rank]}
+        self._host: Json = facts.system() | {"ranks": [launch.rank]}
         self._report = Report(launch.launcher, launch.world_size, [self._host])
 
     def enter(self, stage: Stage) -> None:

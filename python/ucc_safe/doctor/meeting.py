@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from .. import launchers
 from .child import Deadline
@@ -23,7 +23,7 @@ class Meeting:
         # torchrun keeps one store for all restarts.
         prefix = f"ucc_safe/doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         store = launchers.open_store(launch, timedelta(seconds=deadline.left()))
-        self.store = dist.PrefixStore(prefix, store)
+        self.store = PrefixStore(prefix, store)
 
     def post(self, topic: str, value: object) -> None:
         self.store.set(f"{topic}/{self._rank}", json.dumps(value))

@@ -35,7 +35,9 @@ class Report:
 
     @classmethod
     def from_dict(cls, fields: Json) -> Report:
-        return cls(**fields | {"findings": [Finding(**one) for one in fields["findings"]]})
+        report = cls(**fields)
+        report.findings = [Finding(**one) for one in fields["findings"]]
+        return report
 
     @property
     def ok(self) -> bool:

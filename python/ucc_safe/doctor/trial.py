@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 
 from .. import _backend, _registration
 from .child import Child, Deadline, Notebook, describe
@@ -23,13 +24,11 @@ _COUNTS = (2, 1 << 18)  # One rides with the fingerprint, and one does not.
 
 def outcome(error: str | None = None, *, timed_out: bool = False, **route: Any) -> Json:
     result = "unfinished" if timed_out else "failed" if error else "passed"
-    unknown = {"engines": [], "interface": None, "declined": {}}
+    unknown: Json = {"engines": [], "interface": None, "declined": {}}
     return {"result": result, "error": error} | unknown | route
 
 
-def take_part(
-    store: dist.Store, rank: int, size: int, deadline: Deadline, device: str = "cpu"
-) -> Json:
+def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: str = "cpu") -> Json:
     """Joins a job, and checks its allreduce, send and recv."""
     os.environ.pop("UCC_SAFE_REPORT_DIR", None)  # That is for the failures of real jobs.
     try:
@@ -92,7 +91,7 @@ def _rank_of_pair(engine: str, file: Notebook, rank: int, deadline: Deadline) ->
     kind = next((kind for kind, name in _GPU_ENGINES.items() if name == engine), None)
     if engine != AS_SET:
         os.environ["UCC_SAFE_ENGINES"] = f"shm,{engine}" if kind else engine
-    store = dist.FileStore(f"/proc/self/fd/{file.descriptor}", -1)  # type: ignore[attr-defined]
+    store = FileStore(f"/proc/self/fd/{file.descriptor}", -1)
     result = take_part(store, rank, 2, deadline, f"{kind}:{rank}" if kind else "cpu")
     if kind and result["result"] == "passed" and engine not in result["engines"]:
         result = outcome(result["declined"].get(engine, "another engine served in its place"))

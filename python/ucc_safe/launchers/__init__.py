@@ -10,7 +10,7 @@ from . import mpich, openmpi, slurm
 from .launch import Launch, detect, integer
 
 if TYPE_CHECKING:
-    import torch.distributed as dist
+    from torch._C._distributed_c10d import Store
 
 __all__ = ["Launch", "detect", "init", "open_store"]
 
@@ -37,17 +37,17 @@ def init(**kwargs: Any) -> Launch:
     return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
 
 
-def open_store(launch: Launch, timeout: timedelta) -> dist.Store:
+def open_store(launch: Launch, timeout: timedelta) -> Store:
     """Returns the store on which `init()` would meet, without making a process group."""
-    import torch.distributed as dist
+    from torch._C._distributed_c10d import TCPStore
 
     found = _rendezvous(launch, {"world_size": launch.world_size, "timeout": timeout})
     if "store" in found:
-        store: dist.Store = found["store"]
+        store: Store = found["store"]
         return store
     # Not torch's env://, which waits for all ranks and then cannot say who is missing.
     serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return dist.TCPStore(
+    return TCPStore(
         os.environ["MASTER_ADDR"],
         integer("MASTER_PORT", 1, 65535),
         is_master=serves,
