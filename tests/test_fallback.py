@@ -33,10 +33,10 @@ def setting(name, value):
 BREAKAGES = {
     "absent library": (remove_library, "cannot load"),
     "damaged library": (damage_library, "cannot load"),
-    "no collective layer": (setting("UCC_CLS", "nonesuch"), "cannot start UCC"),
-    "no team layer": (setting("UCC_TLS", "self"), ""),
-    "no transport": (setting("UCX_TLS", "nonesuch"), ""),
-    "no collectives": (setting("UCC_TL_UCP_TUNE", "0"), ""),
+    "no collective layer": (setting("UCC_CLS", "nonesuch"), "its settings of UCC"),
+    "no team layer": (setting("UCC_TLS", "self"), "its settings of UCC"),
+    "no transport": (setting("UCX_TLS", "nonesuch"), "starting UCX failed"),
+    "no collectives": (setting("UCC_TL_UCP_TUNE", "0"), "its settings of UCC"),
 }
 
 
@@ -79,6 +79,13 @@ def test_ucc_broken_on_one_rank_moves_all_to_gloo_with_one_warning(run, breakage
             assert list(status["calls"]) == ["gloo"]
     (warning,) = "".join(outcome.outputs).splitlines()
     assert f"warning: using gloo, because ucc was declined by rank 1: {reason}" in warning
+
+
+def test_a_value_that_ucc_rejects_is_quoted_in_the_warning_and_not_on_stdout(run):
+    outcome = run(use_and_destroy, engine="ucc,gloo", env={"UCC_CLS": "nonesuch"}, init=False)
+    assert [stdout for _, stdout in outcome.values] == ["", ""]
+    (warning,) = "".join(outcome.outputs).splitlines()
+    assert "using gloo" in warning and "cannot start UCC" in warning and "nonesuch" in warning
 
 
 def test_ucc_alone_means_ucc_or_an_error(run):
