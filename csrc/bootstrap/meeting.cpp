@@ -1,6 +1,5 @@
 #include "bootstrap/meeting.h"
 
-#include "base/errand.h"
 #include "base/log.h"
 #include "base/text.h"
 
@@ -24,10 +23,13 @@ auto Meeting::access(Access call) {
   std::string trouble;
   try {
     Stopwatch waited;
-    return run_errand(
+    return errands_.run(
         [call = std::move(call), store = store_] { return call(*store); },
         [&] {
           watch_();
+          if (waited.elapsed() > kDiagnosisTime) {
+            store_watch_();
+          }
           if (waited.elapsed() > store_limit_) {
             throw std::runtime_error(cat("no answer in ", store_limit_.count(), " s"));
           }

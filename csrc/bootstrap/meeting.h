@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/error.h"
+#include "base/errand.h"
 #include "bootstrap/record.h"
 #include "bootstrap/store.h"
 
@@ -30,7 +30,8 @@ class Meeting {
   const std::shared_ptr<Store>& store() const { return store_; }
   Seconds timeout() const { return timeout_; }
   const Watch& watch() const { return watch_; }
-  void set_watch(Watch watch) { watch_ = std::move(watch); }
+  // Also consulted while the store has been slow to answer: it may know why.
+  void set_store_watch(Watch watch) { store_watch_ = std::move(watch); }
 
   void put(const std::string& key, const Record& record);
   std::optional<std::string> peek(const std::string& key);
@@ -55,6 +56,8 @@ class Meeting {
   Seconds timeout_;
   Seconds store_limit_;
   Watch watch_;
+  Watch store_watch_ = [] {};
+  Errands errands_;
 };
 
 }  // namespace ucc_safe

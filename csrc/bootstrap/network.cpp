@@ -65,7 +65,9 @@ class Chooser {
     }
     run_probes(credentials, probes, kProbeLimit, rendezvous_.meeting().watch());
     // The monitor has no links yet, so only this limit notices a rank that dies now.
-    const auto reports = rendezvous_.allgather(encode(probes), 4 * kProbeLimit);
+    const Seconds limit =
+        std::clamp(rendezvous_.meeting().timeout(), kProbeLimit + 2s, 4 * kProbeLimit);
+    const auto reports = rendezvous_.allgather(encode(probes), limit);
     for (const int prober : speakers_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
         findings_[probe.member].push_back({prober, probe});

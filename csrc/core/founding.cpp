@@ -51,6 +51,7 @@ class Founding {
  private:
   std::shared_ptr<Group> found() {
     if (charter_.job) {
+      meeting_.set_store_watch([this] { blame_silent_store_host(); });
       attend(random_word());  // until the group has its id
       rendezvous_.emplace(meeting_, "");
     } else {
@@ -98,6 +99,19 @@ class Founding {
     } else if (obstacle && since_obstacle_->elapsed() > kGrace) {
       obstacle->message = meeting_.failure({}, obstacle->message).message;
       throw Error(*obstacle);
+    }
+  }
+
+  // It need not be a member of this group.
+  void blame_silent_store_host() const {
+    const Job& job = *charter_.job;
+    const int host = job.world().front();
+    const auto fates = job.board().fates();
+    if (const auto fate = fates.find(host);
+        fate != fates.end() && fate->second.news.kind == Fate::Kind::Silent) {
+      Failure loss = job.loss(host, 0, fate->second.news, true);
+      loss.message = meeting_.failure({}, loss.message + ", and so has the store").message;
+      throw Error(loss);
     }
   }
 

@@ -16,6 +16,11 @@ struct BadValue : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+  return text;
+}
+
 // Each parser rewrites `text` to its usual spelling, which ranks then compare.
 
 std::vector<std::string> parse_engines(std::string& text) {
@@ -109,8 +114,8 @@ Settings parse_settings(const std::function<std::string(const char*)>& lookup) {
       }
       definition.parse(settings, text);
     } catch (const BadValue& good) {
-      throw std::invalid_argument(
-          cat(definition.name, " is \"", clip(given, 80), "\", but must be ", good.what()));
+      throw std::invalid_argument(cat(definition.name, " is \"", printable(clip(given, 80)),
+                                      "\", but must be ", good.what()));
     }
     settings.rows.push_back(
         {definition.name, text, definition.fallback, definition.help, definition.must_match});

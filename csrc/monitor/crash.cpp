@@ -129,11 +129,13 @@ void on_signal(int number, siginfo_t* info, void* context) {
   errno = pending_error;
 }
 
-// Without one, a stack overflow on this thread could not be reported.
+// Without one, a stack overflow on this thread could not be reported. faulthandler's is too small
+// for the handlers that we chain.
 void provide_signal_stack() {
   static std::array<char, 256 * kKiB> memory;
   stack_t stack{};
-  if (sigaltstack(nullptr, &stack) == 0 && (stack.ss_flags & SS_DISABLE) != 0) {
+  if (sigaltstack(nullptr, &stack) == 0 &&
+      ((stack.ss_flags & SS_DISABLE) != 0 || stack.ss_size < memory.size())) {
     stack = {memory.data(), 0, memory.size()};
     sigaltstack(&stack, nullptr);
   }
@@ -143,10 +145,14 @@ void install_handlers() {
   provide_signal_stack();
   struct sigaction action{};
   action.sa_sigaction = on_signal;
-  action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
   sigemptyset(&action.sa_mask);
   for (FatalSignal& signal : fatal_signals) {
     sigaction(signal.number, nullptr, &signal.previous);
+    // An earlier handler stays on the stack that it asked for.
+    const bool alone =
+        signal.previous.sa_handler == SIG_DFL || signal.previous.sa_handler == SIG_IGN;
+    action.sa_flags =
+        SA_SIGINFO | SA_RESTART | (alone ? SA_ONSTACK : signal.previous.sa_flags & SA_ONSTACK);
     sigaction(signal.number, &action, nullptr);
   }
 }

@@ -202,8 +202,9 @@ void configure_reports(const Reporter& reporter) {
     std::error_code trouble;
     const auto folder = std::filesystem::absolute(reporter.report_dir, trouble);
     std::filesystem::create_directories(folder, trouble);
-    if (access(folder.c_str(), W_OK | X_OK) != 0 ||
-        !std::filesystem::is_directory(folder, trouble)) {
+    const bool is_new = !state.report_file.view().starts_with((folder / "rank-").string());
+    if (is_new && (access(folder.c_str(), W_OK | X_OK) != 0 ||
+                   !std::filesystem::is_directory(folder, trouble))) {
       log(Level::Warning, cat("cannot write reports to UCC_SAFE_REPORT_DIR ", folder));
     }
     report_file = folder / cat("rank-", reporter.rank, "-", reporter.job, ".json");

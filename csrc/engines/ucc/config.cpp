@@ -1,6 +1,7 @@
 #include "engines/ucc/config.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <map>
@@ -111,6 +112,22 @@ std::string device_list(Devices devices, const Interface& interface) {
   std::vector<std::string> names = rdma_ports();
   names.push_back(interface.name);
   return join(names, ",");
+}
+
+std::string algorithm_settings() {
+  std::vector<std::string> found;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view setting = *entry;
+    const std::string_view name = setting.substr(0, setting.find('='));
+    const bool picks = name.ends_with("_TLS") || name.ends_with("_CLS") ||
+                       name.ends_with("_TUNE") ||
+                       name.find("_ALLGATHER_") != std::string_view::npos;
+    if (name.starts_with("UCC_") && picks) {
+      found.emplace_back(setting);
+    }
+  }
+  std::ranges::sort(found);
+  return join(found, " ");
 }
 
 std::string restrict_transports(const std::string& wanted,

@@ -35,6 +35,9 @@ class TcpTuning {
   ~TcpTuning();
 };
 
+// The user's variables that pick UCC's layers and algorithms, which must be equal on all members.
+std::string algorithm_settings();
+
 // The user's UCX_TLS, less the `forbidden` transports.
 std::string restrict_transports(const std::string& wanted,
                                 const std::vector<std::string>& forbidden);

@@ -96,7 +96,20 @@ class UccEngine final : public NetworkEngine {
   ucc_coll_args_t args_{};
 };
 
+// Unequal algorithms would hang or corrupt, perhaps only at some sizes.
+void compare_algorithms(Vote& vote) {
+  const std::string own = ucc::algorithm_settings();
+  const std::vector<std::string> all = vote.exchange(own);
+  const auto usual = std::ranges::max_element(
+      all, {}, [&](const std::string& one) { return std::ranges::count(all, one); });
+  if (own != *usual) {
+    throw EngineError(cat("its settings of UCC (", own.empty() ? "none" : own,
+                          ") differ from the others' (", usual->empty() ? "none" : *usual, ")"));
+  }
+}
+
 Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
+  compare_algorithms(setup.vote);
   const ucc::Config& config = ucc::config_for(devices, setup.job.interface());
   // UCC tells processes apart by boot id and pid, which containers on one kernel may share.
   static std::once_flag renamed;
