@@ -146,7 +146,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
     return nullptr;
   }
   std::unique_lock lock(mutex_);
-  if (auto same = last_split_.lock(); same && static_cast<Backend&>(*same).store_ == store) {
+  if (auto same = last_split_.lock(); same && last_split_store_.lock() == store) {
     return same;
   }
   lock.unlock();
@@ -155,8 +155,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
   // The splits of one call may share a name, and so a store.
   auto own_store = c10::make_intrusive<c10d::PrefixStore>(cat("split", ranks.front()), store);
   auto child = c10::make_intrusive<Backend>(own_store, std::move(charter));
-  child->store_ = store;
   lock.lock();
+  last_split_store_ = store;
   last_split_ = c10::intrusive_ptr<c10d::Backend>(child);
   return child;
 }
@@ -185,7 +185,14 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   std::unique_lock lock(mutex_);
   auto store = c10::make_intrusive<c10d::PrefixStore>("shrunk", store_);
   lock.unlock();
-  return c10::make_intrusive<Backend>(store, std::move(charter));
+  try {
+    return c10::make_intrusive<Backend>(store, charter);
+  } catch (...) {
+    if (charter.is_world) {
+      charter.job->set_world(group_->members());
+    }
+    throw;
+  }
 }
 
 }  // namespace ucc_safe

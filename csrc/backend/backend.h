@@ -107,6 +107,7 @@ class Backend final : public BackendBase {
   StorePtr store_;
   Work::Calls batch_;
   // Up to 2.13, torch asks for the same split once for each device type.
+  c10::weak_intrusive_ptr<c10d::Store> last_split_store_{StorePtr()};
   c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};
 };
 

@@ -7,6 +7,9 @@ namespace ucc_safe {
 namespace {
 
 constexpr auto kHeldUp = 100ms;
+// Overtaking within a group may change the order of its calls, so it is only a way out of a
+// deadlock.
+constexpr auto kHeldUpInGroup = 3s;
 constexpr int kMostIdleThreads = 3;
 constexpr Seconds kPatienceAtExit = 2s;
 
@@ -16,9 +19,9 @@ thread_local int current_depth = 0;
 
 int Callbacks::depth() { return current_depth; }
 
-void Callbacks::post(std::function<void()> job, int depth) {
+void Callbacks::post(std::function<void()> job, int depth, const void* group) {
   const std::scoped_lock lock(mutex_);
-  jobs_.push_back({std::move(job), depth, Clock::now()});
+  jobs_.push_back({std::move(job), depth, group, Clock::now()});
   keep_one_idle();
   changed_.notify_one();
 }
@@ -36,8 +39,11 @@ std::list<Callbacks::Job>::iterator Callbacks::next_job() {
   }
   const auto now = Clock::now();
   return std::ranges::find_if(jobs_, [&](const Job& job) {
-    return running_depths_.empty() || job.depth > *running_depths_.rbegin() ||
-           now - std::max(job.posted, last_start_) >= kHeldUp;
+    const auto held_up = now - std::max(job.posted, last_start_);
+    return std::ranges::all_of(running_, [&](const Job& running) {
+      return job.depth > running.depth ||
+             held_up >= (job.group == running.group ? kHeldUpInGroup : kHeldUp);
+    });
   });
 }
 
@@ -53,9 +59,8 @@ void Callbacks::work() {
       jobs_.empty() ? changed_.wait(lock) : void(changed_.wait_for(lock, kHeldUp));
       continue;
     }
-    Job job = std::move(*next);
-    jobs_.erase(next);
-    const auto running = running_depths_.insert(job.depth);
+    running_.splice(running_.end(), jobs_, next);
+    Job& job = *next;
     last_start_ = Clock::now();
     --idle_threads_;
     if (!jobs_.empty()) {
@@ -71,7 +76,7 @@ void Callbacks::work() {
     }
     job.run = nullptr;
     lock.lock();
-    running_depths_.erase(running);
+    running_.erase(next);
     ++idle_threads_;
   }
 }
@@ -79,7 +84,7 @@ void Callbacks::work() {
 void Callbacks::stop() {
   std::unique_lock lock(mutex_);
   for (Stopwatch waited;
-       !(jobs_.empty() && running_depths_.empty()) && waited.elapsed() < kPatienceAtExit;) {
+       !(jobs_.empty() && running_.empty()) && waited.elapsed() < kPatienceAtExit;) {
     lock.unlock();
     std::this_thread::sleep_for(1ms);
     lock.lock();

@@ -5,7 +5,6 @@
 #include <functional>
 #include <list>
 #include <mutex>
-#include <set>
 
 #include "base/clock.h"
 #include "base/process.h"
@@ -21,7 +20,7 @@ class Callbacks {
   // How many callbacks deep this thread is.
   static int depth();
 
-  void post(std::function<void()> job, int depth);
+  void post(std::function<void()> job, int depth, const void* group);
   // At exit: lets the jobs finish, so that none wants the GIL of an interpreter that is gone.
   void stop();
 
@@ -29,6 +28,7 @@ class Callbacks {
   struct Job {
     std::function<void()> run;
     int depth = 0;
+    const void* group = nullptr;
     Clock::time_point posted;
   };
 
@@ -40,7 +40,7 @@ class Callbacks {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<Job> jobs_;
-  std::multiset<int> running_depths_;
+  std::list<Job> running_;
   Clock::time_point last_start_;
   int idle_threads_ = 0;
   bool stopped_ = false;

@@ -1,6 +1,7 @@
 #include "backend/interrupts.h"
 
 #include <Python.h>
+#include <poll.h>
 #include <semaphore.h>
 
 #include <csignal>
@@ -15,11 +16,19 @@ constexpr auto kTimeForMainThread = 250ms;
 
 sem_t interrupts;
 std::atomic<void (*)(int)> pythons_handler{nullptr};
+std::atomic<bool> call_is_pending{false};
 std::atomic<bool> main_thread_ran{false};
 
 void on_interrupt(int number) {
-  pythons_handler.load()(number);
+  // The pending call must be there first, or the main thread could handle the signal and miss it.
+  const int pending_error = errno;
+  call_is_pending = false;
   sem_post(&interrupts);
+  for (int waited_ms = 0; !call_is_pending && waited_ms < 50; ++waited_ms) {
+    poll(nullptr, 0, 1);
+  }
+  errno = pending_error;
+  pythons_handler.load()(number);
 }
 
 int note_main_thread(void* /*unused*/) {
@@ -31,6 +40,7 @@ void watch() {
   while (sem_wait(&interrupts) == 0 && !retired()) {
     main_thread_ran = false;
     Py_AddPendingCall(note_main_thread, nullptr);
+    call_is_pending = true;
     std::this_thread::sleep_for(kTimeForMainThread);
     if (!main_thread_ran) {
       interrupt_busy_groups();

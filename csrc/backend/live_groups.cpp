@@ -51,7 +51,7 @@ void publish_last_words(const std::string& words) {
 }
 
 void fail_groups(const std::shared_ptr<Job>& job) {
-  const Failure cause = job->reason_to_shrink();
+  const Failure cause = job->begin_shrink();
   for (const auto& group : live_groups()) {
     if (group->job() == job) {
       group->fail(cause);

@@ -48,7 +48,7 @@ std::exception_ptr make_error(const Failure& failure) {
 void check_signals() {
   if (gettid() == getpid() && !retired()) {
     const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) {
+    if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) {
       throw Interrupted{take_python_error()};
     }
   }

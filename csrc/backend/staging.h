@@ -8,7 +8,11 @@ namespace ucc_safe {
 
 // Our copies are no part of the user's computation. They run on any thread, and may write to a leaf
 // that requires grad or to a tensor made in inference mode.
-using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+// No dispatch mode of the thread that happens to drive sees them.
+struct BelowAutograd {
+  at::AutoDispatchBelowADInplaceOrView autograd;
+  c10::impl::ExcludeDispatchKeyGuard modes{c10::python_ks};
+};
 
 // Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
 // too early, go through copies.

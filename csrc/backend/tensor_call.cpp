@@ -82,7 +82,8 @@ void TensorCall::on_settled(std::shared_ptr<Call> self) noexcept {
   const bool awaited = future_ || profiler_end_;
   lock.unlock();
   if (awaited || Progress::on_its_thread()) {
-    Callbacks::instance().post([this, self = std::move(self)] { publish(); }, callback_depth_);
+    Callbacks::instance().post([this, self = std::move(self)] { publish(); }, callback_depth_,
+                               group());
   }
 }
 

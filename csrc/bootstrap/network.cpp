@@ -1,6 +1,7 @@
 #include "bootstrap/network.h"
 
 #include <map>
+#include <set>
 
 #include "base/codec.h"
 #include "base/text.h"
@@ -71,6 +72,10 @@ class Chooser {
     for (const int prober : speakers_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
         findings_[probe.member].push_back({prober, probe});
+        if (!probe.reached) {
+          patchy_subnets_.insert(
+              members_.at(probe.member).host.interfaces.at(probe.interface).subnet);
+        }
       }
     }
   }
@@ -103,7 +108,8 @@ class Chooser {
     // A subnet of its own may be a bridge that answers through another card. The last key makes
     // hosts with equal cards choose alike.
     return std::ranges::max(allowed, {}, [&](const Interface& interface) {
-      return std::tuple(interface.loopback, hosts_on_subnet_[interface.subnet] > 1, interface.mbps,
+      return std::tuple(interface.loopback, !patchy_subnets_.contains(interface.subnet),
+                        hosts_on_subnet_[interface.subnet] > 1, interface.mbps,
                         hosts_on_subnet_[interface.subnet], !is_ipv6(interface.address),
                         interface.subnet);
     });
@@ -162,6 +168,7 @@ class Chooser {
   std::map<std::uint64_t, int> first_on_host_;
   std::vector<int> speakers_;  // the first member of each host
   std::map<std::string, int> hosts_on_subnet_;
+  std::set<std::string> patchy_subnets_;          // that some host could not reach
   std::map<int, std::vector<Finding>> findings_;  // by the member probed
 };
 

@@ -6,7 +6,7 @@
 namespace ucc_safe {
 namespace {
 
-constexpr Seconds kTimeForStragglers = 300ms;
+constexpr Seconds kTimeForStragglers = 1200ms;  // TCP repeats a lost SYN after a second
 
 std::string trouble_of(const Link& link) {
   if (!link.closed()) {

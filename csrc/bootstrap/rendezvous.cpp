@@ -19,7 +19,9 @@ Rendezvous::Rendezvous(Meeting& meeting, const std::string& payload)
 
 std::vector<std::string> Rendezvous::allgather(const std::string& payload, Seconds limit) {
   if (limit == kForever) {
-    limit = round_ == 0 ? meeting_.timeout() : std::max(meeting_.timeout(), kLeastRoundTime);
+    limit = round_ == 0
+                ? meeting_.timeout()
+                : std::max<Seconds>(meeting_.timeout(), kLeastRoundTime + 20ms * party().size());
   }
   ++round_;
   round_open_ = true;
@@ -116,13 +118,17 @@ Failure Rendezvous::explain_silence(Seconds limit) {
                                       limit.count(), " s"));
 }
 
-void Rendezvous::await_readers(Seconds limit) {
+void Rendezvous::await_readers(Seconds limit, const Watch& watch) {
   const std::string counter = cat(hex(nonce()), "/done");
   meeting_.try_briefly([&] {
     if (party().rank != 0) {
       meeting_.add(counter, 1);
-    } else if (meeting_.wait_until([&] { return meeting_.add(counter, 0) + 1 >= party().size(); },
-                                   limit)) {
+    } else if (meeting_.wait_until(
+                   [&] {
+                     watch();
+                     return meeting_.add(counter, 0) + 1 >= party().size();
+                   },
+                   limit)) {
       roll_.keys.push_back(counter);
       meeting_.erase(std::move(roll_.keys));
     }
@@ -134,7 +140,7 @@ void Rendezvous::finish() {
   if (party().rank != 0) {
     meeting_.try_briefly([&] { meeting_.erase(std::move(roll_.keys)); });
   }
-  await_readers(500ms + 20ms * party().size());
+  await_readers(500ms + 20ms * party().size(), Watch(meeting_.watch()));
 }
 
 void Rendezvous::abandon(const Failure& failure) {

@@ -36,7 +36,7 @@ class Rendezvous {
   Contribution gather(const std::string& own_payload, Seconds limit);
   Contribution await_gathered(Seconds limit);
   Failure explain_silence(Seconds limit);
-  void await_readers(Seconds limit);
+  void await_readers(Seconds limit, const Watch& watch = [] {});
 
   Meeting& meeting_;
   Roll roll_;

@@ -76,6 +76,9 @@ class Claims {
   }
 
   int heard() const { return static_cast<int>(read_.size()); }
+  std::int64_t heard_up_to(std::int64_t ticket) const {
+    return std::ranges::count_if(read_, [&](int one) { return one <= ticket; });
+  }
   bool all_heard() const { return heard() >= std::max(largest_size_, meeting_.party().size()); }
 
   std::optional<Failure> conflict() const {
@@ -348,7 +351,8 @@ class RollCall {
       return *failure;
     }
     std::vector<int> ranks = claims.missing();
-    const bool leader_heard_us = meeting_.add(key(attempt.nonce, "heard"), 0) >= attempt.ticket;
+    const bool leader_heard_us =
+        meeting_.add(key(attempt.nonce, "heard"), 0) >= claims.heard_up_to(attempt.ticket);
     if (!contains(ranks, leader) && (ranks.empty() || !leader_heard_us)) {
       ranks.insert(ranks.begin(), leader);
     }

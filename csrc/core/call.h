@@ -36,6 +36,7 @@ class Call {
   bool done() const { return done_.load(std::memory_order_acquire); }
   const std::optional<Failure>& failure() const { return failure_; }
   std::uint64_t number() const { return number_; }
+  const void* group() const { return group_; }  // only to tell groups apart
 
   // A message may wait for its match without limit, until someone wants its outcome.
   void demand() { demanded_.store(true, std::memory_order_relaxed); }
@@ -59,6 +60,7 @@ class Call {
   friend class Supervisor;
 
   std::uint64_t number_ = 0;
+  const void* group_ = nullptr;
   History::Ticket ticket_ = 0;
   std::optional<Stopwatch> stalled_;
   std::atomic<bool> demanded_{false};

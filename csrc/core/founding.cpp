@@ -71,6 +71,9 @@ class Founding {
     Route route =
         choose_route(surroundings_.candidates(job.settings()), setup, job, charter_.is_world);
     rendezvous_->finish();
+    if (charter_.is_world) {
+      job.set_world_group(rendezvous_->nonce());
+    }
     return std::make_shared<Group>(charter_.party, std::move(route), std::move(attendance_),
                                    calls_);
   }
@@ -93,13 +96,29 @@ class Founding {
 
   void watch() {
     surroundings_.watch();
-    auto obstacle = attendance_ ? attendance_->obstacle_to_start() : std::nullopt;
+    auto obstacle = attendance_ ? find_obstacle() : std::nullopt;
     if (obstacle && !since_obstacle_) {
       since_obstacle_.emplace();
     } else if (obstacle && since_obstacle_->elapsed() > kGrace) {
       obstacle->message = meeting_.failure({}, obstacle->message).message;
       throw Error(*obstacle);
     }
+  }
+
+  std::optional<Failure> find_obstacle() const {
+    const Job& job = *charter_.job;
+    auto obstacle = attendance_->obstacle_to_start();
+    if (!obstacle) {
+      return charter_.is_world ? std::nullopt : job.board().shrink_of(job.world_group());
+    }
+    // The member may only have followed a rank outside this group.
+    if (const auto first = job.first_loss();
+        first && !contains(charter_.party.ranks, first->ranks[0])) {
+      obstacle->message += "\n  Before that, " + first->message;
+      obstacle->ranks.insert(std::ranges::upper_bound(obstacle->ranks, first->ranks[0]),
+                             first->ranks[0]);
+    }
+    return obstacle;
   }
 
   // It need not be a member of this group.

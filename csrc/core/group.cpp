@@ -57,6 +57,7 @@ void Group::enqueue(const CallPtr& call) {
   refuse_if_forked();
   const std::scoped_lock lock(inbox_mutex_);
   call->number_ = call->is_message() ? ++messages_made_ : ++*calls_made_;
+  call->group_ = this;
   call->ticket_ = History::instance().record(party_.name, call->number_, call->signature);
   inbox_.push_back(call);
   ++unsettled_;
@@ -65,6 +66,9 @@ void Group::enqueue(const CallPtr& call) {
 
 void Group::submit(const CallPtr& call) {
   enqueue(call);
+  if (driven()) {
+    Doorbell::own().ring();  // its driver may be asleep
+  }
   // A message gets its first step here, since its maker usually waits for it at once.
   const bool eager = call->is_message() || party_.size() == 1;
   if (eager && unsettled_ == 1) {
@@ -104,7 +108,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
     Group& group;
   };
   try {
-    const Turn turn(*this);
+    std::optional<Turn> turn(std::in_place, *this);
     Backoff backoff(Backoff::Role::Caller);
     Stopwatch waited;
     for (Seconds next_watch = kWatchInterval;;) {
@@ -119,7 +123,9 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
       advanced ? backoff.reset() : backoff.pause(will_ring_ && limit - elapsed > kWatchInterval);
       if (elapsed >= next_watch) {
         next_watch = elapsed + kWatchInterval;
+        turn.reset();  // a signal handler may take long, or wait for a future
         watch();
+        turn.emplace(*this);
       }
     }
   } catch (const Interrupted&) {

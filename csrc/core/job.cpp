@@ -20,6 +20,10 @@ struct Introduction {
   void fields(auto& io) { io(member, token, peer_timeout, shared_settings); }
 };
 
+int index_of(const std::vector<int>& members, int member) {
+  return static_cast<int>(std::ranges::find(members, member) - members.begin());
+}
+
 void compare_settings(const std::vector<Introduction>& all, const Meeting& meeting) {
   std::vector<Stance> stances;
   stances.reserve(all.size());
@@ -112,21 +116,25 @@ Failure Job::loss(int member, int global_rank, const Fate& fate, bool first) con
   return {Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " ", what)};
 }
 
-Failure Job::reason_to_shrink() const {
+std::optional<Failure> Job::first_loss() const {
   const std::vector<int> members = world();
-  const auto rank_of = [&](int member) {
-    return static_cast<int>(std::ranges::find(members, member) - members.begin());
-  };
   auto fates = board_->fates();
   std::erase_if(fates, [&](const auto& entry) { return !contains(members, entry.first); });
   if (fates.empty()) {
-    return {Failure::Kind::Aborted,
-            {rank_of(self_)},
-            cat("rank ", rank_of(self_), " aborted the group, to shrink the job")};
+    return std::nullopt;
   }
-  const auto& [member, fate] =
-      *std::ranges::min_element(fates, {}, [](const auto& entry) { return entry.second.order; });
-  return loss(member, rank_of(member), fate.news, true);
+  const auto& [member, fate] = *std::ranges::min_element(fates, {}, [](const auto& entry) {
+    return std::pair(entry.second.news.kind == Fate::Kind::Left, entry.second.order);
+  });
+  return loss(member, index_of(members, member), fate.news, true);
+}
+
+Failure Job::begin_shrink() const {
+  const int rank = index_of(world(), self_);
+  Failure cause = first_loss().value_or(Failure{
+      Failure::Kind::Aborted, {rank}, cat("rank ", rank, " aborted the group, to shrink the job")});
+  board_->announce_shrink(world_group_, cause);
+  return cause;
 }
 
 void Job::remember(const std::string& engine, Refusal refusal) {

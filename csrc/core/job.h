@@ -46,14 +46,18 @@ class Job {
   // The members of the default group, by global rank.
   std::vector<int> world() const;
   void set_world(std::vector<int> members);
+  GroupId world_group() const { return world_group_; }
+  void set_world_group(GroupId group) { world_group_ = group; }
 
   // "rank 2 (node7, pid 4411)"
   std::string name(int member, int global_rank) const;
   // The PeerError that a fate causes.
   Failure loss(int member, int global_rank, const Fate& fate, bool first) const;
 
-  // Why the default group cannot go on: its earliest loss, or else this rank's wish to shrink it.
-  Failure reason_to_shrink() const;
+  // The default group's earliest loss or departure.
+  std::optional<Failure> first_loss() const;
+  // Announces that this rank shrinks the job, and returns why.
+  Failure begin_shrink() const;
 
   // So that a broken card costs its seconds once, and not in every subgroup.
   void remember(const std::string& engine, Refusal refusal);
@@ -69,6 +73,8 @@ class Job {
   const int self_;
   std::vector<Member> members_;
   std::vector<Interface> interfaces_;
+
+  std::atomic<GroupId> world_group_{0};
 
   mutable std::mutex mutex_;
   std::vector<int> world_;

@@ -19,7 +19,14 @@ void test(Offer& offer, const EngineSetup& setup) {
       reached.ranks.push_back(setup.party.ranks[member]);
     }
   }
-  try_out(*offer.engine, reached, setup.meeting.watch());
+  try {
+    try_out(*offer.engine, reached, setup.meeting.watch());
+  } catch (...) {
+    if (offer.engine->traits().exposes) {
+      leak(std::move(offer.engine));
+    }
+    throw;
+  }
 }
 
 Offer make_and_test(const Candidate& candidate, const EngineSetup& setup) {

@@ -33,9 +33,6 @@ void Supervisor::suspect(std::string engine_trouble) {
 
 std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
   if (auto obstacle = find_obstacle(calls)) {
-    if (!since_obstacle_) {
-      since_obstacle_.emplace();
-    }
     return since_obstacle_->elapsed() >= kGrace ? obstacle : std::nullopt;
   }
   since_obstacle_.reset();
@@ -55,11 +52,16 @@ std::optional<Failure> Supervisor::find_obstacle(const std::vector<Call*>& calls
     return std::nullopt;
   }
   for (const Call* call : calls) {
-    if (auto obstacle = attendance_->obstacle(*call)) {
+    auto obstacle = attendance_->obstacle(*call);
+    if (obstacle || (suspects() && (obstacle = attendance_->first_loss()))) {
+      // Each call gets its own grace.
+      if (std::exchange(obstructed_, call->ticket_) != call->ticket_ || !since_obstacle_) {
+        since_obstacle_.emplace();
+      }
       return obstacle;
     }
   }
-  return suspects() ? attendance_->first_loss() : std::nullopt;
+  return std::nullopt;
 }
 
 std::optional<Failure> Supervisor::find_stall(const std::vector<Call*>& calls) {

@@ -13,7 +13,7 @@ constexpr std::size_t kInquiriesKept = 16;
 constexpr std::size_t kLongestText = 32 * kKiB;
 
 struct Notice {
-  enum class Kind : std::uint8_t { Departure, Question, Answer, Proposal, Last = Proposal };
+  enum class Kind : std::uint8_t { Departure, Question, Answer, Shrink, Proposal, Last = Proposal };
 
   Kind kind = Kind::Departure;
   GroupId group = 0;
@@ -73,7 +73,9 @@ void Board::forget(GroupId group) {
 
 void Board::depart(GroupId group, const Departure& departure) {
   Departure bounded = departure;
-  bounded.failure.message = clip(departure.failure.message, kLongestText);
+  // Every member repeats a loss, and has heard all of it from the monitor.
+  const bool is_echo = departure.failed && departure.failure.kind == Failure::Kind::Peer;
+  bounded.failure.message = clip(departure.failure.message, is_echo ? kKiB : kLongestText);
   monitor_->publish(notice(Notice::Kind::Departure, group, bounded));
 }
 
@@ -94,6 +96,18 @@ std::map<int, Position> Board::positions(GroupId group, const Question& question
   const auto& inquiries = pages_.at(group).inquiries;
   const auto found = std::ranges::find(inquiries, question, &Inquiry::question);
   return found == inquiries.end() ? std::map<int, Position>() : found->positions;
+}
+
+void Board::announce_shrink(GroupId world, const Failure& cause) {
+  if (!shrink_of(world)) {
+    monitor_->publish(notice(Notice::Kind::Shrink, world, cause));
+  }
+}
+
+std::optional<Failure> Board::shrink_of(GroupId world) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = shrinks_.find(world);
+  return found == shrinks_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void Board::propose(const Proposal& proposal) {
@@ -120,6 +134,10 @@ void Board::on_notice(int writer, std::string_view body) try {
   const std::scoped_lock lock(mutex_);
   if (heard.kind == Notice::Kind::Proposal) {
     proposals_[writer] = decode<Proposal>(heard.body);
+    return;
+  }
+  if (heard.kind == Notice::Kind::Shrink) {
+    shrinks_.try_emplace(heard.group, decode<Failure>(heard.body));
     return;
   }
   const auto found = pages_.find(heard.group);

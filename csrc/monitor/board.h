@@ -46,7 +46,7 @@ struct Question {
 
 // Where the store of a shrunken job is.
 struct Proposal {
-  std::uint64_t attempt = 0;  // a digest of the survivors, and of how often they have tried
+  std::uint64_t attempt = 0;  // a digest of the survivors, and of how often they have shrunk
   std::uint16_t port = 0;
 
   void fields(auto& io) { io(attempt, port); }
@@ -91,6 +91,10 @@ class Board : private Monitor::Observer {
   void ask(GroupId group, const Question& question);
   std::map<int, Position> positions(GroupId group, const Question& question) const;
 
+  // Tells those who are busy making a subgroup of `world` that they wait in vain.
+  void announce_shrink(GroupId world, const Failure& cause);
+  std::optional<Failure> shrink_of(GroupId world) const;
+
   void propose(const Proposal& proposal);
   std::optional<Proposal> proposal_of(int member) const;
 
@@ -127,6 +131,7 @@ class Board : private Monitor::Observer {
   std::map<int, Dated<Fate>> fates_;
   std::map<GroupId, Page> pages_;
   std::map<int, Proposal> proposals_;
+  std::map<GroupId, Failure> shrinks_;
 
   const std::shared_ptr<Mouthpiece> mouthpiece_ = std::make_shared<Mouthpiece>();
   std::unique_ptr<Monitor> monitor_;

@@ -289,7 +289,10 @@ bool Monitor::linked_to(int member, bool established) const {
 
 void Monitor::accuse(int member, Fate::Kind kind) {
   if (present(credentials_.member)) {
-    declare(member, {kind, kind == Fate::Kind::Silent ? cat(peer_timeout_.count(), " s") : ""});
+    declare(member, {kind, kind == Fate::Kind::Silent
+                               ? (peer_timeout_ == kForever ? "as long as TCP waits"
+                                                            : cat(peer_timeout_.count(), " s"))
+                               : ""});
   }
 }
 

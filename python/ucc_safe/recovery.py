@@ -23,8 +23,8 @@ _POLL_SECONDS = 0.002
 _DIAGNOSIS_SECONDS = 1.0  # For the monitor to explain an attempt that failed.
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 
-# How often each set of survivors has tried, so that no attempt takes another's proposal.
-_attempts: Counter[tuple[int, ...]] = Counter()
+# How often each set of survivors has shrunk, so that no shrink takes an earlier one's proposal.
+_shrinks: Counter[tuple[int, ...]] = Counter()
 # A shrink that raised, and that a later call takes up again.
 _unfinished: "_Shrink | None" = None
 
@@ -124,8 +124,7 @@ class _Shrink:
 
     def attempt(self, survivors: list[int]) -> None:
         key = (self.job.id, *survivors)
-        _attempts[key] += 1
-        digest = hashlib.blake2b(repr((key, _attempts[key])).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(repr((key, _shrinks[key])).encode(), digest_size=8).digest()
         store = self.find_store(survivors, int.from_bytes(digest, "little"))
         store.set_timeout(self.group_timeout)
         self.job.world = survivors
@@ -145,6 +144,7 @@ class _Shrink:
                 f"cannot shrink, because of former {name_ranks(former)}. In the new numbering:"
             )
             raise type(error)(f"{message}\n  {error}", former) from None
+        _shrinks[key] += 1
 
     def find_store(self, survivors: list[int], attempt: int) -> dist.Store:
         host = survivors[0]

@@ -54,11 +54,19 @@ void register_settings(const std::string& lines) {
   library().ucs_config_parse_config_file("/proc/self/fd", std::to_string(file.get()).c_str(), 1);
 }
 
+// The devices are not among them, since UCX cuts a line at 199 characters.
 Pairs prefixed_settings(const Config& config) {
-  Pairs pairs;
+  Pairs pairs{
+      {"UCC_CLS", "basic"},
+      // UCC's own choices take O(n) steps in large groups.
+      {"UCC_TL_UCP_TUNE", "allgather:@knomial"},
+      {"UCC_TL_UCP_ALLTOALLV_PAIRWISE_NUM_POSTS", "0"},
+  };
+  std::erase_if(pairs, [](const auto& pair) { return !environment(pair.first.c_str()).empty(); });
+  // The CUDA and NCCL layers open a GPU, and call a team's out-of-band channel, which ours lack.
+  pairs.emplace_back("UCC_CL_BASIC_TLS", "ucp");
   for (const auto& [owner, forbidden] :
        {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
-    pairs.emplace_back(cat(owner, "_UCX_NET_DEVICES"), config.devices);
     pairs.emplace_back(cat(owner, "_UCX_TLS"),
                        restrict_transports(environment("UCX_TLS"), split_list(forbidden)));
     if (!config.has_rdma && environment("UCX_RNDV_SCHEME").empty()) {
@@ -192,7 +200,7 @@ const Config& config_for(Devices devices, const Interface& interface) {
   config.devices = device_list(devices, interface);
   config.has_rdma = config.devices != interface.name && !rdma_ports().empty();
   const Pairs settings = prefixed_settings(config);
-  const std::string text = as_lines("", settings);
+  const std::string text = as_lines("", settings) + config.devices;
 
   const std::scoped_lock lock(registry.mutex);
   if (const auto known = registry.by_text.find(text); known != registry.by_text.end()) {

@@ -51,7 +51,7 @@ Context::~Context() = default;
 void Context::create_context(const Config& config) {
   ucc_context_config_h settings = nullptr;
   check(api_.ucc_context_config_read(config.lib, nullptr, &settings), "reading UCC's settings");
-  api_.ucc_context_config_modify(settings, nullptr, "NET_DEVICES", "all");  // Config has chosen
+  api_.ucc_context_config_modify(settings, nullptr, "NET_DEVICES", config.devices.c_str());
   api_.ucc_context_config_modify(settings, nullptr, "THROTTLE_PROGRESS", "0");
   api_.ucc_context_config_modify(settings, nullptr, "INTERNAL_OOB", "0");
 

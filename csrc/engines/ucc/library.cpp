@@ -83,6 +83,9 @@ class Loader {
     ucx_is_foreign_ = foreign != nullptr;
     const KeptSignals kept;
     for (const path file : paths) {
+      if (file == paths.back()) {
+        check_ucx_version();  // an old one makes UCC fail with a mere missing symbol
+      }
       // The parts of UCX must all come from one installation.
       const bool follows = ucx_is_foreign_ && file != paths.back();
       handles_.push_back(load(follows ? path_of(foreign).replace_filename(file.filename()) : file));
@@ -99,30 +102,36 @@ class Loader {
     library.ucx_path = path_of(handles_[2]);
     library.ucc_path = path_of(handles_[3]);
 
-    std::array<unsigned, 3> version{};
-    library.ucp_get_version(version.data(), &version[1], &version[2]);
-    library.ucx_version = cat(version[0], ".", version[1], ".", version[2]);
-    if (version < kOldestUcx) {
-      throw EngineError(cat("UCX ", library.ucx_version, " at ", library.ucx_path,
-                            ucx_is_foreign_ ? ", which this process had loaded already," : "",
-                            " is older than ", kOldestUcx[0], ".", kOldestUcx[1], ".",
-                            kOldestUcx[2]));
-    }
+    library.ucx_version = ucx_version_;
+
     PushLogHandler push_ucx = nullptr;
     PushLogHandler push_ucc = nullptr;
     bind(push_ucx, "ucs_log_push_handler");
     // Older releases of UCC log through UCX.
     push_ucc = reinterpret_cast<PushLogHandler>(dlsym(handles_.back(), "ucc_log_push_handler"));
-    // The latest handler goes first, and UCC pushes its own when it first reads its settings.
-    if (ucc_lib_config_h config = nullptr;
-        library.ucc_lib_config_read(nullptr, nullptr, &config) == UCC_OK) {
-      library.ucc_lib_config_release(config);
-    }
+    // The latest handler goes first, and UCC pushes its own when it starts.
+    ucc_status_t (*start_ucc)() = nullptr;
+    bind(start_ucc, "ucc_constructor");
+    start_ucc();
     hook_logs(push_ucx, push_ucc, ucx_is_foreign_);
     return library;
   }
 
  private:
+  void check_ucx_version() {
+    decltype(Library::ucp_get_version) get_version = nullptr;
+    bind(get_version, "ucp_get_version");
+    std::array<unsigned, 3> version{};
+    get_version(version.data(), &version[1], &version[2]);
+    ucx_version_ = cat(version[0], ".", version[1], ".", version[2]);
+    if (version < kOldestUcx) {
+      throw EngineError(cat("UCX ", ucx_version_, " at ", path_of(handles_.back()).string(),
+                            ucx_is_foreign_ ? ", which this process had loaded already," : "",
+                            " is older than ", kOldestUcx[0], ".", kOldestUcx[1], ".",
+                            kOldestUcx[2]));
+    }
+  }
+
   template <typename Function>
   void bind(Function& function, const char* name) const {
     for (void* handle : handles_) {
@@ -131,12 +140,12 @@ class Loader {
         return;
       }
     }
-    throw EngineError(
-        cat("neither ", path_of(handles_[3]), " nor ", path_of(handles_[2]), " has ", name));
+    throw EngineError(cat("neither ", path_of(handles_.back()), " nor its UCX has ", name));
   }
 
   std::vector<void*> handles_;  // never closed: UCX's threads and hooks cannot be unloaded
   bool ucx_is_foreign_ = false;
+  std::string ucx_version_;
 };
 
 }  // namespace

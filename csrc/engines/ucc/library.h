@@ -22,7 +22,7 @@ namespace ucc_safe::ucc {
   X(ucp_worker_create) X(ucp_worker_destroy) X(ucp_worker_query) \
   X(ucp_worker_release_address) X(ucp_worker_progress) X(ucp_ep_create) \
   X(ucp_ep_close_nbx) X(ucp_tag_send_nbx) X(ucp_tag_probe_nb) \
-  X(ucp_tag_msg_recv_nbx) X(ucp_request_check_status) X(ucp_request_free)
+  X(ucp_tag_msg_recv_nbx) X(ucp_request_check_status) X(ucp_request_free) X(ucp_config_modify)
 // clang-format on
 
 struct Library {

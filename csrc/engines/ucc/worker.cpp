@@ -34,6 +34,7 @@ Worker::Worker(const Config& config)
   ucp_config_t* settings = nullptr;
   check(api_.ucp_config_read(config.worker_prefix.c_str(), nullptr, &settings),
         "reading UCX's settings", log);
+  api_.ucp_config_modify(settings, "NET_DEVICES", config.devices.c_str());
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
   params.features = UCP_FEATURE_TAG;
