@@ -1,5 +1,6 @@
 """The private parts of torch that we use, and how they differ from 2.11 to 2.14."""
 
+import sys
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ def hide_plugin_from_other_jobs(name: str) -> None:
 
     class Plugins(dict[str, Any]):
         def keys(self) -> Any:
+            # torch gives a "device:name" group its type only if the first key is that very name.
+            config = sys._getframe(1).f_locals.get("backend_config")
+            if name in getattr(config, "device_backend_map", {}).values():
+                return {name: None}.keys()
             return {key: None for key in self if key != name.upper()}.keys()
 
     major, minor = torch.version.__version__.split(".")[:2]
