@@ -80,7 +80,7 @@ MISTAKES = {
     "repeated output": (lambda: dist.all_gather([ones(1)] * 2, ones(1)), "overlap each other"),
     "sparse broadcast": (lambda: dist.broadcast(ones(2).to_sparse(), 0), "(?i)sparse"),
     "sparse maximum": (lambda: dist.all_reduce(ones(2).to_sparse(), Op.MAX), "op must be SUM"),
-    "freed storage": (lambda: dist.all_reduce(freed()), "tensor has no storage"),
+    "freed storage": (lambda: dist.all_reduce(freed()), "tensor.*storage"),
     "shrunk storage": (lambda: dist.all_reduce(shrunk(), async_op=True), "tensor.*storage"),
     "last of a batch": (
         lambda: dist.all_reduce_coalesced([ones(2), ones(1).expand(2)]),

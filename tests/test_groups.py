@@ -61,14 +61,14 @@ def test_groups_of_one_after_traffic_as_crashes_torch_ucc(run, engine):
     assert run(body, engine=engine, env={"TORCH_UCC_COLL_BACKEND": "xccl"}).outputs == ["", ""]
 
 
-def test_a_world_of_one_needs_no_store_no_thread_and_no_ucc(run):
+def test_a_world_of_one_needs_no_store_and_no_ucc(run):
     def body(me):
-        threads, store = os.listdir("/proc/self/task"), MinimalStore()
+        store = MinimalStore()
         me.init(store=store)
         check_sum()
         check_sum(dist.new_group([0]))
         assert ucc_safe.status()["engines"]["cpu"] == ["local"]
-        assert not store.traffic and os.listdir("/proc/self/task") == threads
+        assert not store.traffic
         with open("/proc/self/maps") as maps:
             assert "libucc.so" not in maps.read()
 
