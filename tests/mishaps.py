@@ -17,7 +17,9 @@ SLACK = 3.0  # Added to every promised time, for a busy machine.
 
 def mark(me):
     """Records that the fault happens now."""
-    (me.folder / "fault").write_text(str(time.monotonic()))
+    draft = me.folder / f"fault{me.rank}"
+    draft.write_text(str(time.monotonic()))
+    draft.rename(me.folder / "fault")
 
 
 def since_mark(me):
