@@ -115,7 +115,7 @@ class _Trial:
         needs_culprit = self.culprits(rank) & set(self.members_in(number)) and not is_message
         if self.fault.kind in LOSSES and needs_culprit:
             return False
-        earlier = [self.find(other, "error") for other in error["ranks"]]
+        earlier = [self.find(other, "error") for other in set(error["ranks"]) - self.culprits(rank)]
         return (
             bool(earlier)
             and all(one and one["time"] < error["time"] for one in earlier)
