@@ -24,10 +24,9 @@ std::exception_ptr take_python_error() {
 }  // namespace
 
 void register_error_translator() {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (Raised& error) {
       if (PyErr_CheckSignals() == 0) {
         error.restore();
@@ -49,6 +48,7 @@ void check_signals() {
   if (gettid() == getpid() && !retired()) {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) {
+      // NOLINTNEXTLINE(bugprone-std-exception-baseclass): so that nothing swallows it
       throw Interrupted{take_python_error()};
     }
   }

@@ -43,7 +43,7 @@ std::string dump() {
   return std::string(dump_stacks(buffer));
 }
 
-struct GilIsHeld {};
+struct GilIsHeld : std::exception {};
 
 }  // namespace
 

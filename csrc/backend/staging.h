@@ -1,6 +1,8 @@
 // From a step over CPU tensors of any layout to an Op over plain memory, and back.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "backend/plan.h"
 #include "core/op.h"
 

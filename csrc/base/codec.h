@@ -86,7 +86,7 @@ class Decoder {
     if constexpr (std::is_same_v<T, bool>) {
       value = take(1)[0] != 0;
     } else {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     }
     if constexpr (std::is_enum_v<T>) {
       if (value > T::Last) {

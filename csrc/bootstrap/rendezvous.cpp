@@ -94,10 +94,11 @@ Contribution Rendezvous::gather(const std::string& own_payload, Seconds limit) {
 
 Contribution Rendezvous::await_gathered(Seconds limit) {
   std::optional<Contribution> all;
-  if (!meeting_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit)) {
+  meeting_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
+  if (!all) {
     throw Error(explain_silence(limit));
   }
-  return std::move(all).value();
+  return *std::move(all);
 }
 
 Failure Rendezvous::explain_silence(Seconds limit) {

@@ -177,7 +177,7 @@ class RollCall {
   Roll run() {
     if (party_.rank == 0) {
       own_nonce_ = random_word();
-      led_.emplace(meeting_, own_nonce_);
+      led_ = std::make_unique<Claims>(meeting_, own_nonce_);
       meeting_.put(kAnnouncementKey, record(own_nonce_, ""));
       answer(own_nonce_);
     }
@@ -369,7 +369,7 @@ class RollCall {
 
   // Of the first rank.
   std::uint64_t own_nonce_ = 0;
-  std::optional<Claims> led_;
+  std::unique_ptr<Claims> led_;
   std::optional<Stopwatch> since_conflict_;
   bool pronounced_ = false;
 };

@@ -53,6 +53,7 @@ class Call {
   virtual void on_received() {}
   // After done() has turned true, with no lock held. Must not block on the progress thread, which
   // includes dropping `self` if that can take the GIL.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it hands the call over
   virtual void on_settled(std::shared_ptr<Call> /*self*/) noexcept {}
 
  private:

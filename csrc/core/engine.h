@@ -12,7 +12,7 @@ namespace ucc_safe {
 
 // The fingerprints that travel with the first round of a collective.
 struct Opening {
-  struct Disagreement {};
+  struct Disagreement : std::exception {};
 
   Fingerprint own;
   std::vector<Fingerprint> all;  // filled by the engine

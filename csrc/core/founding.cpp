@@ -53,7 +53,7 @@ class Founding {
     if (charter_.job) {
       meeting_.set_store_watch([this] { blame_silent_store_host(); });
       attend(random_word());  // until the group has its id
-      rendezvous_.emplace(meeting_, "");
+      rendezvous_ = std::make_unique<Rendezvous>(meeting_, "");
     } else {
       start_job();
     }
@@ -82,7 +82,7 @@ class Founding {
     const Settings settings = read_settings();
     introduce_process(charter_, settings, 0, surroundings_);
     Job::Application application(settings);
-    rendezvous_.emplace(meeting_, application.payload());
+    rendezvous_ = std::make_unique<Rendezvous>(meeting_, application.payload());
     introduce_process(charter_, settings, rendezvous_->nonce(), surroundings_);
     charter_.job =
         std::make_shared<Job>(std::move(application), *rendezvous_, surroundings_.python_stacks);
@@ -148,7 +148,7 @@ class Founding {
   const Surroundings& surroundings_;
   Meeting meeting_;
   const Group::CallCount calls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
-  std::optional<Rendezvous> rendezvous_;
+  std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<Attendance> attendance_;
   std::optional<Stopwatch> since_obstacle_;
 };

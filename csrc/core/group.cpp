@@ -100,6 +100,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
     explicit Turn(Group& group) : group(group) { ++group.drivers_; }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
+    // NOLINTNEXTLINE(bugprone-exception-escape): calls that nobody drives would hang for ever
     ~Turn() {
       if (--group.drivers_ == 0 && group.busy()) {
         Progress::instance().attend(group.shared_from_this(), false);

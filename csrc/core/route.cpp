@@ -89,7 +89,7 @@ Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& 
 
   if (route.wide.engine == nullptr) {
     std::ranges::sort(culprits);
-    culprits.erase(std::unique(culprits.begin(), culprits.end()), culprits.end());
+    culprits.erase(std::ranges::unique(culprits).begin(), culprits.end());
     std::string cause = cat("no engine in UCC_SAFE_ENGINES=", join(job.settings().engines, ","),
                             " reaches all its ranks");
     for (const auto& [engine, reason] : route.declined) {

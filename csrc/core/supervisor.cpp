@@ -33,9 +33,9 @@ void Supervisor::suspect(std::string engine_trouble) {
 
 std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
   if (auto obstacle = find_obstacle(calls)) {
-    return since_obstacle_->elapsed() >= kGrace ? obstacle : std::nullopt;
+    return since_obstacle_.elapsed() >= kGrace ? obstacle : std::nullopt;
   }
-  since_obstacle_.reset();
+  obstructed_.reset();
   if (!since_trouble_) {
     return find_stall(calls);
   }
@@ -53,10 +53,11 @@ std::optional<Failure> Supervisor::find_obstacle(const std::vector<Call*>& calls
   }
   for (const Call* call : calls) {
     auto obstacle = attendance_->obstacle(*call);
-    if (obstacle || (suspects() && (obstacle = attendance_->first_loss()))) {
+    obstacle = !obstacle && suspects() ? attendance_->first_loss() : obstacle;
+    if (obstacle) {
       // Each call gets its own grace.
-      if (std::exchange(obstructed_, call->ticket_) != call->ticket_ || !since_obstacle_) {
-        since_obstacle_.emplace();
+      if (std::exchange(obstructed_, call->ticket_) != call->ticket_) {
+        since_obstacle_ = {};
       }
       return obstacle;
     }

@@ -29,8 +29,8 @@ class Supervisor {
   const Party& party_;
   Attendance* attendance_;
   Seconds stall_warning_ = kForever;
-  History::Ticket obstructed_ = 0;
-  std::optional<Stopwatch> since_obstacle_;
+  std::optional<History::Ticket> obstructed_;
+  Stopwatch since_obstacle_;
   std::optional<Stopwatch> since_trouble_;
   std::string engine_trouble_;
   std::optional<Stopwatch> since_question_;

@@ -19,7 +19,7 @@ std::size_t longest_in(const std::vector<int>& wave, const std::vector<Share>& s
 
 }  // namespace
 
-TwoLevelShares::TwoLevelShares(Rounds& wide, Engine* near, Islands islands) : wide_(wide) {
+TwoLevelShares::TwoLevelShares(Rounds& wide, Engine* near, const Islands& islands) : wide_(wide) {
   const int self = wide.rank();
   for (const std::vector<int>& island : islands) {
     // The island's own shares, and then all others in the order of ranks.

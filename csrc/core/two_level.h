@@ -16,7 +16,7 @@ namespace ucc_safe {
 class TwoLevelShares final : public Shares {
  public:
   // `near` serves this rank's island, and is null if the rank is alone there.
-  TwoLevelShares(Rounds& wide, Engine* near, Islands islands);
+  TwoLevelShares(Rounds& wide, Engine* near, const Islands& islands);
 
   std::size_t reduce_limit(const kernels::Reduction& reduction) const override;
   std::size_t spread_limit() const override { return wide_.traits().cell; }

@@ -15,8 +15,10 @@ UCC_SAFE_INLINE V combine(V total, V next) {
   if constexpr (Op == Operator::Product) {
     return total * next;
   } else if constexpr (Op == Operator::Min) {
+    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone
     return next != next ? next : (next < total ? next : total);
   } else if constexpr (Op == Operator::Max) {
+    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone
     return next != next ? next : (next > total ? next : total);
   } else if constexpr (Op == Operator::And) {
     return total & next;

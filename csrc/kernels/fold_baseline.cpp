@@ -58,6 +58,7 @@ struct Baseline {
     Words result = (bits - kBiasGap + 0xfff + ((bits >> 13) & 1)) >> 13;
     result = magnitude < 0x1p-14F ? bits_as<Words>(magnitude + 0.5F) - kOneHalf : result;
     result = magnitude >= 0x1p16F ? Words{} + 0x7c00 : result;
+    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone
     result = magnitude != magnitude ? Words{} + 0x7e00 : result;
     result |= (words >> 16) & 0x8000;
     return __builtin_convertvector(result, Vector<std::uint16_t, Lanes>);

@@ -54,6 +54,7 @@ template <typename T, std::size_t Lanes>
 UCC_SAFE_INLINE Vector<T, Lanes> with_canonical_nans(Vector<T, Lanes> value) {
   if constexpr (std::is_floating_point_v<T>) {
     constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
+    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone
     return value != value ? kNan : value;
   } else {
     return value;

@@ -177,8 +177,8 @@ void write_error_file(State& state, const Incident& incident, const timespec& no
   json.clear();
   json << "{\"message\": {";
   put_field(state, "message", incident.message);
-  json << ", \"extraInfo\": {\"timestamp\": \"" << now.tv_sec + (followed ? 2 : 0)
-       << "\", \"py_callstack\": \"";
+  json << R"(, "extraInfo": {"timestamp": ")" << now.tv_sec + (followed ? 2 : 0)
+       << R"(", "py_callstack": ")";
   if (incident.kind == "signal") {
     put_escaped(state, incident.message);
     json << "\\n";
@@ -191,7 +191,7 @@ void write_error_file(State& state, const Incident& incident, const timespec& no
 }  // namespace
 
 void configure_reports(const Reporter& reporter) {
-  State& state = per_process<State>();
+  auto& state = per_process<State>();
   const Hold hold(state);
   const auto assign = [](auto& text, std::string_view value) {
     text.clear();
