@@ -36,13 +36,51 @@ int note_main_thread(void* /*unused*/) {
   return 0;
 }
 
+// Another native handler may be chaining to ours, and is left alone.
+bool is_unchained(const struct sigaction& action) {
+  const auto handler = action.sa_handler;
+  return (action.sa_flags & SA_SIGINFO) == 0 && handler != SIG_DFL && handler != SIG_IGN &&
+         (pythons_handler == nullptr || pythons_handler == handler);
+}
+
+struct sigaction current_action() {
+  struct sigaction action{};
+  sigaction(SIGINT, nullptr, &action);
+  return action;
+}
+
+// signal.signal() drops our handler. The GIL keeps it from doing so in the middle of this.
+void chain_handler() {
+  if (!is_unchained(current_action())) {
+    return;
+  }
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  if (struct sigaction action = current_action(); is_unchained(action)) {
+    pythons_handler = std::exchange(action.sa_handler, on_interrupt);
+    sigaction(SIGINT, &action, nullptr);
+  }
+  PyGILState_Release(gil);
+}
+
+bool await_interrupt() {
+  timespec deadline{};
+  clock_gettime(CLOCK_REALTIME, &deadline);
+  const auto nanoseconds = deadline.tv_nsec + std::chrono::nanoseconds(kTimeForMainThread).count();
+  deadline = {deadline.tv_sec + nanoseconds / std::nano::den, nanoseconds % std::nano::den};
+  return sem_timedwait(&interrupts, &deadline) == 0;
+}
+
 void watch() {
-  while (sem_wait(&interrupts) == 0 && !retired()) {
+  for (bool interrupted = false; !retired(); interrupted = await_interrupt()) {
+    if (!interrupted) {
+      chain_handler();
+      continue;
+    }
     main_thread_ran = false;
     Py_AddPendingCall(note_main_thread, nullptr);
     call_is_pending = true;
     std::this_thread::sleep_for(kTimeForMainThread);
-    if (!main_thread_ran) {
+    if (!main_thread_ran && sigint_raises()) {
       interrupt_busy_groups();
     }
   }
@@ -57,18 +95,9 @@ struct Watcher {
 void watch_for_interrupts() {
   std::call_once(per_process<Watcher>().started, [] {
     sem_init(&interrupts, 0, 0);
+    chain_handler();
     start_thread("ucc_safe:sigint", watch).detach();
   });
-  // signal.signal() replaces our handler, so it stays only beside the default one. Another native
-  // handler may be chaining to ours, and is left alone.
-  struct sigaction action{};
-  sigaction(SIGINT, nullptr, &action);
-  const bool is_plain = (action.sa_flags & SA_SIGINFO) == 0 && action.sa_handler != SIG_DFL &&
-                        action.sa_handler != SIG_IGN;
-  if (is_plain && (pythons_handler == nullptr || pythons_handler == action.sa_handler)) {
-    pythons_handler = std::exchange(action.sa_handler, on_interrupt);
-    sigaction(SIGINT, &action, nullptr);
-  }
 }
 
 }  // namespace ucc_safe::python

@@ -5,7 +5,6 @@ namespace ucc_safe::python {
 
 // torch's futures do not look for signals. So this chains Python's handler of SIGINT, and if a
 // KeyboardInterrupt is due and the main thread does not get to it, aborts the groups that are busy.
-// Call it with the GIL, while Python's default handler is in place.
 void watch_for_interrupts();
 
 }  // namespace ucc_safe::python

@@ -54,6 +54,15 @@ void check_signals() {
   }
 }
 
+bool sigint_raises() {
+  if (retired()) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  const auto signal = py::module_::import("signal");
+  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
+}
+
 std::string departure_remark() {
   if (retired()) {
     return "";

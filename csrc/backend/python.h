@@ -31,6 +31,9 @@ auto translate_errors(Body body) {
 // A Watch. On the main thread it runs Python's signal handlers.
 void check_signals();
 
+// Whether Ctrl-C means KeyboardInterrupt, and not some handler of the user's.
+bool sigint_raises();
+
 // How a departure notice goes on, if this thread is handling an exception.
 std::string departure_remark();
 

@@ -26,7 +26,7 @@ def install() -> None:
     if not sys.modules["torch.distributed"].is_initialized():
         settings = {row["name"]: row["value"] for row in _native.load().settings()}
         _handlers_wanted = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
-    if _handlers_wanted and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    if _handlers_wanted:
         _native.load().watch_for_interrupts()
     if _installed_in == os.getpid():
         return
