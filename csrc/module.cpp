@@ -29,17 +29,21 @@ py::object text(const std::string& bytes) {
 }
 
 py::dict status_of(Backend& backend) {
-  const Group::Status status = python::translate_errors([&] {
+  Group::Status status = python::translate_errors([&] {
     const py::gil_scoped_release release;
     return backend.group().status();
   });
+  py::dict engines("cpu"_a = status.engines);
+  if (const auto device = backend.device().describe(status)) {
+    engines[py::str(device->device_type)] = device->engines;
+  }
   py::dict declined;
   for (const auto& [engine, reason] : status.declined) {
     declined[py::str(engine)] = text(reason);
   }
   const auto job = backend.group().job();
-  return py::dict("engines"_a = py::dict("cpu"_a = status.engines), "declined"_a = declined,
-                  "calls"_a = status.calls, "ranks"_a = backend.group().party().ranks,
+  return py::dict("engines"_a = engines, "declined"_a = declined, "calls"_a = status.calls,
+                  "ranks"_a = backend.group().party().ranks,
                   "interface"_a = job ? py::cast(job->interface().name) : py::none(),
                   "error"_a = status.failure ? text(status.failure->message) : py::none());
 }

@@ -8,6 +8,7 @@
 #include "backend/live_groups.h"
 #include "backend/python.h"
 #include "backend/torch_store.h"
+#include "engines/factory.h"
 
 namespace ucc_safe {
 namespace {
@@ -34,6 +35,9 @@ Backend::Backend(StorePtr store, Charter charter)
   charter.timeout = seconds_of(timeout_);
   charter.store = std::make_shared<TorchStore>(store_);
   group_ = open_group(std::move(charter));
+  if (const auto job = group_->job()) {
+    carries_cpu_tensors_ = names_cpu_engine(job->settings());
+  }
   init();
 }
 
@@ -41,13 +45,16 @@ Backend::~Backend() {
   if (group_->forked()) {
     leak(std::move(group_));
   } else {
+    device_.close([] {});
     group_->close("", [] {});
   }
 }
 
 void Backend::shutdown() {
-  python::translate_errors(
-      [&] { group_->close(python::departure_remark(), python::check_signals); });
+  python::translate_errors([&] {
+    device_.close(python::check_signals);
+    group_->close(python::departure_remark(), python::check_signals);
+  });
   // A FileStore removes its file only when the last reference goes.
   const std::scoped_lock lock(mutex_);
   store_.reset();
@@ -55,10 +62,17 @@ void Backend::shutdown() {
 
 TensorCallPtr Backend::make_call(Steps steps, int tag) {
   const Signature& signature = steps.front().signature;
-  for (const Step& step : steps) {
-    TORCH_CHECK_VALUE(step.signature.device == DeviceKind::Cpu, call_name(signature.kind),
-                      ": no engine serves tensors on ", device_name(step.signature.device));
+  const auto on_cpu = [](const Step& step) { return step.signature.device == DeviceKind::Cpu; };
+  if (!std::ranges::all_of(steps, on_cpu)) {
+    std::unique_lock lock(mutex_);
+    const StorePtr store = store_;
+    lock.unlock();
+    return python::translate_errors(
+        [&] { return device_.make_call(std::move(steps), tag, group_, store); });
   }
+  TORCH_CHECK_VALUE(carries_cpu_tensors_ || signature.kind == CallKind::Barrier,
+                    call_name(signature.kind),
+                    ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
   if (signature.kind == CallKind::Send || signature.kind == CallKind::Recv) {
     return make_cpu_message(std::move(steps.front()), tag);
   }
@@ -82,6 +96,10 @@ Backend::WorkPtr Backend::post(const TensorCallPtr& call, Timing timing) {
   });
   call->timeout = seconds_of(timing.timeout > 0ms ? timing.timeout : timeout_.load());
   auto work = c10::make_intrusive<Work>(group_, call);
+  if (call->done()) {  // captured in a graph
+    call->publish();
+    return work;
+  }
   if (!timing.async && !coalescing_) {
     python::translate_errors([&] { group_->run(call, python::check_signals); });
     work->wait(kNoTimeout);
@@ -96,11 +114,15 @@ Backend::WorkPtr Backend::post(const TensorCallPtr& call, Timing timing) {
 }
 
 // Calls never wait for each other's posting, so a batch only collects them.
-void Backend::startCoalescing() { coalescing_ = true; }
+void Backend::startCoalescing() {
+  coalescing_ = true;
+  device_.start_batch();
+}
 
 Backend::WorkPtr Backend::endCoalescing() {
   const std::scoped_lock lock(mutex_);
   coalescing_ = false;
+  device_.end_batch();
   return c10::make_intrusive<Work>(group_, std::exchange(batch_, {}));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/compat.h"
+#include "backend/device/dispatch.h"
 #include "backend/lowering.h"
 #include "backend/work.h"
 #include "core/founding.h"
@@ -21,6 +22,7 @@ class Backend final : public BackendBase {
   ~Backend() override;
 
   Group& group() const { return *group_; }
+  const DeviceDispatch& device() const { return device_; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -58,6 +60,7 @@ class Backend final : public BackendBase {
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
+  bool supportsCoalescing() const override { return device_.is_capturing(); }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
@@ -100,6 +103,8 @@ class Backend final : public BackendBase {
   const int world_size_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::shared_ptr<Group> group_;
+  bool carries_cpu_tensors_ = true;
+  DeviceDispatch device_;
   std::once_flag named_;
   std::atomic<bool> coalescing_{false};
 

@@ -167,7 +167,8 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  return post(Step(), timing(options));
+  const TensorCallPtr on_device = device_.make_barrier();
+  return on_device ? post(on_device, timing(options)) : post(Step(), timing(options));
 }
 
 // Every barrier of ours names who is missing.

@@ -1,6 +1,7 @@
 #include "backend/live_groups.h"
 
 #include "backend/callbacks.h"
+#include "backend/device/dispatch.h"
 #include "backend/python.h"
 #include "backend/stacks.h"
 #include "core/progress.h"
@@ -69,6 +70,7 @@ void interrupt_busy_groups() {
 
 void close_all_groups() {
   const auto close_all = [](const Watch& watch) {
+    DeviceDispatch::close_all(watch);
     for (const auto& group : live_groups()) {
       group->close("", watch);
     }
@@ -80,6 +82,7 @@ void close_all_groups() {
     close_all([] {});
   }
   Progress::instance().stop_lingering();
+  DeviceDispatch::stop_threads();
   Callbacks::instance().stop();
   python::retire();
 }

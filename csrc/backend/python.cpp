@@ -84,6 +84,24 @@ c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store
   }
 }
 
+std::string delegate_name(c10::Device device) {
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("ucc_safe._delegates").attr("name_for")(device).cast<std::string>();
+}
+
+std::pair<c10::intrusive_ptr<c10d::Backend>, std::string> make_delegate(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, c10::Device device) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return py::module_::import("ucc_safe._delegates")
+        .attr("make_for")(store, rank, size, device)
+        .cast<std::pair<c10::intrusive_ptr<c10d::Backend>, std::string>>();
+  } catch (const py::error_already_set& error) {
+    const std::string_view what = error.what();
+    throw EngineError(std::string(what.substr(0, what.find('\n'))));
+  }
+}
+
 void retire() { has_retired = true; }
 
 bool retired() { return has_retired; }

@@ -5,11 +5,6 @@
 namespace ucc_safe {
 namespace {
 
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
-         !tensor._is_zerotensor();
-}
-
 // Asking for a mutable pointer would clone a copy-on-write input.
 Bytes memory_of(const at::Tensor& tensor, bool writes) {
   void* data = writes ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());

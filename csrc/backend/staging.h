@@ -16,6 +16,12 @@ struct BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard modes{c10::python_ks};
 };
 
+// Whether its memory holds exactly its elements, in order.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
+}
+
 // Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
 // too early, go through copies.
 class Staging {

@@ -36,7 +36,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future() {
   {
     const std::scoped_lock lock(mutex_);
     if (!future_) {
-      future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+      future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices());
     }
     future = future_;
   }
@@ -72,7 +72,7 @@ void TensorCall::publish() {
   } else if (raised) {
     future->setError(raised);
   } else {
-    future->markCompleted(std::move(value));
+    complete(*future, std::move(value));
   }
 }
 

@@ -28,7 +28,16 @@ class TensorCall : public Call {
   // Once done(): what wait() raises, or null.
   std::exception_ptr error() const;
 
+  // Of a call on a device. The last two need done() without failure, and raise if the device has
+  // failed the call since.
+  virtual std::vector<c10::Device> devices() const { return {}; }
+  virtual void order_stream() {}  // puts the current stream behind the call
+  virtual bool has_landed() { return true; }
+
  private:
+  virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
+    future.markCompleted(std::move(value));
+  }
   void on_settled(std::shared_ptr<Call> self) noexcept final;
 
   const Steps steps_;

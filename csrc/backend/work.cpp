@@ -75,6 +75,12 @@ Work::Work(std::shared_ptr<Group> group, Calls calls)
       calls_(std::move(calls)) {}
 
 bool Work::isCompleted() {
+  return is_done() && std::ranges::all_of(calls_, [](const TensorCallPtr& call) {
+           return call->failure() || call->has_landed();
+         });
+}
+
+bool Work::is_done() {
   return std::ranges::all_of(calls_, [](const TensorCallPtr& call) {
     call->demand();
     if (!call->done()) {
@@ -104,7 +110,7 @@ int Work::sourceRank() const {
 }
 
 std::vector<at::Tensor> Work::result() {
-  TORCH_CHECK(isCompleted(), "the call has not finished; wait() for it first");
+  TORCH_CHECK(is_done(), "the call has not finished; wait() for it first");
   Tensors all;
   for (const TensorCallPtr& call : calls_) {
     std::ranges::move(call->results(), std::back_inserter(all));
@@ -126,6 +132,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
     if (call->failure()) {
       std::rethrow_exception(call->error());
     }
+    call->order_stream();
   }
   return true;
 }
@@ -143,19 +150,25 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   }
   c10::List<c10::intrusive_ptr<Future>> futures(
       c10::FutureType::create(c10::ListType::ofTensors()));
+  std::vector<c10::Device> devices;
   for (const TensorCallPtr& call : calls_) {
     futures.push_back(call->future());
+    std::ranges::copy(call->devices(), std::back_inserter(devices));
   }
-  return c10::collectAll(futures)->then(
-      [futures](Future& all) {
-        all.value();  // throws the first error
-        Tensors results;
-        for (const c10::intrusive_ptr<Future>& future : futures.vec()) {
-          std::ranges::move(future->value().toTensorVector(), std::back_inserter(results));
-        }
-        return c10::IValue(results);
-      },
-      c10::ListType::ofTensors());
+  auto whole = c10::make_intrusive<Future>(c10::ListType::ofTensors(), std::move(devices));
+  c10::collectAll(futures)->addCallback([futures, whole](Future& all) {
+    if (all.hasError()) {
+      whole->setError(all.exception_ptr());
+      return;
+    }
+    Tensors results;
+    for (const c10::intrusive_ptr<Future>& future : futures.vec()) {
+      future->wait();  // orders the current stream, on which `whole` records its event
+      std::ranges::move(future->value().toTensorVector(), std::back_inserter(results));
+    }
+    whole->markCompleted(results);
+  });
+  return whole;
 }
 
 std::uint64_t Work::getSequencenumber() const {

@@ -29,6 +29,8 @@ class Work final : public c10d::Work {
   std::uint64_t getSequencenumber() const override;
 
  private:
+  bool is_done();  // on the host; a device may still be at work
+
   const std::shared_ptr<Group> group_;
   const Calls calls_;
 };

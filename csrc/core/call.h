@@ -44,9 +44,12 @@ class Call {
   Signature signature;
   Seconds timeout{};
   Envelope envelope;
-  bool moved = false;  // set by its driver on any progress, which restarts the timeout
+  bool moved = false;             // set by its driver on any progress, which restarts the timeout
+  std::atomic<bool> held{false};  // a send whose data is not there yet; any thread may clear it
 
  protected:
+  // Instead of submitting it.
+  void settle_without_group() { done_ = true; }
   // The body of a collective.
   virtual Task run(Collectives& /*collectives*/) { co_return; }
   // A recv has all its data.

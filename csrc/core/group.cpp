@@ -30,6 +30,7 @@ Group::Machinery::Machinery(const Party& party, Route given, bool checks)
 
 Group::Group(Party party, Route route, std::unique_ptr<Attendance> attendance, CallCount calls)
     : party_(std::move(party)),
+      id_(attendance ? attendance->group() : 0),
       members_(attendance ? attendance->members() : std::vector<int>()),
       calls_made_(std::move(calls)),
       will_ring_(route.wide.engine->traits().rings),

@@ -31,7 +31,9 @@ class Group : public std::enable_shared_from_this<Group> {
   const Party& party() const { return party_; }
   void rename(std::string name) { party_.name = std::move(name); }  // before the first call
   std::uint64_t calls_made() const { return *calls_made_; }
+  GroupId id() const { return id_; }  // the same on all members; 0 for a group of one
   bool forked() const { return origin_.forked(); }
+  void refuse_if_forked() const;
 
   // Starts the call in the background.
   void submit(const CallPtr& call);
@@ -74,7 +76,6 @@ class Group : public std::enable_shared_from_this<Group> {
   void enqueue(const CallPtr& call);
   template <typename Done>
   bool drive(Done done, Seconds limit, const Watch& watch);
-  void refuse_if_forked() const;
 
   // These need drive_mutex_.
   bool advance();
@@ -86,6 +87,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   const Origin origin_;
   Party party_;
+  const GroupId id_;
   const std::vector<int> members_;
   const CallCount calls_made_;
   const bool will_ring_;

@@ -42,12 +42,8 @@ Mailbox::Mailbox(const Party& party, const Route& route) : party_(party), peers_
 void Mailbox::post(CallPtr owned) {
   Call& call = *owned;
   pending_.emplace(call.number(), std::move(owned));
-  const Call::Envelope& envelope = call.envelope;
   if (call.signature.kind == CallKind::Send) {
-    notes_[envelope.peer].push_back(
-        {{Header::Kind::Offer, envelope.tag, call.number(), envelope.data.size(),
-          call.signature.count, call.signature.dtype},
-         &call});
+    call.held || !held_.empty() ? held_.push_back(&call) : offer(call);
     return;
   }
   const auto offer = std::ranges::find_if(
@@ -60,7 +56,18 @@ void Mailbox::post(CallPtr owned) {
   }
 }
 
+void Mailbox::offer(Call& send) {
+  const Call::Envelope& envelope = send.envelope;
+  notes_[envelope.peer].push_back(
+      {{Header::Kind::Offer, envelope.tag, send.number(), envelope.data.size(),
+        send.signature.count, send.signature.dtype},
+       &send});
+}
+
 bool Mailbox::poll() {
+  for (; !held_.empty() && !held_.front()->held; held_.pop_front()) {
+    offer(*held_.front());
+  }
   bool advanced = wide_.channel->poll(wide_);
   advanced |= near_.channel != nullptr && near_.channel->poll(near_);
   advanced |= send_notes();

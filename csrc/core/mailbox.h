@@ -76,6 +76,7 @@ class Mailbox {
     std::uint64_t frame = 0;  // its peer's frames_sent, once the Done was sent
   };
 
+  void offer(Call& send);
   void receive(int peer, ConstBytes frame);
   void match(Call& recv, int peer, const Header& offer, ConstBytes body);
   void absorb(int peer, const Header& header, ConstBytes body);
@@ -93,6 +94,7 @@ class Mailbox {
   std::vector<Peer> peers_;
   std::map<std::uint64_t, CallPtr> pending_;  // by number; owns the calls named below
   std::map<int, std::deque<Note>> notes_;     // to be sent, by peer
+  std::deque<Call*> held_;                    // sends, from the first one that is held
   std::list<Call*> unmatched_;
   std::list<Unexpected> unexpected_;
   std::map<std::uint64_t, Transfer> sending_;

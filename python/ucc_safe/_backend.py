@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ucc_safe import _compat, _endings, _native
+from ucc_safe import _compat, _delegates, _endings, _native
 
 # torch keeps only the C++ half of a store written in Python, and later groups need the rest.
 _python_store: dist.Store | None = None
@@ -25,6 +25,7 @@ def create(options: Any, pg_options: object) -> object:
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     _endings.install()
+    _delegates.keep_nccl_from_splitting(native.Backend)
 
     is_world = not options.global_ranks_in_group
     ranks = list(range(options.group_size) if is_world else options.global_ranks_in_group)
@@ -80,7 +81,7 @@ def require(group: dist.ProcessGroup | None) -> Any:
 def status(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     """Returns how the group is served, in plain JSON types.
 
-    engines:   for each device type, the engines in order of use
+    engines:   for each device type, the engines in order of use; a GPU's appear with its first call
     declined:  for each engine that was given up, which rank did and why
     calls:     for each engine, how many calls it has finished
     ranks:     the members' global ranks

@@ -1,13 +1,21 @@
 """Builds torch's own backends for the engines that delegate to them."""
 
+import contextlib
+import functools
 import os
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 # Deadlines are ours. One of the delegate's own would close connections or end the process.
 _NEVER = timedelta(days=3650)
+
+_changing_environment = threading.Lock()
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, address: str) -> object:
@@ -21,3 +29,72 @@ def make_gloo(store: dist.Store, rank: int, size: int, address: str) -> object:
     where = {"interface": named} if named else {"hostname": address}
     options._devices = [gloo.create_device(**where, lazy_init=False)]
     return gloo(store, rank, size, options)
+
+
+@contextlib.contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def _make_nccl(store: dist.Store, rank: int, size: int) -> object:
+    if not dist.is_nccl_available():
+        raise RuntimeError("this torch was built without NCCL")
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _NEVER
+    # Only the constructor reads this, and then starts no watchdog, which would end the process on
+    # an error. Nothing blocks, because we never call wait() on its work.
+    with _changing_environment, _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
+        return nccl(store, rank, size, options)
+
+
+def _make_xccl(store: dist.Store, rank: int, size: int) -> object:
+    if not dist.is_xccl_available():
+        raise RuntimeError("this torch was built without XCCL")
+    xccl: Any = dist.ProcessGroupXCCL
+    options = xccl.Options()
+    options._timeout = _NEVER
+    return xccl(store, rank, size, options)
+
+
+def _uuid(device: torch.device) -> str:
+    return str(torch.get_device_module(device).get_device_properties(device).uuid)
+
+
+class Delegate(NamedTuple):
+    name: str  # as in UCC_SAFE_ENGINES
+    make: Callable[[dist.Store, int, int], object]  # must not wait for other ranks
+    identify: Callable[[torch.device], str] = _uuid
+
+
+BY_DEVICE_TYPE = {"cuda": Delegate("nccl", _make_nccl), "xpu": Delegate("xccl", _make_xccl)}
+
+
+def name_for(device: torch.device) -> str:
+    return BY_DEVICE_TYPE[device.type].name if device.type in BY_DEVICE_TYPE else ""
+
+
+def make_for(store: dist.Store, rank: int, size: int, device: torch.device) -> tuple[object, str]:
+    delegate = BY_DEVICE_TYPE[device.type]
+    identity = delegate.identify(device)
+    return delegate.make(store, rank, size), identity
+
+
+@functools.cache
+def keep_nccl_from_splitting(ours: type) -> None:
+    """With device_id, torch gives new_group(backend="nccl") our backend to split, and it fails."""
+    original = distributed_c10d._get_split_source
+
+    def unless_ours(pg: dist.ProcessGroup) -> Any:
+        source = original(pg)
+        return None if isinstance(source, ours) else source
+
+    distributed_c10d._get_split_source = unless_ours

@@ -1,0 +1,207 @@
+// A collective on device tensors: launched on the delegate, or else staged through the host.
+#include "backend/device/device_call.h"
+#include "backend/device/host_copy.h"
+#include "backend/sparse.h"
+#include "backend/staging.h"
+#include "core/doorbell.h"
+
+namespace ucc_safe {
+namespace {
+
+// A lost rank often shows first as an error of the delegate.
+constexpr Seconds kDiagnosisTime = 700ms;
+
+// For Collectives::compare, which reads nothing but sizes.
+Op outline_of(const Step& step) {
+  static std::byte nowhere;
+  Op op{step.signature, {}, {}, c10::elementSize(step.dtype), step.root, step.reduction};
+  if (is_pairwise(step.signature.kind)) {
+    for (std::size_t member = 0; member < step.in.counts.size(); ++member) {
+      op.in.emplace_back(&nowhere, step.in.counts[member] * op.element_size);
+      op.out.emplace_back(&nowhere, step.out.counts[member] * op.element_size);
+    }
+  }
+  return op;
+}
+
+// Its task runs on the thread that drives the group, and hands all work on the device to the
+// attendants. Only one of them has the call at a time.
+class DeviceCollective final : public DeviceCall {
+ public:
+  DeviceCollective(Steps steps, std::shared_ptr<Lane> lane, bool suits_delegate)
+      : DeviceCall(std::move(steps), std::move(lane)), suits_delegate_(suits_delegate) {}
+
+  // Takes a place in the device's order of launches, which is thus the caller's.
+  void queue_up() {
+    ++lane_->unlaunched;
+    lane_->launcher().post(
+        [weak = weak_from_this(), lane = lane_] {
+          const auto self = std::static_pointer_cast<DeviceCollective>(weak.lock());
+          const bool over = !self || self->take_turn();
+          lane->unlaunched -= over ? 1 : 0;
+          return over;
+        },
+        lane_.get());
+  }
+
+ private:
+  enum class Launch : std::uint8_t { Undecided, Cleared, Withdrawn };
+
+  Task run(Collectives& collectives) override {
+    if (suits_delegate_ && lane_->may_delegate()) {
+      for (const Step& step : steps()) {
+        const Op outline = outline_of(step);
+        co_await collectives.compare(outline);
+      }
+      co_await lane_->elect(collectives, has_turn_);
+    }
+    const bool launches = suits_delegate_ && lane_->delegates();
+    attended_ = launches;
+    launch_ = launches ? Launch::Cleared : Launch::Withdrawn;
+    Doorbell::own().ring();
+    if (launches) {
+      co_await await_attendant();
+    } else {
+      co_await stage(collectives);
+    }
+  }
+
+  bool take_turn() {
+    if (done() || launch_ == Launch::Withdrawn) {
+      return true;
+    }
+    if (!has_turn_.exchange(true) && !lane_->delegates()) {
+      Doorbell::own().ring();
+    }
+    return launch_ == Launch::Cleared && attempt(&DeviceCollective::launch);
+  }
+
+  bool launch() {
+    lane_->flights().check();
+    start_on(lane_->collective_stream());
+    const auto flight = std::make_shared<Flight>(signature.kind, number(), timeout);
+    for (const Step& step : steps()) {
+      flight->work = lane_->delegate().launch(step);
+    }
+    flight->end = end_ = std::make_shared<Mark>(lane_->collective_stream());
+    lane_->flights().add(flight_ = flight);
+    lane_->count_launch();
+    return true;
+  }
+
+  // Inputs are read only now, behind the earlier calls that write them.
+  Task stage(Collectives& collectives) {
+    const Party& party = lane_->group().party();
+    co_await on_copier(&DeviceCollective::reach_start);
+    for (const Step& step : steps()) {
+      step_ = &step;
+      co_await on_copier(&DeviceCollective::download);
+      if (step.signature.kind == CallKind::SparseAllReduce) {
+        co_await sparse_all_reduce(collectives, *host_, party.rank, party.size());
+      } else {
+        const Staging staging(*host_, party.rank);
+        co_await collectives.run(staging.op());
+      }
+      co_await on_copier(&DeviceCollective::upload);
+    }
+  }
+
+  // A sparse tensor's copies block, so they must find the stream idle.
+  bool reach_start() {
+    if (!end_) {
+      start_on(lane_->collective_stream());
+      end_ = std::make_shared<Mark>(lane_->collective_stream());
+    }
+    return signature.kind != CallKind::SparseAllReduce || end_->passed();
+  }
+
+  bool download() {
+    if (!host_) {
+      host_ = copy_to_host(*step_);
+      end_ = std::make_shared<Mark>(lane_->collective_stream());
+    }
+    return end_->passed();
+  }
+
+  bool upload() {
+    copy_from_host(*host_, *step_);
+    host_.reset();  // torch keeps pinned memory until its copies are over
+    end_ = std::make_shared<Mark>(lane_->collective_stream());
+    return true;
+  }
+
+  using Action = bool (DeviceCollective::*)();  // polled until it returns true
+
+  Task on_copier(Action action) {
+    attended_ = true;
+    lane_->copier().post([this, self = shared_from_this(), action] { return attempt(action); });
+    return await_attendant();
+  }
+
+  bool attempt(Action action) {
+    try {
+      const c10::StreamGuard guard(lane_->collective_stream());
+      if (!done() && !(this->*action)()) {
+        return false;
+      }
+    } catch (const std::exception&) {
+      thrown_ = std::current_exception();
+    }
+    attended_ = false;
+    Doorbell::own().ring();
+    return true;
+  }
+
+  Task await_attendant() {
+    co_await until([&] { return !attended_; });
+    if (thrown_) {
+      Stopwatch waited;
+      co_await until([&] { return waited.elapsed() > kDiagnosisTime; });
+      std::rethrow_exception(thrown_);
+    }
+  }
+
+  const Mark& end() override {
+    try {
+      if (flight_ && flight_->lost) {
+        lane_->flights().check();
+      }
+    } catch (const Error& error) {
+      Failure failure = error.failure();
+      if (failure.kind != Failure::Kind::Timeout) {
+        failure.message =
+            cat(name_call(*this, lane_->group().party()), " cannot finish: ", failure.message);
+      }
+      throw Error(failure);
+    }
+    return *end_;
+  }
+
+  const bool suits_delegate_;
+  std::atomic<Launch> launch_{Launch::Undecided};
+  std::atomic<bool> has_turn_{false};
+
+  std::atomic<bool> attended_{false};  // while true, the members below are an attendant's
+  std::exception_ptr thrown_;
+  const Step* step_ = nullptr;
+  std::optional<Step> host_;
+  std::shared_ptr<const Mark> end_;
+  std::shared_ptr<Flight> flight_;
+};
+
+}  // namespace
+
+TensorCallPtr make_device_collective(Steps steps, std::shared_ptr<Lane> lane) {
+  const bool suits_delegate = std::ranges::all_of(steps, DeviceDelegate::serves);
+  const bool queues = suits_delegate && lane->may_delegate();
+  if (const CallKind kind = steps.front().signature.kind; !queues && kind != CallKind::Barrier) {
+    check_may_stage(*lane, kind, "this call");
+  }
+  auto call = std::make_shared<DeviceCollective>(std::move(steps), std::move(lane), suits_delegate);
+  if (queues) {
+    call->queue_up();
+  }
+  return call;
+}
+
+}  // namespace ucc_safe
