@@ -90,10 +90,11 @@ def test_a_rank_that_disagrees_is_named(run, name, value):
 
 def test_engines_that_serve_no_cpu_tensors_are_an_error(run):
     def body(me):
-        with pytest.raises(ucc_safe.BootstrapError, match="UCC_SAFE_ENGINES=nccl"):
-            me.init()
+        with pytest.raises(ValueError, match="UCC_SAFE_ENGINES names no engine for CPU tensors"):
+            check_sum()
+        dist.barrier()
 
-    run(body, engine="nccl", init=False)
+    run(body, engine="nccl")
 
 
 @pytest.mark.parametrize("checks", ["0", "1"])
