@@ -8,6 +8,7 @@ import os
 import cupy
 import torch
 import torch.distributed as dist
+from torch.utils.dlpack import from_dlpack
 
 
 def main() -> None:
@@ -19,7 +20,7 @@ def main() -> None:
 
     array = cupy.arange(4, dtype=cupy.float32) * (rank + 1)
     # The tensor shares the array's memory, and torch's stream waits for CuPy's.
-    tensor = torch.from_dlpack(array)
+    tensor = from_dlpack(array)
     dist.all_reduce(tensor)
     # And back, so that CuPy's stream waits for the sum.
     array = cupy.from_dlpack(tensor)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d
 
 # Deadlines are ours. One of the delegate's own would close connections or end the process.
@@ -18,7 +19,7 @@ _NEVER = timedelta(days=3650)
 _changing_environment = threading.Lock()
 
 
-def make_gloo(store: dist.Store, rank: int, size: int, address: str) -> object:
+def make_gloo(store: Store, rank: int, size: int, address: str) -> object:
     if not dist.is_gloo_available():
         raise RuntimeError("this torch was built without Gloo")
     gloo: Any = dist.ProcessGroupGloo
@@ -44,7 +45,7 @@ def _environment(name: str, value: str) -> Iterator[None]:
             os.environ[name] = before
 
 
-def _make_nccl(store: dist.Store, rank: int, size: int) -> object:
+def _make_nccl(store: Store, rank: int, size: int) -> object:
     if not dist.is_nccl_available():
         raise RuntimeError("this torch was built without NCCL")
     nccl: Any = dist.ProcessGroupNCCL
@@ -56,7 +57,7 @@ def _make_nccl(store: dist.Store, rank: int, size: int) -> object:
         return nccl(store, rank, size, options)
 
 
-def _make_xccl(store: dist.Store, rank: int, size: int) -> object:
+def _make_xccl(store: Store, rank: int, size: int) -> object:
     if not dist.is_xccl_available():
         raise RuntimeError("this torch was built without XCCL")
     xccl: Any = dist.ProcessGroupXCCL
@@ -71,7 +72,7 @@ def _uuid(device: torch.device) -> str:
 
 class Delegate(NamedTuple):
     name: str  # as in UCC_SAFE_ENGINES
-    make: Callable[[dist.Store, int, int], object]  # must not wait for other ranks
+    make: Callable[[Store, int, int], object]  # must not wait for other ranks
     identify: Callable[[torch.device], str] = _uuid
 
 
@@ -82,7 +83,7 @@ def name_for(device: torch.device) -> str:
     return BY_DEVICE_TYPE[device.type].name if device.type in BY_DEVICE_TYPE else ""
 
 
-def make_for(store: dist.Store, rank: int, size: int, device: torch.device) -> tuple[object, str]:
+def make_for(store: Store, rank: int, size: int, device: torch.device) -> tuple[object, str]:
     delegate = BY_DEVICE_TYPE[device.type]
     identity = delegate.identify(device)
     return delegate.make(store, rank, size), identity

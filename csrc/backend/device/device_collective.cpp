@@ -117,7 +117,7 @@ class DeviceCollective final : public DeviceCall {
 
   bool download() {
     if (!host_) {
-      host_ = copy_to_host(*step_);
+      host_ = std::make_unique<Step>(copy_to_host(*step_));
       end_ = std::make_shared<Mark>(lane_->collective_stream());
     }
     return end_->passed();
@@ -184,7 +184,7 @@ class DeviceCollective final : public DeviceCall {
   std::atomic<bool> attended_{false};  // while true, the members below are an attendant's
   std::exception_ptr thrown_;
   const Step* step_ = nullptr;
-  std::optional<Step> host_;
+  std::unique_ptr<Step> host_;
   std::shared_ptr<const Mark> end_;
   std::shared_ptr<Flight> flight_;
 };

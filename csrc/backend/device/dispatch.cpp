@@ -68,7 +68,9 @@ void DeviceDispatch::end_batch() {
   if (!batch_) {
     return;
   }
-  if (const Steps messages = *std::exchange(batch_, std::nullopt); !messages.empty()) {
+  const Steps messages = std::move(*batch_);
+  batch_.reset();
+  if (!messages.empty()) {
     lane_->delegate().exchange(messages);
   }
 }

@@ -27,25 +27,25 @@ bool capturing_if_known(const auto& stream) {
 
 Mark::Mark(c10::Stream stream) : device_(stream.device()), event_(stream.device_type()) {
   const c10::DeviceGuard guard(device_);
-  event_->record(stream);
+  event_.record(stream);
 }
 
 Mark::~Mark() {
   try {
     const c10::DeviceGuard guard(device_);
-    event_.reset();
+    const c10::Event dying(std::move(event_));
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a broken device is reported by use
   }
 }
 
 bool Mark::passed() const {
   const c10::DeviceGuard guard(device_);
-  return event_->query();
+  return event_.query();
 }
 
 void Mark::precede(c10::Stream stream) const {
   const c10::DeviceGuard guard(device_);
-  event_->block(stream);
+  event_.block(stream);
 }
 
 c10::Stream current_stream(c10::Device device) { return runtime_of(device).getStream(device); }

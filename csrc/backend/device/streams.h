@@ -22,7 +22,7 @@ class Mark {
 
  private:
   const c10::Device device_;
-  std::optional<c10::Event> event_;
+  c10::Event event_;
 };
 
 c10::Stream current_stream(c10::Device device);
