@@ -337,8 +337,8 @@ def test_rank_that_never_reaches_init(run):
 
 
 def ddp_backward():
-    loss = DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False)(torch.ones(4)).sum()
-    return loss.backward
+    model = DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False)
+    return lambda: model(torch.ones(4)).sum().backward()
 
 
 # Each prepares a wait that only a second rank could end.
