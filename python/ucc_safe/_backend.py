@@ -5,11 +5,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from ucc_safe import _compat, _delegates, _endings, _native
 
 # torch keeps only the C++ half of a store written in Python, and later groups need the rest.
-_python_store: dist.Store | None = None
+_python_store: Store | None = None
 
 
 @dataclass(frozen=True)

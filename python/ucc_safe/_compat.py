@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
 
 
@@ -35,7 +36,7 @@ def forget_failed_init() -> None:
     distributed_c10d._world.group_count = 0
 
 
-def innermost_store(store: dist.Store) -> dist.Store:
-    while isinstance(store, dist.PrefixStore):
+def innermost_store(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store

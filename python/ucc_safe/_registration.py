@@ -1,4 +1,4 @@
-"""Makes the name known to torch. This runs in every `import torch`, so it is cheap and never raises."""
+"""Makes the name known to torch. Every `import torch` runs this: it is cheap and never raises."""
 
 import atexit
 import os

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from ucc_safe import _backend, _registration
 from ucc_safe.errors import BootstrapError, Error, PeerError
@@ -71,7 +72,7 @@ class _Shrink:
     former_world: list[int]  # The job's members, by their former ranks.
     group_timeout: timedelta
     device: torch.device | None
-    hosted: dist.TCPStore | None = None
+    hosted: TCPStore | None = None
     limit: timedelta = field(init=False)
 
     def run(self, allow_minority: bool, timeout: timedelta | None) -> list[int]:
@@ -131,7 +132,7 @@ class _Shrink:
         try:
             dist.init_process_group(
                 _registration.NAME,
-                store=dist.PrefixStore(digest.hex(), store),
+                store=PrefixStore(digest.hex(), store),
                 rank=survivors.index(self.job.member),
                 world_size=len(survivors),
                 timeout=self.group_timeout,
@@ -146,7 +147,7 @@ class _Shrink:
             raise type(error)(f"{message}\n  {error}", former) from None
         _shrinks[key] += 1
 
-    def find_store(self, survivors: list[int], attempt: int) -> dist.Store:
+    def find_store(self, survivors: list[int], attempt: int) -> Store:
         host = survivors[0]
         address = self.job.address_of(host)
         if host == self.job.member:
@@ -173,11 +174,11 @@ class _Shrink:
         return value
 
 
-def _host_store(address: str) -> dist.TCPStore:
+def _host_store(address: str) -> TCPStore:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
@@ -187,10 +188,10 @@ class _Connection:
 
     def __init__(self, address: str, port: int) -> None:
         self._address, self._port = address, port
-        self._store: dist.Store | None = None
+        self._store: Store | None = None
         self._thread: threading.Thread | None = None
 
-    def store(self) -> dist.Store | None:
+    def store(self) -> Store | None:
         if (self._thread is None or not self._thread.is_alive()) and self._store is None:
             self._thread = threading.Thread(target=self._connect, daemon=True)
             self._thread.start()
@@ -198,6 +199,6 @@ class _Connection:
 
     def _connect(self) -> None:
         try:
-            self._store = dist.TCPStore(self._address, self._port, timeout=_CONNECT_TIMEOUT)
+            self._store = TCPStore(self._address, self._port, timeout=_CONNECT_TIMEOUT)
         except RuntimeError:
             time.sleep(0.1)  # Before the next try.

@@ -33,9 +33,7 @@ class Buffer {
 class GlooEngine final : public NetworkEngine {
  public:
   explicit GlooEngine(const c10::intrusive_ptr<c10d::Backend>& gloo)
-      : NetworkEngine(gloo->getRank(), gloo->getSize()),
-        gloo_(gloo),
-        channel_(gloo) {}
+      : NetworkEngine(gloo->getRank(), gloo->getSize()), gloo_(gloo), channel_(gloo) {}
   GlooEngine(const GlooEngine&) = delete;
   GlooEngine& operator=(const GlooEngine&) = delete;
 
