@@ -33,8 +33,9 @@ class AbortedError(Error):
     """A rank aborted or destroyed the group."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (Error, *Error.__subclasses__())}
-for _kind in _BY_NAME.values():
+_KINDS: list[type[Error]] = [Error, *Error.__subclasses__()]
+_BY_NAME = {kind.__name__: kind for kind in _KINDS}
+for _kind in _KINDS:
     _kind.__module__ = "ucc_safe"  # As tracebacks should name them.
 
 
