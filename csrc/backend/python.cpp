@@ -79,8 +79,7 @@ c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store
         .attr("make_gloo")(store, rank, size, address)
         .cast<c10::intrusive_ptr<c10d::Backend>>();
   } catch (const py::error_already_set& error) {
-    const std::string_view what = error.what();
-    throw EngineError(std::string(what.substr(0, what.find('\n'))));
+    throw EngineError(first_line(error));
   }
 }
 
@@ -97,8 +96,7 @@ std::pair<c10::intrusive_ptr<c10d::Backend>, std::string> make_delegate(
         .attr("make_for")(store, rank, size, device)
         .cast<std::pair<c10::intrusive_ptr<c10d::Backend>, std::string>>();
   } catch (const py::error_already_set& error) {
-    const std::string_view what = error.what();
-    throw EngineError(std::string(what.substr(0, what.find('\n'))));
+    throw EngineError(first_line(error));
   }
 }
 

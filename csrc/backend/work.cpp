@@ -113,6 +113,9 @@ std::vector<at::Tensor> Work::result() {
   TORCH_CHECK(is_done(), "the call has not finished; wait() for it first");
   Tensors all;
   for (const TensorCallPtr& call : calls_) {
+    if (!call->failure()) {
+      call->order_stream();
+    }
     std::ranges::move(call->results(), std::back_inserter(all));
   }
   return all;

@@ -39,6 +39,11 @@ int check_system(int result, const char* call) {
   return result;
 }
 
+std::string first_line(const std::exception& error) {
+  const std::string_view what = error.what();
+  return std::string(what.substr(0, what.find('\n')));
+}
+
 std::string system_message(int error_number) {
   return lower(std::generic_category().message(error_number));
 }

@@ -67,6 +67,9 @@ std::string name_ranks(std::vector<int> ranks);
 // Passes on the result of a system call, or throws std::system_error if it is negative.
 int check_system(int result, const char* call);
 
+// torch follows its message with a backtrace.
+std::string first_line(const std::exception& error);
+
 std::string system_message(int error_number);
 
 }  // namespace ucc_safe

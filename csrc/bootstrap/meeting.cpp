@@ -37,12 +37,12 @@ auto Meeting::access(Access call) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    trouble = error.what();
+    trouble = first_line(error);
   }
   // If a rank took the store with it, the Watch will soon know which.
   wait_until([] { return false; }, store_limit_ == kBrief ? 0s : kDiagnosisTime);
-  throw Error(failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ",
-                               trouble.substr(0, trouble.find('\n')))));
+  throw Error(
+      failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ", trouble)));
 }
 
 void Meeting::put(const std::string& key, const Record& record) {

@@ -190,11 +190,9 @@ bool Group::advance() try {
   return false;
 } catch (const std::exception& error) {
   const int self = party_.own_global_rank();
-  const std::string_view what = error.what();
-  end_calls({Failure::Kind::Other,
-             {self},
-             cat("it failed on rank ", self, ": ", what.substr(0, what.find('\n')))},
-            true);
+  end_calls(
+      {Failure::Kind::Other, {self}, cat("it failed on rank ", self, ": ", first_line(error))},
+      true);
   return true;
 }
 

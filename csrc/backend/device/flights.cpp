@@ -21,11 +21,6 @@ std::string name_flight(const Flight& flight, const Party& party) {
 
 }  // namespace
 
-std::string first_line(const std::exception& error) {
-  const std::string_view what = error.what();
-  return std::string(what.substr(0, what.find('\n')));
-}
-
 std::shared_ptr<Flights> Flights::watch(std::shared_ptr<Group> group, c10::Device device,
                                         std::shared_ptr<DeviceDelegate> delegate) {
   auto flights = std::make_shared<Flights>(std::move(group), device, std::move(delegate));
@@ -130,7 +125,7 @@ std::optional<Failure> Flights::find_trouble() {
 
 void Flights::look_for_landings() try {
   for (std::unique_lock lock(mutex_); !flights_.empty();) {
-    const std::shared_ptr<Flight> flight = flights_.front();
+    std::shared_ptr<Flight> flight = flights_.front();
     lock.unlock();
     if (flight->work && flight->work->isCompleted() && flight->work->exception()) {
       std::rethrow_exception(flight->work->exception());
@@ -143,6 +138,9 @@ void Flights::look_for_landings() try {
       flights_.pop_front();
       since_landing_ = {};
     }
+    lock.unlock();
+    flight.reset();  // destroying an event is a call to the device
+    lock.lock();
   }
 } catch (const std::exception& error) {
   const std::scoped_lock lock(mutex_);

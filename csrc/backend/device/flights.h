@@ -68,7 +68,4 @@ class Flights : public std::enable_shared_from_this<Flights> {
   std::optional<Failure> cause_;
 };
 
-// Of an exception from torch, which may go on with a stack trace.
-std::string first_line(const std::exception& error);
-
 }  // namespace ucc_safe
