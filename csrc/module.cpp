@@ -79,7 +79,8 @@ void bind_backend(py::module_& module) {
   module.def(
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
-         bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> members) {
+         bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> members,
+         std::vector<DeviceEngine> device_engines) {
         return c10::make_intrusive<Backend>(std::move(store),
                                             Charter{nullptr,
                                                     {std::move(name), rank, std::move(ranks)},
@@ -87,13 +88,17 @@ void bind_backend(py::module_& module) {
                                                     is_world,
                                                     world_size,
                                                     std::move(job),
-                                                    std::move(members)});
+                                                    std::move(members),
+                                                    std::move(device_engines)});
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
-      "members"_a, WithoutGil());
+      "members"_a, "device_engines"_a, WithoutGil());
 }
 
 void bind_job(py::module_& module) {
+  py::class_<DeviceEngine>(module, "DeviceEngine")
+      .def(py::init<std::string, std::string, std::string>());
+
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
       .def_property_readonly("id", &Job::id)
       .def_property_readonly("member", &Job::self)

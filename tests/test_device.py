@@ -1,11 +1,13 @@
-"""Device tensors, on a test device whose streams are threads, with and without a stand-in NCCL."""
+"""Device tensors, on a test device whose streams are threads: real UCC, and a stand-in NCCL."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ import ucc_safe
 from ranks import check_sum
 from ucc_safe import _backend
 
-routes = pytest.mark.parametrize("route", ["staged", "nccl"])
+routes = pytest.mark.parametrize("route", ["staged", "nccl", "ucc"])
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +30,27 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def on_device(run, library):
-    """Calls body(me, gpu) on each rank. `stand_in` gives each rank's options for use_stand_in."""
+    """Calls body(me, gpu) on each rank, on a device that has the engines named in `route`.
 
-    def on_device(body, size=2, route="nccl", *, stand_in=lambda me: {}, timeout=30, **options):
+    `stand_in` gives each rank's options for use_stand_in, and `no_ucc` why it lacks UCC.
+    """
+
+    def on_device(
+        body,
+        size=2,
+        route="nccl",
+        *,
+        stand_in=lambda me: {},
+        no_ucc=lambda me: "",
+        timeout=30,
+        **options,
+    ):
         def start(me):
             gpu = device.install(library)
-            if route == "nccl":
+            if "nccl" in route:
                 device.use_stand_in(gpu, me, **stand_in(me))
+            if "ucc" in route:
+                device.use_ucc(no_ucc(me))
             me.init(timeout)
             return body(me, gpu)
 
@@ -123,7 +139,13 @@ def every_collective(me, place, strided):
 
 @pytest.mark.parametrize(
     ("route", "size", "expected"),
-    [("staged", 3, ["shm"]), ("nccl", 3, ["nccl", "shm"]), ("nccl", 1, ["local"])],
+    [
+        ("staged", 3, ["shm"]),
+        ("nccl", 3, ["nccl", "shm"]),
+        ("ucc", 3, ["ucc", "shm"]),
+        ("ucc and nccl", 2, ["ucc", "nccl", "shm"]),
+        ("ucc and nccl", 1, ["local"]),
+    ],
 )
 def test_every_call_gives_what_it_gives_on_the_cpu(on_device, route, size, expected):
     def body(me, gpu):
@@ -131,7 +153,9 @@ def test_every_call_gives_what_it_gives_on_the_cpu(on_device, route, size, expec
             wanted = every_collective(me, torch.clone, strided)
             torch.testing.assert_close(every_collective(me, up, strided), wanted)
         assert engines() == expected
-        assert (ucc_safe.status()["calls"].get("nccl", 0) > 60) == ("nccl" in expected)
+        calls = ucc_safe.status()["calls"]
+        assert (calls.get("nccl", 0) > 60) == (expected[0] == "nccl")
+        assert (calls.get("ucc on fake", 0) > 60) == (expected[0] == "ucc")
 
     on_device(body, size, route)
 
@@ -145,7 +169,20 @@ def test_other_settings(on_device, env):
         torch.testing.assert_close(every_collective(me, up, False), wanted)
         assert engines() == env["UCC_SAFE_ENGINES"].split(",")
 
-    on_device(body, env=env)
+    on_device(body, route="ucc and nccl", env=env)
+
+
+def test_ucc_reduces_a_large_tensor_in_pieces_and_rounds_once(on_device):
+    def body(me, gpu):
+        count = 17 * 2**20 + 1
+        halves = [
+            torch.rand(count, generator=torch.manual_seed(rank)).bfloat16() for rank in range(3)
+        ]
+        x = up(halves[me.rank])
+        dist.all_reduce(x)
+        assert down(x).equal(sum(half.float() for half in halves).bfloat16())
+
+    on_device(body, 3, "ucc")
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -181,16 +218,16 @@ def future_is_ordered(me, gpu):
 
 
 def message_is_ordered(me, gpu):
-    x = up([0.0])
+    x = up([0.0] * 4)[::2]
     gpu.slow_down_backend_copies(200)
     me.meet()
     if me.rank == 0:
         gpu.sleep(0.8)
-        x.copy_(torch.ones(1), non_blocking=True)
+        x.copy_(torch.ones(2), non_blocking=True)
         dist.send(x, 1)
     else:
         dist.recv(x, 0)
-    return down(x).item() == 1
+    return down(x).tolist() == [1.0, 1.0]
 
 
 @pytest.mark.parametrize("fault", [None, "drop_backend_waits", "drop_caller_waits"])
@@ -199,8 +236,10 @@ def message_is_ordered(me, gpu):
     [
         (sum_is_ordered, "staged"),
         (sum_is_ordered, "nccl"),
+        (sum_is_ordered, "ucc"),
         (future_is_ordered, "nccl"),
         (message_is_ordered, "staged"),
+        (message_is_ordered, "nccl"),
     ],
 )
 def test_results_are_right_exactly_when_event_waits_work(on_device, check, route, fault):
@@ -273,6 +312,86 @@ def test_messages_keep_their_order_and_need_only_their_two_ranks(on_device):
     on_device(body, 3)
 
 
+def test_messages_take_nccl_after_the_first_collective(on_device):
+    def body(me, gpu):
+        warm_up(me)
+        dist.barrier()
+        me.meet()
+        peer = 1 - me.rank
+        sent = [up([10.0 * me.rank + tag] * (tag + 1)) for tag in range(3)]
+        got = [up([0.0] * (tag + 1)) for tag in range(3)]
+        # NCCL alone would deadlock on the first two lines, and ignore the tags.
+        works = [dist.isend(sent[tag], peer, tag=tag) for tag in range(3)]
+        works += [dist.irecv(got[tag], peer if tag else None, tag=tag) for tag in [2, 0, 1]]
+        for work in works:
+            work.wait()
+        assert [down(x).tolist() for x in got] == [
+            [10 * peer + tag] * (tag + 1) for tag in range(3)
+        ]
+        assert ucc_safe.status()["calls"]["nccl"] == 1 + 6
+
+        # With a CPU tensor at either end, it goes through the host.
+        x = up([1.0]) if me.rank == 0 else torch.zeros(1)
+        dist.send(x, 1) if me.rank == 0 else dist.recv(x, 0)
+        x = torch.ops.aten.mul_.Scalar(x, 2 + me.rank)
+        dist.recv(x, 1) if me.rank == 0 else dist.send(x, 0)
+        assert down(x).item() == 3 and ucc_safe.status()["calls"]["nccl"] == 1 + 6
+
+        with pytest.raises(ucc_safe.MismatchError):
+            dist.send(sent[1], 1) if me.rank == 0 else dist.recv(got[2], 0)
+        gpu.synchronize()
+
+    on_device(body)
+
+
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_message_does_not_overtake_a_collective_that_is_not_launched(on_device, waiting):
+    def body(me, gpu):
+        warm_up(me)
+        x, y = up([1.0]), up([5.0 * me.rank])
+        work = dist.all_reduce(x, async_op=True) if me.rank == waiting else None
+        dist.send(y, 0) if me.rank == 1 else dist.recv(y, 1)
+        (work or dist.all_reduce(x, async_op=True)).wait()
+        assert (down(x).item(), down(y).item()) == (2, 5)
+        assert not any(entry.startswith("messages") for entry in gpu.journal())
+
+    on_device(body)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_messages_among_the_collectives_of_two_groups(on_device, seed):
+    """The stand-in gives wrong data, or hangs, if two ranks launch in different orders."""
+
+    def body(me, gpu):
+        program, own = random.Random(seed), random.Random(seed * 10 + me.rank)
+        groups = [dist.group.WORLD, dist.new_group()]
+        for group in groups:
+            warm_up(me, group)
+        for _ in range(25):
+            calls = []
+            for tag in range(6):
+                group, (source, target) = program.choice(groups), program.sample(range(3), 2)
+                x = up([float(tag + me.rank)] * (tag + 1))
+                if program.random() < 0.3:
+                    calls.append(
+                        (partial(dist.all_reduce, x, group=group, async_op=True), x, 3 * tag + 3)
+                    )
+                elif me.rank in (source, target):
+                    call, peer = (dist.isend, target) if me.rank == source else (dist.irecv, source)
+                    message = (partial(call, x, peer, group, tag), x, tag + source)
+                    calls.insert(own.randint(0, len(calls)), message)
+            works = []
+            for call, _, _ in calls:
+                time.sleep(own.choice([0, 0, 0.002]))
+                works.append(call())
+            for work, (_, x, wanted) in zip(works, calls, strict=True):
+                work.wait()
+                assert down(x).eq(wanted).all()
+        return sum(entry.startswith("messages") for entry in gpu.journal())
+
+    assert all(on_device(body, 3).values)
+
+
 def test_future_of_a_batch_orders_the_stream(on_device):
     def body(me, gpu):
         x, y = up([me.rank + 1.0]), up([0.0])
@@ -331,7 +450,8 @@ def test_launches_keep_the_callers_order_across_groups(on_device):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"flaw": "missing"}, "rank 1: RuntimeError: this torch was built without NCCL"),
+        ({"flaw": "missing"}, "rank 1: this torch was built without NCCL"),
+        ({"flaw": "cannot be made"}, "rank 1: RuntimeError: the driver is too old"),
         ({"flaw": "wrong sum"}, "rank 1: its test collective gave a wrong sum"),
         ({"identity": "card 0"}, "rank 1: it shares its device with rank 0"),
     ],
@@ -345,6 +465,79 @@ def test_one_rank_declines_and_all_stage(on_device, options, reason):
 
     outputs = on_device(body, stand_in=lambda me: options if me.rank == 1 else {}).outputs
     assert outputs[0].count(reason) == 1 and outputs[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("flaw", "reason", "warnings"),
+    [
+        ("nobody has it", "ranks 0 and 1: no plugins", 0),
+        ("one lacks it", "rank 1: no plugins", 1),
+        ("settings", "rank 1: its settings of UCC", 1),
+        ("wrong sum", "ranks 0 and 1: its test collective gave a wrong sum", 1),
+    ],
+)
+def test_nccl_serves_if_ucc_is_declined(on_device, flaw, reason, warnings):
+    def no_ucc(me):
+        return (
+            "no plugins" if flaw == "nobody has it" or (flaw == "one lacks it" and me.rank) else ""
+        )
+
+    def body(me, gpu):
+        if flaw == "settings" and me.rank == 1:
+            os.environ["UCC_TL_UCP_TUNE"] = "allgather:@ring"
+        if flaw == "wrong sum":
+            gpu.drop_reductions()
+        warm_up(me)
+        assert engines() == ["nccl", "shm"]
+        assert ucc_safe.status()["declined"]["ucc on fake"].startswith(reason)
+
+    outputs = on_device(body, 2, "ucc and nccl", no_ucc=no_ucc).outputs
+    assert outputs[0].count(reason) == len(outputs[0].splitlines()) == warnings and outputs[1] == ""
+
+
+def test_nccl_can_be_put_first(on_device):
+    def body(me, gpu):
+        warm_up(me)
+        assert engines() == ["nccl", "shm"]
+        assert "libucc.so" not in Path("/proc/self/maps").read_text()
+
+    on_device(body, 2, "ucc and nccl", engine="shm,nccl,ucc,gloo")
+
+
+def test_lost_rank_leaves_nothing_waiting_on_a_device_that_ucc_serves(on_device):
+    def body(me, gpu):
+        warm_up(me)
+        x = up([1.0] * 100_000)
+        if me.rank == 1:
+            gpu.close_gate()
+        work = dist.all_reduce(x, async_op=True)
+        time.sleep(0.2)
+        me.meet()
+        if me.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(ucc_safe.PeerError, match="rank 1"):
+            work.wait()
+        assert down(x).eq(1).all()
+        dist.destroy_process_group()
+
+    on_device(body, 3, "ucc", dies=[1])
+
+
+def test_destroyed_groups_release_their_ucc_contexts(on_device):
+    def descriptors():
+        return len(os.listdir("/proc/self/fd"))
+
+    def body(me, gpu):
+        warm_up(me)
+        before = descriptors()
+        for _ in range(5):
+            group = dist.new_group()
+            warm_up(me, group)
+            dist.destroy_process_group(group)
+        while descriptors() > before:
+            time.sleep(0.01)
+
+    assert on_device(body, 2, "ucc", limit=20).outputs == ["", ""]
 
 
 def test_only_named_engines_carry_tensors(on_device):
@@ -486,7 +679,8 @@ def test_a_rank_that_exits_with_calls_in_flight_finishes_them(library, tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(torch.Stream, "is_capturing"), reason="this torch cannot tell")
-def test_graph_capture_goes_straight_to_the_delegate(on_device):
+@pytest.mark.parametrize("route", ["nccl", "ucc and nccl"])
+def test_graph_capture_goes_straight_to_the_delegate(on_device, route):
     def body(me, gpu):
         x, y, peer = up([1.0, 0.0]), up([0.0, 0.0]), 1 - me.rank
         gpu.begin_capture()
@@ -521,7 +715,7 @@ def test_graph_capture_goes_straight_to_the_delegate(on_device):
         with pytest.raises(ucc_safe.PeerError, match="rank 1"):
             dist.barrier()
 
-    assert "every captured call" in on_device(body, dies=[1]).outputs[0]
+    assert "every captured call" in on_device(body, 2, route, dies=[1]).outputs[0]
 
 
 def test_bad_arguments_leave_the_group_usable(on_device):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import ucc_safe
 from test_device import every_collective
+from ucc_safe import _native
 
 pytestmark = pytest.mark.gpu
 
@@ -22,25 +23,32 @@ one_gpu = pytest.mark.skipif(GPUS < 1, reason="there is no CUDA device")
 two_gpus = pytest.mark.skipif(GPUS < 2, reason=f"it needs 2 CUDA devices, and there are {GPUS}")
 CYCLES = 1_000_000_000  # about half a second
 
+with_ucc = pytest.mark.skipif(
+    bool(NO_UCC := _native.why_no_cuda_plugins()), reason=f"UCC: {NO_UCC}"
+)
+
 layouts = pytest.mark.parametrize(
     ("size", "gpus", "engine"),
     [
         pytest.param(1, 1, "local", marks=one_gpu, id="alone"),
         pytest.param(2, 1, "shm", marks=one_gpu, id="two ranks on one GPU"),
-        pytest.param(2, 2, "nccl", marks=two_gpus, id="two GPUs"),
+        pytest.param(2, 1, "ucc", marks=[one_gpu, with_ucc], id="UCC on one GPU"),
+        pytest.param(2, 2, "ucc", marks=[two_gpus, with_ucc], id="UCC on two GPUs"),
+        pytest.param(2, 2, "nccl", marks=two_gpus, id="NCCL on two GPUs"),
     ],
 )
 
 
 @pytest.fixture
 def on_gpus(run):
-    def on_gpus(body, size=2, gpus=2, **options):
+    def on_gpus(body, size=2, gpus=2, engine="nccl", **options):
         def start(me):
             torch.cuda.set_device(me.rank % gpus)
             me.init(120, device_id=torch.device("cuda", me.rank % gpus))
             return body(me)
 
-        return run(start, size, init=False, limit=200, **options)
+        engines = None if engine == "ucc" else "shm,nccl"
+        return run(start, size, engine=engines, init=False, limit=200, **options)
 
     return on_gpus
 
@@ -62,7 +70,7 @@ def test_every_call_gives_what_it_gives_on_the_cpu(on_gpus, size, gpus, engine):
         dist.destroy_process_group()
         return [index for index in range(GPUS) if torch._C._cuda_hasPrimaryContext(index)]
 
-    assert on_gpus(body, size, gpus).values == [[rank % gpus] for rank in range(size)]
+    assert on_gpus(body, size, gpus, engine).values == [[rank % gpus] for rank in range(size)]
 
 
 @layouts
@@ -81,7 +89,7 @@ def test_calls_and_futures_are_ordered_on_streams(on_gpus, size, gpus, engine):
         with torch.cuda.stream(torch.cuda.Stream()):
             assert future.wait().eq(6 * size).all()
 
-    on_gpus(body, size, gpus)
+    on_gpus(body, size, gpus, engine)
 
 
 @layouts
@@ -93,7 +101,7 @@ def test_ddp_averages_gradients(on_gpus, size, gpus, engine):
             model(ones(4) * me.rank).backward()
             assert model.module.weight.grad.eq((size - 1) / 2).all()
 
-    on_gpus(body, size, gpus)
+    on_gpus(body, size, gpus, engine)
 
 
 @pytest.mark.parametrize("size", [pytest.param(1, marks=one_gpu), pytest.param(2, marks=two_gpus)])
@@ -119,6 +127,19 @@ def test_mismatch_leaves_the_gpu_free(on_gpus):
         with pytest.raises(ucc_safe.MismatchError):
             dist.all_reduce(ones(1 + me.rank))
         torch.cuda.synchronize()
+
+    on_gpus(body)
+
+
+@two_gpus
+def test_messages_take_nccl_in_any_order(on_gpus):
+    def body(me):
+        dist.all_reduce(ones())
+        dist.barrier()
+        x, y = ones(1 << 24) * me.rank, ones(1 << 24)
+        for work in [dist.isend(x, 1 - me.rank, tag=7), dist.irecv(y, tag=7)]:
+            work.wait()
+        assert y.eq(1 - me.rank).all() and ucc_safe.status()["calls"]["nccl"] == 3
 
     on_gpus(body)
 

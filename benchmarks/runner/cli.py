@@ -8,7 +8,7 @@ from runner import progress
 from runner.cases import COLLECTIVES, ITEM_SIZES, OPERATORS, Case
 from runner.flags import MIB, Parser, at_least, format_size, parse_size, split_commas
 
-DEFAULT_BACKENDS = {"cpu": ["ucc_safe", "gloo"], "cuda": ["ucc_safe", "nccl"]}
+DEFAULT_BACKENDS = {"cpu": ["ucc_safe", "gloo"], "cuda": ["ucc_safe", "ucc_safe:nccl", "nccl"]}
 DEVICES_OF_PEERS = {
     "gloo": ("cpu", "cuda"),
     "nccl": ("cuda",),
@@ -95,7 +95,7 @@ def _make_parser(collective: str) -> Parser:
         metavar="NAME",
         help="ucc_safe, gloo, nccl, raw_nccl (through CuPy) or, for sendrecv, ucxx. ucc_safe:shm, "
         ":ucc, :nccl and :gloo pick an engine; :unchecked turns fingerprints off "
-        "(ucc_safe, and gloo on CPU or nccl on CUDA)",
+        "(ucc_safe and gloo on CPU; ucc_safe, ucc_safe:nccl and nccl on CUDA)",
     )
     return parser
 

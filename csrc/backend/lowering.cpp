@@ -163,6 +163,7 @@ Step Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) co
 Step Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
   Step step = start(CallKind::SparseAllReduce, tensor);
   step.out.tensors = {tensor};
+  step.reads_out = true;
   step.signature.layout = mix(digest(tensor.sizes()), tensor.sparse_dim()) | 1;
   set_reduction(step, op);
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();

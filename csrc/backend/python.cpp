@@ -83,11 +83,6 @@ c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store
   }
 }
 
-std::string delegate_name(c10::Device device) {
-  const py::gil_scoped_acquire gil;
-  return py::module_::import("ucc_safe._delegates").attr("name_for")(device).cast<std::string>();
-}
-
 std::pair<c10::intrusive_ptr<c10d::Backend>, std::string> make_delegate(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, c10::Device device) {
   const py::gil_scoped_acquire gil;

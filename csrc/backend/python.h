@@ -40,9 +40,8 @@ std::string departure_remark();
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const std::string& address);
 
-// The engine that takes tensors on this device, such as "nccl", or "" if there is none.
-std::string delegate_name(c10::Device device);
-// Its backend, and what tells the device from the host's others. Throws EngineError.
+// torch's own backend for this device, and what tells the device from the host's others. Throws
+// EngineError.
 std::pair<c10::intrusive_ptr<c10d::Backend>, std::string> make_delegate(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, c10::Device device);
 

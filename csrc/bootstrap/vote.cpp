@@ -46,6 +46,22 @@ std::vector<std::string> Vote::exchange(const std::string& payload) {
 
 bool Vote::any(bool own) { return contains(exchange(own ? "yes" : "no"), "yes"); }
 
+void Vote::take_part(const std::function<void()>& steps) {
+  try {
+    steps();
+  } catch (const Declined&) {
+    throw;
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    try {
+      decline(error.what(), false);
+    } catch (const Declined&) {  // NOLINT(bugprone-empty-catch): it only repeats the error
+    }
+    throw;
+  }
+}
+
 void Vote::decline(const std::string& reason, bool merely_waited) {
   cast({merely_waited ? Ballot::Kind::WaitedInVain : Ballot::Kind::No, clip(reason, 2 * kKiB)});
   throw std::logic_error("a vote passed over a member that declined");

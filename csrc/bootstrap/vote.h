@@ -30,6 +30,9 @@ class Vote {
   // A member that merely waited in vain is quoted only if nobody knows better.
   [[noreturn]] void decline(const std::string& reason, bool merely_waited);
 
+  // Runs `steps`, whose last is a round. If they fail here, this declines and throws their error.
+  void take_part(const std::function<void()>& steps);
+
  private:
   struct Ballot;
   std::vector<std::string> cast(const Ballot& ballot);

@@ -26,6 +26,7 @@ class Call {
     int peer = kAnyPeer;  // in the group; a recv from any peer gets the sender's here
     int tag = 0;
     Bytes data;
+    bool may_bypass = false;  // until that is decided
   };
 
   virtual ~Call() = default;
@@ -44,14 +45,20 @@ class Call {
   Signature signature;
   Seconds timeout{};
   Envelope envelope;
-  bool moved = false;             // set by its driver on any progress, which restarts the timeout
-  std::atomic<bool> held{false};  // a send whose data is not there yet; any thread may clear it
+  bool moved = false;  // set by its driver on any progress, which restarts the timeout
+  // A send whose data is not there yet, or a message that has not yet taken its bypass. Any thread
+  // may clear it.
+  std::atomic<bool> held{false};
 
  protected:
   // Instead of submitting it.
   void settle_without_group() { done_ = true; }
   // The body of a collective.
   virtual Task run(Collectives& /*collectives*/) { co_return; }
+  // A message's data may have a way that does not lead through the mailbox. It goes there if both
+  // ends reserve that. Either way, they are then told.
+  virtual bool reserve_bypass() { return false; }
+  virtual void on_bypass_decided(bool /*taken*/) {}
   // A recv has all its data.
   virtual void on_received() {}
   // After done() has turned true, with no lock held. Must not block on the progress thread, which
@@ -61,6 +68,7 @@ class Call {
 
  private:
   friend class Group;
+  friend class Mailbox;
   friend class Supervisor;
 
   std::uint64_t number_ = 0;

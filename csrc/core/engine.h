@@ -1,4 +1,4 @@
-// What a CPU engine does: move bytes. The algorithms and all arithmetic are written once, above it.
+// What an engine does: move bytes. The algorithms and all arithmetic are written once, above it.
 #pragma once
 
 #include <memory>
@@ -63,9 +63,18 @@ class Channel {
   virtual bool poll(Receiver& receiver) = 0;
 };
 
+// What must be polled until all members have left its group.
+class Lingerer {
+ public:
+  virtual ~Lingerer() = default;
+
+  virtual void poll_quietly() {}
+  virtual void release() {}  // may block
+};
+
 // Used by one thread at a time. It throws EngineError, and is never used again after that or after
 // a cancelled task. Its destructor must not wait for peers: it leaks what release() has not freed.
-class Engine {
+class Engine : public Lingerer {
  public:
   struct Traits {
     std::size_t cell = 0;      // the most bytes between two members in a round
@@ -77,8 +86,6 @@ class Engine {
     bool lingers = false;      // it must be polled until all members have left
   };
 
-  virtual ~Engine() = default;
-
   virtual Traits traits() const = 0;
   virtual Task exchange(Round& round) = 0;
   // Ends a collective. Returns only if its data was right on all members.
@@ -87,10 +94,13 @@ class Engine {
 
   // Its device and its own last words, for an error.
   virtual std::string circumstances() const { return ""; }
+};
 
-  // For an engine that lingers. release() may block.
-  virtual void poll_after_leaving() {}
-  virtual void release() {}
+// Moves the bytes of a round between the memories of devices. It is used as an Engine is, and
+// always exposes its buffers.
+class Mover : public Lingerer {
+ public:
+  virtual Task exchange(const Round& round) = 0;  // each Inbound has its `into`
 };
 
 }  // namespace ucc_safe

@@ -81,7 +81,7 @@ class Founding {
   void start_job() {
     const Settings settings = read_settings();
     introduce_process(charter_, settings, 0, surroundings_);
-    Job::Application application(settings);
+    Job::Application application(settings, charter_.device_engines);
     rendezvous_ = std::make_unique<Rendezvous>(meeting_, application.payload());
     introduce_process(charter_, settings, rendezvous_->nonce(), surroundings_);
     charter_.job =

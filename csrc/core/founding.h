@@ -16,6 +16,7 @@ struct Charter {
   // The job to join and the party's numbers in it. Without one, the group starts its own.
   std::shared_ptr<Job> job;
   std::vector<int> members;
+  std::vector<DeviceEngine> device_engines;  // for a job of its own
 };
 
 // What the core needs from the layers that know Python and the engines.

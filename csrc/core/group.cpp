@@ -350,8 +350,11 @@ void Group::close(const std::string& remark, const Watch& watch) {
     job_.reset();
   }
   poll();  // hands on what has settled
-  if (attendance && route.wide.engine && route.wide.engine->traits().lingers) {
-    Progress::instance().linger(std::move(route.wide.engine), std::move(attendance));
+  if (route.wide.engine && route.wide.engine->traits().lingers) {
+    route.lingerers.push_back(std::move(route.wide.engine));
+  }
+  if (attendance && !route.lingerers.empty()) {
+    Progress::instance().linger(std::move(route.lingerers), std::move(attendance));
   }
   if (interrupted) {
     std::rethrow_exception(interrupted);

@@ -56,6 +56,11 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Job> job() const;
   const std::vector<int>& members() const { return members_; }
 
+  // For the body of a collective: `engine` is released along with the group's own.
+  void adopt(std::shared_ptr<Lingerer> engine) {
+    machinery_->route.lingerers.push_back(std::move(engine));
+  }
+
   // For the progress thread.
   bool poll();  // returns whether anything advanced
   bool busy() const { return unsettled_.load() > 0; }

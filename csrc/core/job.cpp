@@ -16,8 +16,9 @@ struct Introduction {
   Key token;  // the first member's becomes the job's
   double peer_timeout = 0;
   std::string shared_settings;
+  std::vector<DeviceEngine> device_engines;
 
-  void fields(auto& io) { io(member, token, peer_timeout, shared_settings); }
+  void fields(auto& io) { io(member, token, peer_timeout, shared_settings, device_engines); }
 };
 
 int index_of(const std::vector<int>& members, int member) {
@@ -49,7 +50,8 @@ std::string Job::Application::payload() const {
   return encode(Introduction{{this_host(), getpid(), listener_.port(), settings_.interface},
                              {random_word(), random_word()},
                              settings_.peer_timeout.count(),
-                             join(shared, " ")});
+                             join(shared, " "),
+                             device_engines_});
 }
 
 Job::Job(Application application, Rendezvous& rendezvous,
@@ -64,6 +66,7 @@ Job::Job(Application application, Rendezvous& rendezvous,
   for (const std::string& payload : rendezvous.first_payloads()) {
     all.push_back(decode<Introduction>(payload));
     members_.push_back(all.back().member);
+    device_engines_.push_back(all.back().device_engines);
     timing.shortest_peer_timeout =
         std::min(timing.shortest_peer_timeout, Seconds(all.back().peer_timeout));
   }

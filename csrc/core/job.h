@@ -10,6 +10,15 @@
 
 namespace ucc_safe {
 
+// An engine for a type of device, as far as a process can tell without opening one.
+struct DeviceEngine {
+  std::string device_type;
+  std::string name;
+  std::string missing;  // why this process does not have it
+
+  void fields(auto& io) { io(device_type, name, missing); }
+};
+
 // A job outlives shrinks. Its members keep the numbers that they had at its start, while global
 // ranks change. Any thread may call.
 class Job {
@@ -17,12 +26,14 @@ class Job {
   // What a process brings to the roll call of a new job.
   class Application {
    public:
-    explicit Application(Settings settings) : settings_(std::move(settings)) {}
+    Application(Settings settings, std::vector<DeviceEngine> device_engines)
+        : settings_(std::move(settings)), device_engines_(std::move(device_engines)) {}
     std::string payload() const;
 
    private:
     friend class Job;
     Settings settings_;
+    std::vector<DeviceEngine> device_engines_;
     Listener listener_;
   };
 
@@ -42,6 +53,9 @@ class Job {
   const Interface& interface_of(int member) const { return interfaces_.at(member); }
   const Interface& interface() const { return interface_of(self_); }
   Board& board() const { return *board_; }
+  const std::vector<DeviceEngine>& device_engines_of(int member) const {
+    return device_engines_.at(member);
+  }
 
   // The members of the default group, by global rank.
   std::vector<int> world() const;
@@ -73,6 +87,7 @@ class Job {
   const int self_;
   std::vector<Member> members_;
   std::vector<Interface> interfaces_;
+  std::vector<std::vector<DeviceEngine>> device_engines_;
 
   std::atomic<GroupId> world_group_{0};
 

@@ -59,8 +59,8 @@ void Mailbox::post(CallPtr owned) {
 void Mailbox::offer(Call& send) {
   const Call::Envelope& envelope = send.envelope;
   notes_[envelope.peer].push_back(
-      {{Header::Kind::Offer, envelope.tag, send.number(), envelope.data.size(),
-        send.signature.count, send.signature.dtype},
+      {{envelope.may_bypass ? Header::Kind::OfferWithBypass : Header::Kind::Offer, envelope.tag,
+        send.number(), envelope.data.size(), send.signature.count, send.signature.dtype},
        &send});
 }
 
@@ -68,6 +68,7 @@ bool Mailbox::poll() {
   for (; !held_.empty() && !held_.front()->held; held_.pop_front()) {
     offer(*held_.front());
   }
+  collect_bypassed();
   bool advanced = wide_.channel->poll(wide_);
   advanced |= near_.channel != nullptr && near_.channel->poll(near_);
   advanced |= send_notes();
@@ -86,46 +87,21 @@ void Mailbox::receive(int peer, ConstBytes frame) {
 }
 
 void Mailbox::absorb(int peer, const Header& header, ConstBytes body) {
-  if (header.kind == Header::Kind::Offer) {
-    const auto recv = std::ranges::find_if(
-        unmatched_, [&](Call* call) { return matches(*call, peer, header.tag); });
-    if (recv == unmatched_.end()) {
-      unexpected_.push_back({peer, header, {body.begin(), body.end()}});
-    } else {
-      match(**recv, peer, header, body);
-      unmatched_.erase(recv);
-    }
-    return;
+  switch (header.kind) {
+    case Header::Kind::Offer:
+    case Header::Kind::OfferWithBypass: break;
+    case Header::Kind::Accept:
+    case Header::Kind::Refuse:
+    case Header::Kind::Data: return hear_sender(peer, header, body);
+    default: return hear_receiver(peer, header);
   }
-  if (header.kind == Header::Kind::Data) {
-    const auto found = receiving_.find({peer, header.message});
-    require(found != receiving_.end());
-    Transfer& transfer = found->second;
-    const Bytes data = transfer.call->envelope.data;
-    require(header.bytes == transfer.moved && body.size() <= data.size() - transfer.moved);
-    copy_bytes(data.data() + transfer.moved, body);
-    transfer.moved += body.size();
-    transfer.call->moved = true;
-    if (transfer.moved == data.size()) {
-      notes_[peer].push_back({{Header::Kind::Done, 0, header.message, 0, 0, {}}, transfer.call});
-      receiving_.erase(found);
-    } else if (transfer.granted < std::min(data.size(), transfer.moved + kWindow / 2)) {
-      transfer.granted = std::min(data.size(), transfer.moved + kWindow);
-      notes_[peer].push_back(
-          {{Header::Kind::Grant, 0, header.message, transfer.granted, 0, {}}, transfer.call});
-    }
-    return;
-  }
-  const auto found = pending_.find(header.message);
-  require(found != pending_.end() && found->second->signature.kind == CallKind::Send &&
-          found->second->envelope.peer == peer);
-  Call& send = *found->second;
-  if (header.kind == Header::Kind::Done) {
-    sending_.erase(header.message);
-    finish(send);
+  const auto recv = std::ranges::find_if(
+      unmatched_, [&](Call* call) { return matches(*call, peer, header.tag); });
+  if (recv == unmatched_.end()) {
+    unexpected_.push_back({peer, header, {body.begin(), body.end()}});
   } else {
-    require(header.bytes <= send.envelope.data.size());
-    sending_.try_emplace(header.message, Transfer{&send}).first->second.granted = header.bytes;
+    match(**recv, peer, header, body);
+    unmatched_.erase(recv);
   }
 }
 
@@ -135,7 +111,68 @@ void Mailbox::match(Call& recv, int peer, const Header& offer, ConstBytes body) 
   }
   recv.envelope.peer = peer;
   receiving_[{peer, offer.message}] = {&recv};
-  absorb(peer, {Header::Kind::Data, 0, offer.message, 0, 0, {}}, body);
+  if (offer.kind == Header::Kind::OfferWithBypass && recv.envelope.may_bypass &&
+      recv.reserve_bypass()) {
+    note(recv, Header::Kind::Propose, offer.message);
+  } else {
+    hear_sender(peer, {Header::Kind::Data, 0, offer.message, 0, 0, {}}, body);
+  }
+}
+
+void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
+  const auto found = receiving_.find({peer, header.message});
+  require(found != receiving_.end());
+  Transfer& transfer = found->second;
+  Call& recv = *transfer.call;
+  recv.moved = true;
+  decide_bypass(recv, header.kind == Header::Kind::Accept);
+  if (header.kind == Header::Kind::Accept) {
+    bypassing_.push_back({&recv, header.message});
+    receiving_.erase(found);
+    return;
+  }
+  // A refusal counts as a frame without data.
+  const Bytes data = recv.envelope.data;
+  require(header.bytes == transfer.moved && body.size() <= data.size() - transfer.moved);
+  copy_bytes(data.data() + transfer.moved, body);
+  transfer.moved += body.size();
+  if (transfer.moved == data.size()) {
+    note(recv, Header::Kind::Done, header.message);
+    receiving_.erase(found);
+  } else if (transfer.granted < std::min(data.size(), transfer.moved + kWindow / 2)) {
+    transfer.granted = std::min(data.size(), transfer.moved + kWindow);
+    note(recv, Header::Kind::Grant, header.message, transfer.granted);
+  }
+}
+
+void Mailbox::hear_receiver(int peer, const Header& header) {
+  const auto found = pending_.find(header.message);
+  require(found != pending_.end() && found->second->signature.kind == CallKind::Send &&
+          found->second->envelope.peer == peer);
+  Call& send = *found->second;
+  if (header.kind == Header::Kind::Propose) {
+    require(send.envelope.may_bypass);
+    const bool taken = send.reserve_bypass();
+    decide_bypass(send, taken);
+    note(send, taken ? Header::Kind::Accept : Header::Kind::Refuse, header.message);
+  } else if (header.kind == Header::Kind::Done) {
+    sending_.erase(header.message);
+    send.held ? bypassing_.push_back({&send, header.message}) : finish(send);
+  } else {
+    require(header.kind == Header::Kind::Grant && header.bytes <= send.envelope.data.size());
+    decide_bypass(send, false);
+    sending_.try_emplace(header.message, Transfer{&send}).first->second.granted = header.bytes;
+  }
+}
+
+void Mailbox::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
+  notes_[call.envelope.peer].push_back({{kind, 0, message, bytes, 0, {}}, &call});
+}
+
+void Mailbox::decide_bypass(Call& call, bool taken) {
+  if (std::exchange(call.envelope.may_bypass, false)) {
+    call.on_bypass_decided(taken);
+  }
 }
 
 bool Mailbox::transmit(int peer, const Header& header, ConstBytes body) {
@@ -153,15 +190,15 @@ bool Mailbox::send_notes() {
   bool advanced = false;
   for (auto& [peer, notes] : notes_) {
     for (; !notes.empty(); notes.pop_front()) {
-      const Note note = notes.front();
-      const bool with_body = note.header.kind == Header::Kind::Offer &&
-                             note.header.bytes <= std::min(kWithOffer, max_body(peer));
-      if (!transmit(peer, note.header, with_body ? note.call->envelope.data : Bytes())) {
+      const Note next = notes.front();
+      const bool with_body = next.header.kind == Header::Kind::Offer &&
+                             next.header.bytes <= std::min(kWithOffer, max_body(peer));
+      if (!transmit(peer, next.header, with_body ? next.call->envelope.data : Bytes())) {
         break;
       }
       advanced = true;
-      if (note.header.kind == Header::Kind::Done) {
-        receipts_.push_back({note.call, peers_[peer].frames_sent});
+      if (next.header.kind == Header::Kind::Done) {
+        receipts_.push_back({next.call, peers_[peer].frames_sent});
       }
     }
   }
@@ -175,13 +212,24 @@ bool Mailbox::send_data() {
     const Call::Envelope& envelope = transfer.call->envelope;
     const ConstBytes piece =
         window(envelope.data.first(transfer.granted), transfer.moved, max_body(envelope.peer));
-    if (!piece.empty() &&
+    if (!piece.empty() && !transfer.call->held &&
         transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved, 0, {}}, piece)) {
       transfer.moved += piece.size();
       transfer.call->moved = advanced = true;
     }
   }
   return advanced;
+}
+
+void Mailbox::collect_bypassed() {
+  std::erase_if(bypassing_, [&](const Bypassing& one) {
+    if (one.call->held) {
+      return false;
+    }
+    one.call->signature.kind == CallKind::Send ? finish(*one.call)
+                                               : note(*one.call, Header::Kind::Done, one.message);
+    return true;
+  });
 }
 
 // A recv finishes only when its sender is sure to hear of it.

@@ -14,6 +14,9 @@ namespace ucc_safe {
 // A sender offers its message, and a small one travels with the offer. A receiver that has matched
 // it grants room for the rest, a window at a time, and at last says that it is done. Only then does
 // the send finish, so a send that returned has been delivered. For one thread at a time.
+//
+// If both ends have a bypass, the receiver proposes that in place of a grant, and the sender
+// accepts or refuses at once.
 class Mailbox {
  public:
   Mailbox(const Party& party, const Route& route);
@@ -29,7 +32,16 @@ class Mailbox {
 
  private:
   struct Header {
-    enum class Kind : std::uint32_t { Offer, Grant, Data, Done };
+    enum class Kind : std::uint32_t {
+      Offer,
+      OfferWithBypass,
+      Propose,
+      Accept,
+      Refuse,
+      Grant,
+      Data,
+      Done
+    };
 
     Kind kind = Kind::Offer;
     std::int32_t tag = 0;
@@ -71,6 +83,11 @@ class Mailbox {
     std::vector<std::byte> body;
   };
 
+  struct Bypassing {
+    Call* call = nullptr;
+    std::uint64_t message = 0;
+  };
+
   struct Receipt {
     Call* call = nullptr;
     std::uint64_t frame = 0;  // its peer's frames_sent, once the Done was sent
@@ -80,9 +97,14 @@ class Mailbox {
   void receive(int peer, ConstBytes frame);
   void match(Call& recv, int peer, const Header& offer, ConstBytes body);
   void absorb(int peer, const Header& header, ConstBytes body);
+  void hear_sender(int peer, const Header& header, ConstBytes body);
+  void hear_receiver(int peer, const Header& header);
+  void note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes = 0);
+  static void decide_bypass(Call& call, bool taken);
   bool transmit(int peer, const Header& header, ConstBytes body);
   bool send_notes();
   bool send_data();
+  void collect_bypassed();
   void collect_receipts();
   void finish(Call& call);
   std::size_t max_body(int peer) const;
@@ -99,6 +121,7 @@ class Mailbox {
   std::list<Unexpected> unexpected_;
   std::map<std::uint64_t, Transfer> sending_;
   std::map<std::pair<int, std::uint64_t>, Transfer> receiving_;
+  std::list<Bypassing> bypassing_;  // until they are no longer held
   std::list<Receipt> receipts_;
   std::vector<CallPtr> finished_;
 };

@@ -25,8 +25,8 @@ void Progress::attend(std::shared_ptr<Group> group, bool urgent) {
   wake(urgent);
 }
 
-void Progress::linger(std::unique_ptr<Engine> engine, std::unique_ptr<Attendance> attendance) {
-  retirement_.add(std::move(engine), std::move(attendance));
+void Progress::linger(Lingerers engines, std::unique_ptr<Attendance> attendance) {
+  retirement_.add(std::move(engines), std::move(attendance));
   const std::scoped_lock lock(mutex_);
   wake(true);
 }

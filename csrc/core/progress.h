@@ -22,8 +22,8 @@ class Progress {
   // millisecond late, which saves a wake-up when the caller is about to wait.
   void attend(std::shared_ptr<Group> group, bool urgent);
 
-  // Keeps polling the engine of a group that this rank has left.
-  void linger(std::unique_ptr<Engine> engine, std::unique_ptr<Attendance> attendance);
+  // Keeps polling the engines of a group that this rank has left.
+  void linger(Lingerers engines, std::unique_ptr<Attendance> attendance);
 
   // At exit: gives lingering engines a moment, and leaves no thread inside their libraries.
   void stop_lingering() { retirement_.stop(); }

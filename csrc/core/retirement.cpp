@@ -9,9 +9,9 @@ constexpr Seconds kReapAtExit = 2s;
 
 }  // namespace
 
-void Retirement::add(std::unique_ptr<Engine> engine, std::unique_ptr<Attendance> attendance) {
+void Retirement::add(Lingerers engines, std::unique_ptr<Attendance> attendance) {
   const std::scoped_lock lock(mutex_);
-  entries_.push_back({std::move(attendance), std::move(engine)});
+  entries_.push_back({std::move(attendance), std::move(engines)});
 }
 
 bool Retirement::empty() const {
@@ -28,7 +28,7 @@ void Retirement::poll() {
   for (Entry& entry : entries_) {
     const bool lost = entry.attendance->first_loss().has_value();
     if (!lost) {
-      entry.engine->poll_after_leaving();
+      std::ranges::for_each(entry.engines, &Lingerer::poll_quietly);
     }
     entry.ripe = lost || entry.attendance->all_others_left();
     if (entry.ripe && !std::exchange(reaping_, true)) {
@@ -50,7 +50,7 @@ void Retirement::reap() {
       taken.splice(taken.end(), entries_, ripe);
     }
     if (taken.front().attendance->all_others_left()) {
-      taken.front().engine->release();
+      std::ranges::for_each(taken.front().engines, &Lingerer::release);
     }
   }
 }

@@ -9,12 +9,14 @@
 
 namespace ucc_safe {
 
+using Lingerers = std::vector<std::shared_ptr<Lingerer>>;
+
 // An engine is polled until all members have left its group, and then released on a thread of its
 // own, since that blocks until they poll too. If a member is lost instead, it is dropped
 // unreleased. Any thread may call.
 class Retirement {
  public:
-  void add(std::unique_ptr<Engine> engine, std::unique_ptr<Attendance> attendance);
+  void add(Lingerers engines, std::unique_ptr<Attendance> attendance);
   void poll();
   bool empty() const;
   void stop();
@@ -22,7 +24,7 @@ class Retirement {
  private:
   struct Entry {
     std::unique_ptr<Attendance> attendance;
-    std::unique_ptr<Engine> engine;
+    Lingerers engines;
     bool ripe = false;
   };
 

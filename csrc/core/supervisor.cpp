@@ -8,7 +8,6 @@ namespace {
 // A rank that has done its part may be gone before its last bytes arrive, and the root cause of a
 // departure may be a moment behind it.
 constexpr Seconds kGrace = 200ms;
-constexpr Seconds kDiagnosisTime = 700ms;
 constexpr Seconds kAnswerTime = 1s;
 constexpr std::size_t kRanksDetailed = 3;
 

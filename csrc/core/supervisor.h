@@ -5,6 +5,9 @@
 
 namespace ucc_safe {
 
+// A lost rank often shows first as an engine's error, so that waits this long for the monitor.
+inline constexpr Seconds kDiagnosisTime = 700ms;
+
 // For the thread that drives the group.
 class Supervisor {
  public:

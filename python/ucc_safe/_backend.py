@@ -41,6 +41,7 @@ def create(options: Any, pg_options: object) -> object:
     elif parent := find(None):
         job = parent.job
     world = job.world if job else None
+    device_engines = [] if job else list(_delegates.device_engines())
     try:
         backend = native.create(
             store=options.store,
@@ -52,6 +53,7 @@ def create(options: Any, pg_options: object) -> object:
             world_size=len(ranks) if is_world else dist.get_world_size(),
             job=job,
             members=[world[rank] for rank in ranks] if world else [],
+            device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
         )
     except BaseException:
         if is_world:

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d
 
+from ucc_safe import _native
+
 # Deadlines are ours. One of the delegate's own would close connections or end the process.
 _NEVER = timedelta(days=3650)
 
@@ -46,8 +48,6 @@ def _environment(name: str, value: str) -> Iterator[None]:
 
 
 def _make_nccl(store: Store, rank: int, size: int) -> object:
-    if not dist.is_nccl_available():
-        raise RuntimeError("this torch was built without NCCL")
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _NEVER
@@ -58,8 +58,6 @@ def _make_nccl(store: Store, rank: int, size: int) -> object:
 
 
 def _make_xccl(store: Store, rank: int, size: int) -> object:
-    if not dist.is_xccl_available():
-        raise RuntimeError("this torch was built without XCCL")
     xccl: Any = dist.ProcessGroupXCCL
     options = xccl.Options()
     options._timeout = _NEVER
@@ -70,17 +68,33 @@ def _uuid(device: torch.device) -> str:
     return str(torch.get_device_module(device).get_device_properties(device).uuid)
 
 
+def _unless_built(library: str) -> Callable[[], str]:
+    is_built = getattr(dist, f"is_{library}_available")
+    return lambda: "" if is_built() else f"this torch was built without {library.upper()}"
+
+
 class Delegate(NamedTuple):
     name: str  # as in UCC_SAFE_ENGINES
+    why_missing: Callable[[], str]
     make: Callable[[Store, int, int], object]  # must not wait for other ranks
     identify: Callable[[torch.device], str] = _uuid
 
 
-BY_DEVICE_TYPE = {"cuda": Delegate("nccl", _make_nccl), "xpu": Delegate("xccl", _make_xccl)}
+BY_DEVICE_TYPE = {
+    "cuda": Delegate("nccl", _unless_built("nccl"), _make_nccl),
+    "xpu": Delegate("xccl", _unless_built("xccl"), _make_xccl),
+}
+WHY_UCC_IS_MISSING = {"cuda": _native.why_no_cuda_plugins}
 
 
-def name_for(device: torch.device) -> str:
-    return BY_DEVICE_TYPE[device.type].name if device.type in BY_DEVICE_TYPE else ""
+def device_engines() -> Iterator[tuple[str, str, str]]:
+    """Yields a type of device, an engine for it and why that is missing, and opens no device."""
+    accelerator = torch.accelerator.current_accelerator()
+    kind = accelerator.type if accelerator else ""
+    if why_missing := WHY_UCC_IS_MISSING.get(kind):
+        yield kind, "ucc", why_missing()
+    if delegate := BY_DEVICE_TYPE.get(kind):
+        yield kind, delegate.name, delegate.why_missing()
 
 
 def make_for(store: Store, rank: int, size: int, device: torch.device) -> tuple[object, str]:

@@ -55,6 +55,18 @@ def ucc_libraries() -> list[str]:
     return [*ucx, os.path.join(info["ucc_lib_dir"], _UCC_LIBRARY)]
 
 
+def why_no_cuda_plugins() -> str:
+    """Returns "" if UCC and UCX have what it takes to move CUDA memory. Loads neither."""
+    info = build_info()
+    if omitted := info["cuda_plugins_omitted"]:
+        return f"its CUDA plugins were left out: {omitted}"
+    plugins = (
+        os.path.join(info["ucc_lib_dir"], "ucc", "libucc_mc_cuda.so"),
+        os.path.join(info["ucx_lib_dir"], "ucx", "libuct_cuda.so.0"),
+    )
+    return next((f"there is no {path}" for path in plugins if not os.path.exists(path)), "")
+
+
 @functools.cache
 def load() -> ModuleType:
     """Returns ucc_safe._C. Raises ImportError, saying how to rebuild, if it cannot be used."""

@@ -60,10 +60,18 @@ def use_stand_in(controls, me, flaw="", identity=None):
     numbers = itertools.count()
 
     def make(store, rank, size):
-        if flaw == "missing":
-            raise RuntimeError("this torch was built without NCCL")
+        if flaw == "cannot be made":
+            raise RuntimeError("the driver is too old")
         wire = dist.FileStore(str(me.folder / f"wire{next(numbers)}"), -1)
         return controls.stand_in(wire, rank, size, flaw)
 
     identity = identity or f"card {me.rank}"
-    _delegates.BY_DEVICE_TYPE[NAME] = _delegates.Delegate("nccl", make, lambda device: identity)
+    missing = "this torch was built without NCCL" if flaw == "missing" else ""
+    _delegates.BY_DEVICE_TYPE[NAME] = _delegates.Delegate(
+        "nccl", lambda: missing, make, lambda device: identity
+    )
+
+
+def use_ucc(missing=""):
+    """Real UCC can move this device's memory, since that is the host's."""
+    _delegates.WHY_UCC_IS_MISSING[NAME] = lambda: missing

@@ -34,6 +34,7 @@ struct {
   std::atomic<bool> urgent_streams_ignore_waits;
   std::atomic<bool> other_streams_ignore_waits;
   std::atomic<bool> allocator_ignores_streams;
+  std::atomic<bool> reductions_do_nothing;
   std::atomic<int> urgent_copy_ms;
 } faults;
 
@@ -224,6 +225,18 @@ at::Tensor& multiply(at::Tensor& tensor, const at::Scalar& factor) {
   return tensor;
 }
 
+// Runs an operator whose last argument is its output, as the CPU would, on the current stream.
+void run_into_output(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  torch::jit::Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  stack->push_back(arguments.back());
+  for (c10::IValue& argument : arguments) {
+    argument = argument.isTensor() ? raw(argument.toTensor()) : argument;
+  }
+  if (!faults.reductions_do_nothing) {
+    enqueue([op, arguments]() mutable { op.callBoxed(arguments); });
+  }
+}
+
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
@@ -248,6 +261,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("copy_", copy);
   library.impl("mul_.Scalar", multiply);
+  for (const char* name : {"sum.IntList_out", "mean.out", "prod.int_out", "amin.out", "amax.out"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_into_output>());
+  }
 }
 
 at::SparseTensorImpl& sparse_parts(const at::Tensor& tensor) {
@@ -333,6 +349,7 @@ class StandIn final : public c10d::Backend {
     return nullptr;
   }
   WorkPtr endCoalescing() override {
+    journal(c10::str("messages ", sends_.size() + recvs_.size()));
     return launch([this, sends = sends_, recvs = recvs_] { transfer(sends, recvs); });
   }
 
@@ -475,6 +492,8 @@ PYBIND11_MODULE(fake_device, module) {
   module.def("drop_backend_waits", [] { faults.urgent_streams_ignore_waits = true; });
   module.def("drop_caller_waits", [] { faults.other_streams_ignore_waits = true; });
   module.def("drop_stream_records", [] { faults.allocator_ignores_streams = true; });
+
+  module.def("drop_reductions", [] { faults.reductions_do_nothing = true; });
 
   module.def("make_sparse", make_sparse);
   module.def("sparse_parts", [](const at::Tensor& tensor) {

@@ -32,7 +32,9 @@ class ProcessGroup(Backend):
         if "unchecked" in options:
             settings["UCC_SAFE_CHECKS"] = "0"
         if engines := [option for option in options if option != "unchecked"]:
-            settings["UCC_SAFE_ENGINES"] = ",".join(engines)
+            # Messages on a GPU are refused unless they have host memory to fall back on.
+            behind = ["shm", "gloo"] if engines == ["nccl"] else []
+            settings["UCC_SAFE_ENGINES"] = ",".join(engines + behind)
         with mock.patch.dict(os.environ, settings):
             dist.init_process_group(
                 self._library,

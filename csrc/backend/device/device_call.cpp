@@ -20,6 +20,30 @@ void DeviceCall::start_on(c10::Stream stream) const {
   }
 }
 
+std::shared_ptr<Flight> DeviceCall::take_off(DeviceDelegate::WorkPtr work) const {
+  auto flight = std::make_shared<Flight>(signature.kind, number(), timeout);
+  flight->work = std::move(work);
+  flight->end = std::make_shared<Mark>(lane_->collective_stream());
+  lane_->flights().add(flight);
+  return flight;
+}
+
+const Mark& DeviceCall::end_of_flight() const {
+  try {
+    if (flight_->lost) {
+      lane_->flights().check();
+    }
+  } catch (const Error& error) {
+    Failure failure = error.failure();
+    if (failure.kind != Failure::Kind::Timeout) {
+      failure.message =
+          cat(name_call(*this, lane_->group().party()), " cannot finish: ", failure.message);
+    }
+    throw Error(failure);
+  }
+  return *flight_->end;
+}
+
 void DeviceCall::order_stream() {
   const c10::Stream stream = current_stream(lane_->device());
   python::translate_errors([&] { end().precede(stream); });

@@ -3,6 +3,7 @@
 
 #include "backend/device/lane.h"
 #include "backend/tensor_call.h"
+#include "core/supervisor.h"
 
 namespace ucc_safe {
 
@@ -22,9 +23,13 @@ class DeviceCall : public TensorCall, public std::enable_shared_from_this<Device
 
   // Puts `stream` behind the caller's, and keeps the tensors' memory for it.
   void start_on(c10::Stream stream) const;
+  // Has the lane watch what the delegate has just launched for its collective stream.
+  std::shared_ptr<Flight> take_off(DeviceDelegate::WorkPtr work) const;
+  const Mark& end_of_flight() const;
 
   const std::shared_ptr<Lane> lane_;
   const Mark start_;
+  std::shared_ptr<Flight> flight_;  // set before done(), if the delegate has the call
 
  private:
   void complete(c10::ivalue::Future& future, c10::IValue value) final;

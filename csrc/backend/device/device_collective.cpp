@@ -1,6 +1,8 @@
-// A collective on device tensors: launched on the delegate, or else staged through the host.
+// A collective on device tensors: moved by UCC, launched on the delegate, or staged through the
+// host.
 #include "backend/device/device_call.h"
 #include "backend/device/host_copy.h"
+#include "backend/device/transfer.h"
 #include "backend/sparse.h"
 #include "backend/staging.h"
 #include "core/doorbell.h"
@@ -8,8 +10,7 @@
 namespace ucc_safe {
 namespace {
 
-// A lost rank often shows first as an error of the delegate.
-constexpr Seconds kDiagnosisTime = 700ms;
+using Way = Lane::Way;
 
 // For Collectives::compare, which reads nothing but sizes.
 Op outline_of(const Step& step) {
@@ -28,13 +29,13 @@ Op outline_of(const Step& step) {
 // attendants. Only one of them has the call at a time.
 class DeviceCollective final : public DeviceCall {
  public:
-  DeviceCollective(Steps steps, std::shared_ptr<Lane> lane, bool suits_delegate)
-      : DeviceCall(std::move(steps), std::move(lane)), suits_delegate_(suits_delegate) {}
+  DeviceCollective(Steps steps, std::shared_ptr<Lane> lane, bool suits_engines)
+      : DeviceCall(std::move(steps), std::move(lane)), suits_engines_(suits_engines) {}
 
   // Takes a place in the device's order of launches, which is thus the caller's.
   void queue_up() {
     ++lane_->unlaunched;
-    lane_->launcher().post(
+    lane_->launcher().add_collective(
         [weak = weak_from_this(), lane = lane_] {
           const auto self = std::static_pointer_cast<DeviceCollective>(weak.lock());
           const bool over = !self || self->take_turn();
@@ -48,19 +49,24 @@ class DeviceCollective final : public DeviceCall {
   enum class Launch : std::uint8_t { Undecided, Cleared, Withdrawn };
 
   Task run(Collectives& collectives) override {
-    if (suits_delegate_ && lane_->may_delegate()) {
+    if (suits_engines_ && lane_->way() != Way::Host) {
+      if (lane_->way() != Way::Ucc && lane_->launcher().has_reservations()) {
+        co_await until([&] { return !lane_->launcher().has_reservations(); });
+      }
       for (const Step& step : steps()) {
         const Op outline = outline_of(step);
         co_await collectives.compare(outline);
       }
       co_await lane_->elect(collectives, has_turn_);
     }
-    const bool launches = suits_delegate_ && lane_->delegates();
-    attended_ = launches;
-    launch_ = launches ? Launch::Cleared : Launch::Withdrawn;
+    const Way way = suits_engines_ ? lane_->way() : Way::Host;
+    attended_ = way == Way::Delegate;
+    launch_ = way == Way::Delegate ? Launch::Cleared : Launch::Withdrawn;
     Doorbell::own().ring();
-    if (launches) {
+    if (way == Way::Delegate) {
       co_await await_attendant();
+    } else if (way == Way::Ucc) {
+      co_await transfer(collectives);
     } else {
       co_await stage(collectives);
     }
@@ -70,7 +76,7 @@ class DeviceCollective final : public DeviceCall {
     if (done() || launch_ == Launch::Withdrawn) {
       return true;
     }
-    if (!has_turn_.exchange(true) && !lane_->delegates()) {
+    if (!has_turn_.exchange(true) && lane_->way() == Way::Open) {
       Doorbell::own().ring();
     }
     return launch_ == Launch::Cleared && attempt(&DeviceCollective::launch);
@@ -79,14 +85,45 @@ class DeviceCollective final : public DeviceCall {
   bool launch() {
     lane_->flights().check();
     start_on(lane_->collective_stream());
-    const auto flight = std::make_shared<Flight>(signature.kind, number(), timeout);
+    DeviceDelegate::WorkPtr work;
     for (const Step& step : steps()) {
-      flight->work = lane_->delegate().launch(step);
+      work = lane_->delegate().launch(step);
     }
-    flight->end = end_ = std::make_shared<Mark>(lane_->collective_stream());
-    lane_->flights().add(flight_ = flight);
+    flight_ = take_off(std::move(work));
     lane_->count_launch();
     return true;
+  }
+
+  // UCC can report success with wrong data when a rank has failed, and that rank never confirms.
+  Task transfer(Collectives& collectives) {
+    co_await on_copier(&DeviceCollective::move_data);
+    Task polling = on_copier(&DeviceCollective::poll_until_confirmed);
+    const Op barrier;
+    co_await collectives.run(barrier);
+    confirmed_ = true;
+    co_await std::move(polling);
+    lane_->count_transfer();
+  }
+
+  bool move_data() try {
+    if (!transfer_) {
+      start_on(lane_->collective_stream());
+      transfer_.emplace(lane_->mover(), lane_->group().party(), steps());
+    }
+    if (!transfer_->advance()) {
+      return false;
+    }
+    transfer_.reset();
+    end_ = std::make_shared<Mark>(lane_->collective_stream());
+    return true;
+  } catch (const EngineError& error) {
+    throw std::runtime_error(cat("ucc on ", lane_->device(), ": ", error.what()));
+  }
+
+  // Peers may still need this rank's last answers.
+  bool poll_until_confirmed() {
+    lane_->mover()->poll_quietly();
+    return confirmed_;
   }
 
   // Inputs are read only now, behind the earlier calls that write them.
@@ -117,7 +154,8 @@ class DeviceCollective final : public DeviceCall {
 
   bool download() {
     if (!host_) {
-      host_ = std::make_unique<Step>(copy_to_host(*step_));
+      host_ = std::make_unique<Step>(make_twin(*step_));
+      copy_to_host(*step_, *host_);
       end_ = std::make_shared<Mark>(lane_->collective_stream());
     }
     return end_->passed();
@@ -161,44 +199,32 @@ class DeviceCollective final : public DeviceCall {
     }
   }
 
-  const Mark& end() override {
-    try {
-      if (flight_ && flight_->lost) {
-        lane_->flights().check();
-      }
-    } catch (const Error& error) {
-      Failure failure = error.failure();
-      if (failure.kind != Failure::Kind::Timeout) {
-        failure.message =
-            cat(name_call(*this, lane_->group().party()), " cannot finish: ", failure.message);
-      }
-      throw Error(failure);
-    }
-    return *end_;
-  }
+  const Mark& end() override { return flight_ ? end_of_flight() : *end_; }
 
-  const bool suits_delegate_;
+  const bool suits_engines_;
   std::atomic<Launch> launch_{Launch::Undecided};
   std::atomic<bool> has_turn_{false};
+  std::atomic<bool> confirmed_{false};
 
   std::atomic<bool> attended_{false};  // while true, the members below are an attendant's
   std::exception_ptr thrown_;
   const Step* step_ = nullptr;
   std::unique_ptr<Step> host_;
   std::shared_ptr<const Mark> end_;
-  std::shared_ptr<Flight> flight_;
+  std::optional<Transfer> transfer_;
 };
 
 }  // namespace
 
 TensorCallPtr make_device_collective(Steps steps, std::shared_ptr<Lane> lane) {
-  const bool suits_delegate = std::ranges::all_of(steps, DeviceDelegate::serves);
-  const bool queues = suits_delegate && lane->may_delegate();
-  if (const CallKind kind = steps.front().signature.kind; !queues && kind != CallKind::Barrier) {
+  const bool suits_engines = std::ranges::all_of(steps, FlatCall::can_express);
+  const Way way = suits_engines ? lane->way() : Way::Host;
+  if (const CallKind kind = steps.front().signature.kind;
+      way == Way::Host && kind != CallKind::Barrier) {
     check_may_stage(*lane, kind, "this call");
   }
-  auto call = std::make_shared<DeviceCollective>(std::move(steps), std::move(lane), suits_delegate);
-  if (queues) {
+  auto call = std::make_shared<DeviceCollective>(std::move(steps), std::move(lane), suits_engines);
+  if (way == Way::Open || way == Way::Delegate) {
     call->queue_up();
   }
   return call;

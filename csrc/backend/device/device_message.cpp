@@ -1,72 +1,124 @@
-// A send or recv of a device tensor, through host memory and the group's mailbox.
-#include "backend/device/device_call.h"
+#include "backend/device/device_message.h"
+
 #include "backend/device/host_copy.h"
 #include "backend/staging.h"
 #include "core/doorbell.h"
 
 namespace ucc_safe {
-namespace {
 
-class DeviceMessage final : public DeviceCall {
- public:
-  DeviceMessage(Step step, int tag, std::shared_ptr<Lane> lane)
-      : DeviceCall({std::move(step)}, std::move(lane)) {
+DeviceMessage::DeviceMessage(Step step, int tag, std::shared_ptr<Lane> lane)
+    : DeviceCall({std::move(step)}, std::move(lane)) {
+  const c10::DeviceGuard guard(lane_->device());
+  host_ = make_twin(steps()[0]);
+  envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : host_.root, tag,
+              Staging(host_, 0).op().out[0]};
+}
+
+bool DeviceMessage::reserve_bypass() {
+  return lane_->launcher().reserve(std::static_pointer_cast<DeviceMessage>(shared_from_this()),
+                                   lane_.get());
+}
+
+void DeviceMessage::on_bypass_decided(bool taken) {
+  static std::atomic<std::uint64_t> agreements{0};
+  held = taken || signature.kind == CallKind::Send;
+  if (taken) {
+    agreed_as_ = ++agreements;
+  } else {
+    --lane_->unlaunched;
+  }
+  if (held && !taken) {
+    lane_->copier().post([this, self = shared_from_this()] { return download(); });
+  }
+  way_ = taken ? Way::Delegate : Way::Host;
+  Doorbell::own().ring();
+}
+
+bool DeviceMessage::download() try {
+  if (done()) {
+    return true;
+  }
+  if (!end_) {
     const c10::StreamGuard guard(lane_->message_stream());
-    held = signature.kind == CallKind::Send;
-    if (held) {
-      start_on(lane_->message_stream());
-    }
-    host_ = copy_to_host(steps()[0]);
-    if (held) {
-      end_.emplace(lane_->message_stream());
-    }
-    envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : host_.root, tag,
-                Staging(host_, 0).op().out[0]};
+    start_on(lane_->message_stream());
+    copy_to_host(steps()[0], host_);
+    end_.emplace(lane_->message_stream());
   }
-
-  void release_when_copied() {
-    lane_->copier().post([this, self = shared_from_this()] {
-      try {
-        if (done() || !end_->passed()) {
-          return done();
-        }
-        held = false;
-        Doorbell::own().ring();
-      } catch (const std::exception& error) {
-        const int rank = lane_->group().party().own_global_rank();
-        lane_->group().fail({Failure::Kind::Other,
-                             {rank},
-                             cat("it failed on rank ", rank, ": ", first_line(error))});
-      }
-      return true;
-    });
+  if (!end_->passed()) {
+    return false;
   }
+  held = false;
+  Doorbell::own().ring();
+  return true;
+} catch (const std::exception& error) {
+  fail_group(error);
+  return true;
+}
 
- private:
-  // What a recv has got goes to the device when someone first asks for it.
-  const Mark& end() override {
-    const std::scoped_lock lock(mutex_);
-    if (!end_) {
-      const c10::StreamGuard guard(lane_->message_stream());
-      start_on(lane_->message_stream());
-      copy_from_host(host_, steps()[0]);
-      end_.emplace(lane_->message_stream());
+void DeviceMessage::launch(std::vector<std::shared_ptr<DeviceMessage>> batch) {
+  std::erase_if(batch, [](const auto& one) { return one->done() || one->way_ != Way::Delegate; });
+  if (batch.empty()) {
+    return;
+  }
+  // A delegate pairs sends with recvs by their order, and the mailbox has paired them in this one.
+  std::ranges::sort(batch, {}, [](const auto& one) { return one->agreed_as_; });
+  DeviceMessage& first = *batch.front();
+  Lane& lane = *first.lane_;
+  try {
+    const c10::StreamGuard guard(lane.collective_stream());
+    lane.flights().check();
+    Steps steps;
+    for (const auto& one : batch) {
+      one->start_on(lane.collective_stream());
+      steps.emplace_back(one->steps()[0]).root = one->envelope.peer;
     }
-    return *end_;
+    const auto flight = first.take_off(lane.delegate().exchange(steps));
+    for (const auto& one : batch) {
+      one->flight_ = flight;
+      --lane.unlaunched;
+      lane.count_launch();
+      one->held = false;
+    }
+  } catch (const std::exception& error) {
+    first.fail_group(error);
   }
+}
 
-  Step host_;
-  std::mutex mutex_;
-  std::optional<Mark> end_;
-};
+void DeviceMessage::fail_group(const std::exception& error) const {
+  for (Stopwatch waited; !done() && waited.elapsed() < kDiagnosisTime;) {
+    std::this_thread::sleep_for(10ms);
+  }
+  const int rank = lane_->group().party().own_global_rank();
+  const auto* known = dynamic_cast<const Error*>(&error);
+  lane_->group().fail(known != nullptr
+                          ? known->failure()
+                          : Failure{Failure::Kind::Other,
+                                    {rank},
+                                    cat("it failed on rank ", rank, ": ", first_line(error))});
+}
 
-}  // namespace
+// What a recv has got through the host goes to the device when someone first asks for it.
+const Mark& DeviceMessage::end() {
+  if (flight_) {
+    return end_of_flight();
+  }
+  const std::scoped_lock lock(mutex_);
+  if (!end_) {
+    const c10::StreamGuard guard(lane_->message_stream());
+    start_on(lane_->message_stream());
+    copy_from_host(host_, steps()[0]);
+    end_.emplace(lane_->message_stream());
+  }
+  return *end_;
+}
 
 TensorCallPtr make_device_message(Step step, int tag, std::shared_ptr<Lane> lane) {
   check_may_stage(*lane, step.signature.kind, "a message");
-  auto call = std::make_shared<DeviceMessage>(std::move(step), tag, std::move(lane));
-  if (call->held) {
-    call->release_when_copied();
+  auto call = std::make_shared<DeviceMessage>(std::move(step), tag, lane);
+  ++lane->unlaunched;
+  call->envelope.may_bypass = lane->delegates_messages() && !call->envelope.data.empty();
+  if (!call->envelope.may_bypass) {
+    call->on_bypass_decided(false);
   }
   return call;
 }

@@ -14,19 +14,16 @@ at::SparseTensorImpl& parts_of(const at::Tensor& sparse) {
 
 // Strides and conjugation are resolved on the device. torch would do some of that on the host,
 // before the copy has arrived.
-at::Tensor download(const at::Tensor& tensor, bool reads) {
+void download(const at::Tensor& tensor, at::Tensor& host) {
   if (tensor.is_sparse()) {
     const at::Tensor values = parts_of(tensor).values().cpu();
-    return at::_sparse_coo_tensor_unsafe(parts_of(tensor).indices().cpu(), values, tensor.sizes(),
+    host = at::_sparse_coo_tensor_unsafe(parts_of(tensor).indices().cpu(), values, tensor.sizes(),
                                          values.options().layout(at::kSparse));
-  }
-  at::Tensor host = at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
-  if (reads) {
+  } else {
     host.copy_(
         is_plain(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options()).copy_(tensor),
         /*non_blocking=*/true);
   }
-  return host;
 }
 
 void upload(const at::Tensor& host, const at::Tensor& tensor) {
@@ -43,16 +40,27 @@ void upload(const at::Tensor& host, const at::Tensor& tensor) {
 
 }  // namespace
 
-Step copy_to_host(const Step& step) {
+Step make_twin(const Step& step) {
   const BelowAutograd guard;
   Step host = step;
-  for (at::Tensor& tensor : host.in.tensors) {
-    tensor = download(tensor, true);
-  }
-  for (at::Tensor& tensor : host.out.tensors) {
-    tensor = download(tensor, step.reads_out);
+  for (Side* side : {&host.in, &host.out}) {
+    for (at::Tensor& tensor : side->tensors) {
+      tensor = tensor.is_sparse()
+                   ? at::Tensor()
+                   : at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
+    }
   }
   return host;
+}
+
+void copy_to_host(const Step& step, Step& host) {
+  const BelowAutograd guard;
+  for (std::size_t i = 0; i < step.in.tensors.size(); ++i) {
+    download(step.in.tensors[i], host.in.tensors[i]);
+  }
+  for (std::size_t i = 0; step.reads_out && i < step.out.tensors.size(); ++i) {
+    download(step.out.tensors[i], host.out.tensors[i]);
+  }
 }
 
 void copy_from_host(const Step& host, const Step& step) {

@@ -54,11 +54,12 @@ TensorCallPtr make_captured_call(Steps steps, int tag, std::shared_ptr<Lane> lan
     TORCH_CHECK_VALUE(condition, call_name(signature.kind),
                       " cannot be captured in a graph: ", reason);
   };
-  require(lane->may_delegate(), "this group's tensors go through host memory");
-  require(lane->delegates(), "run one collective on this group and device before the capture");
+  require(lane->way() != Lane::Way::Open,
+          "run one collective on this group and device before the capture");
+  require(lane->has_delegate(), "only NCCL can be captured, and this group does not have it");
   require(
       is_message ? tag == 0 && signature.rank != Signature::kNoRank
-                 : std::ranges::all_of(steps, DeviceDelegate::serves),
+                 : std::ranges::all_of(steps, FlatCall::can_express),
       is_message ? "there, a message needs its peer and has no tag" : "this call needs the host");
   // The launcher lets go of a call a moment after its waiter has returned.
   for (Stopwatch waited; lane->unlaunched > 0 && waited.elapsed() < 1s;) {

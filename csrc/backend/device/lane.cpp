@@ -1,13 +1,17 @@
 #include "backend/device/lane.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "backend/device/transfer.h"
 #include "backend/python.h"
 #include "backend/torch_store.h"
-#include "core/doorbell.h"
 #include "engines/factory.h"
+#include "engines/ucc/ucc_engine.h"
 
 namespace ucc_safe {
 namespace {
 
+constexpr std::string_view kUcc = "ucc";
 constexpr Seconds kPatienceAtClose = 5s;
 constexpr Seconds kPatienceWithDelegate = 2s;
 
@@ -25,23 +29,8 @@ void wait_until(const std::function<bool()>& done, Seconds limit, const Watch& w
 
 }  // namespace
 
-struct Lane::Ballot {
-  // A member that merely waited in vain is quoted only if nobody knows better.
-  enum class Kind : std::uint8_t { Yes, WaitedInVain, No };
-
-  void decline(Kind how, std::string_view why) {
-    kind = how;
-    why.copy(text.data(), text.size());
-  }
-  std::string_view reason() const { return {text.data(), std::ranges::find(text, '\0')}; }
-
-  std::uint64_t identity = 0;
-  Kind kind = Kind::Yes;
-  std::array<char, 247> text{};
-};
-
 std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group, c10::Device device,
-                                 const c10::intrusive_ptr<c10d::Store>& store) {
+                                 const StorePtr& store) {
   auto lane = std::make_shared<Lane>(std::move(group), device, store);
   auto& registry = per_process<Registry>();
   const std::scoped_lock lock(registry.mutex);
@@ -62,168 +51,212 @@ void Lane::close_all(const Watch& watch) {
   }
 }
 
-Lane::Lane(std::shared_ptr<Group> group, c10::Device device,
-           const c10::intrusive_ptr<c10d::Store>& store)
+Lane::Lane(std::shared_ptr<Group> group, c10::Device device, const StorePtr& store)
     : group_(std::move(group)),
       device_(device),
       collective_stream_(pooled_stream(device, true)),
       message_stream_(pooled_stream(device, true)),
       copier_(Attendant::copier(device)),
-      launcher_(Attendant::launcher(device)) {
+      launcher_(Launcher::of(device)) {
   const std::shared_ptr<Job> job = group_->job();
   if (!job || !store) {
     return;
   }
   may_stage_ = names_cpu_engine(job->settings());
-  delegate_name_ = python::delegate_name(device);
-  if (!contains(job->settings().engines, delegate_name_)) {
+  checks_ = job->settings().checks;
+  nominate(*job);
+  if (nominees_.empty()) {
     return;
   }
-  verdict_ = Verdict::Open;
-  try {
-    const Party& party = group_->party();
-    const auto sealed = c10::make_intrusive<SealedStore>(std::make_shared<TorchStore>(store),
-                                                         group_->id(), delegate_name_);
-    auto [backend, identity] = python::make_delegate(sealed, party.rank, party.size(), device);
-    identity_ = mix(checksum(identity), job->member(job->self()).host.id);
-    delegate_ = std::make_shared<DeviceDelegate>(delegate_name_, std::move(backend), sealed);
-    flights_ = Flights::watch(group_, device, delegate_);
-  } catch (const EngineError& error) {
-    unavailable_ = error.what();
+  way_ = Way::Open;
+  store_ = std::make_shared<TorchStore>(c10::make_intrusive<c10d::PrefixStore>("device", store));
+  for (const Nominee& nominee : nominees_) {
+    if (nominee.name != kUcc && !nominee.refusal) {
+      make_delegate(nominee.name, *job);
+    }
   }
+}
+
+// Members have told each other what they have when the job began.
+void Lane::nominate(const Job& job) {
+  const std::string type = c10::DeviceTypeName(device_.type(), true);
+  for (const std::string& name : job.settings().engines) {
+    std::vector<std::string> reasons;
+    bool is_for_this_type = false;
+    for (const int member : group_->members()) {
+      const auto& engines = job.device_engines_of(member);
+      const auto found = std::ranges::find_if(engines, [&](const DeviceEngine& engine) {
+        return engine.device_type == type && engine.name == name;
+      });
+      is_for_this_type |= found != engines.end();
+      reasons.push_back(found != engines.end() ? found->missing : cat("its torch has no ", type));
+    }
+    if (is_for_this_type) {
+      nominees_.push_back({name, Election::refusal_among(group_->party(), reasons)});
+      nobody_has_ucc_ |= name == kUcc && !contains(reasons, "");
+    }
+  }
+}
+
+void Lane::make_delegate(const std::string& name, const Job& job) try {
+  const Party& party = group_->party();
+  const auto sealed = c10::make_intrusive<SealedStore>(store_, group_->id(), name);
+  auto [backend, identity] = python::make_delegate(sealed, party.rank, party.size(), device_);
+  identity_ = mix(checksum(identity), job.member(job.self()).host.id);
+  delegate_ = std::make_shared<DeviceDelegate>(name, std::move(backend), sealed);
+  flights_ = Flights::watch(group_, device_, delegate_);
+} catch (const EngineError& error) {
+  no_delegate_ = error.what();
 }
 
 Task Lane::elect(Collectives& collectives, const std::atomic<bool>& has_turn) {
-  if (verdict_ != Verdict::Open) {
+  if (way_ != Way::Open) {
     co_return;
   }
-  Ballot own;
-  std::vector<Ballot> all(group_->party().size());
-  own.identity = identity_;
-  if (!delegate_) {
-    own.decline(Ballot::Kind::No, unavailable_);
-  }
-  co_await vote(collectives, own, all);
-  std::map<std::uint64_t, int> users;
-  for (int member = 0; member < std::ssize(all); ++member) {
-    const auto [first, is_new] = users.emplace(all[member].identity, member);
-    if (!is_new && all[member].kind == Ballot::Kind::Yes) {
-      all[member].decline(Ballot::Kind::No, cat("it shares its device with rank ",
-                                                group_->party().ranks[first->second]));
+  Way way = Way::Host;
+  for (Nominee& nominee : nominees_) {
+    const bool is_ucc = nominee.name == kUcc;
+    if (nominee.refusal || (is_ucc && way == Way::Delegate)) {
+      continue;
+    }
+    Election election(collectives, group_->party());
+    if (is_ucc) {
+      co_await try_ucc(election);
+    } else {
+      co_await try_delegate(election, has_turn);
+    }
+    nominee.refusal = election.refusal();
+    if (!nominee.refusal && way == Way::Host) {
+      way = is_ucc ? Way::Ucc : Way::Delegate;
     }
   }
-  if (decline_if_any(all)) {
-    co_return;
-  }
-  co_await until([&] { return has_turn.load(); });
-  co_await vote(collectives, own, all);  // so that all start the test's clock together
-  co_await try_delegate(own);
-  co_await vote(collectives, own, all);
-  if (!decline_if_any(all)) {
-    delegate_->release_store();
-    verdict_ = Verdict::Elected;
-    log(Level::Info,
-        cat("group \"", group_->party().name, "\" is using ", delegate_name_, " on ", device_));
-  }
+  settle(way);
 }
 
-Task Lane::vote(Collectives& collectives, const Ballot& own, std::vector<Ballot>& all) {
-  Op op;
-  op.signature.kind = CallKind::AllGather;
-  op.signature.count = sizeof own;
-  op.signature.dtype = DtypeName("ballot bytes");
-  op.in.push_back(bytes_of(own));
-  for (Ballot& ballot : all) {
-    op.out.push_back(std::as_writable_bytes(std::span(&ballot, 1)));
-  }
-  co_await collectives.run(op);
-}
-
-// On a thread of its own, since connecting may block for ever.
-Task Lane::try_delegate(Ballot& outcome) {
-  struct Trial {
-    Ballot ballot;
-    std::atomic<bool> over{false};
+Task Lane::try_ucc(Election& election) {
+  const auto made = std::make_shared<std::shared_ptr<Mover>>();
+  const Election::Trial trial = [made, group = group_, job = group_->job(), store = store_,
+                                 device = device_](const Watch& watch) {
+    std::shared_ptr<Mover> tested;
+    Meeting meeting(store, group->party(), 30s, [&] {
+      watch();
+      if (tested) {
+        tested->poll_quietly();  // peers may still need this rank's last answers
+      }
+    });
+    Rendezvous rendezvous(meeting, "");
+    Vote vote(rendezvous);
+    vote.take_part([&] {
+      const auto mover = make_ucc_mover(
+          {vote, meeting, group->party(), group->id(), *job, group->members()}, device.is_cuda());
+      try_out(mover, group->party(), device, watch);
+      tested = mover;
+      vote.agree();
+    });
+    rendezvous.finish();
+    *made = tested;
   };
-  const auto trial = std::make_shared<Trial>();
-  start_thread("ucc_safe:trial", [trial, delegate = delegate_, device = device_] {
-    try {
-      dedicate_thread_to(device);
-      const c10::StreamGuard guard(pooled_stream(device, true));
-      delegate->try_out(device);
-    } catch (const std::exception& error) {
-      trial->ballot.decline(Ballot::Kind::No, first_line(error));
-    }
-    trial->over = true;
-    Doorbell::own().ring();
-  }).detach();
-
-  const Seconds limit = 60s + 100ms * group_->party().size();
-  Stopwatch waited;
-  co_await until([&] { return trial->over || waited.elapsed() > limit; });
-  if (trial->over) {
-    outcome = trial->ballot;
-  } else {
-    outcome.decline(Ballot::Kind::WaitedInVain,
-                    cat("its test did not finish within ", limit.count(), " s"));
+  co_await election.hold_trial(device_, trial);
+  if (!election.refusal()) {
+    mover_ = *made;
+    group_->adopt(mover_);
   }
 }
 
-bool Lane::decline_if_any(const std::vector<Ballot>& all) {
-  const Ballot& gravest = *std::ranges::max_element(all, {}, &Ballot::kind);
-  if (gravest.kind == Ballot::Kind::Yes) {
-    return false;
+Task Lane::try_delegate(Election& election, const std::atomic<bool>& has_turn) {
+  co_await election.compare_devices(identity_, no_delegate_);
+  if (!election.refusal()) {
+    co_await until([&] { return has_turn.load(); });
+    const Election::Trial trial = [delegate = delegate_, device = device_](const Watch&) {
+      delegate->try_out(device);
+    };
+    co_await election.hold_trial(device_, trial);
   }
-  const Party& party = group_->party();
-  std::vector<int> ranks;
-  for (int member = 0; member < party.size(); ++member) {
-    if (all[member].reason() == gravest.reason()) {
-      ranks.push_back(party.ranks[member]);
-    }
-  }
-  declined_ = cat(name_ranks(ranks), ": ", gravest.reason());
-  verdict_ = Verdict::Declined;
-  if (flights_) {
+  if (!election.refusal()) {
+    delegate_->release_store();
+    has_delegate_ = true;
+  } else if (flights_) {
     flights_->give_up();
   }
-  const std::string cause = cat(delegate_name_, " was declined by ", declined_);
-  if (!may_stage_) {
+}
+
+void Lane::settle(Way way) {
+  store_.reset();
+  way_ = way;
+  const std::string outcome =
+      cat(c10::DeviceTypeName(device_.type(), true), " tensors go through ",
+          way == Way::Host ? "host memory" : (way == Way::Ucc ? "ucc" : delegate_->name()));
+  std::vector<int> ranks;
+  std::vector<std::string> causes;
+  for (const auto& [name, refusal] : nominees_) {
+    if (!refusal) {
+      break;
+    }
+    // Most installations of UCC have no plugins for the device, and that is no news.
+    if (name != kUcc || !nobody_has_ucc_) {
+      ranks = refusal->ranks;
+      causes.push_back(cat(name, " was declined by ", refusal->reason));
+    }
+  }
+  const std::string cause = join(causes, "; ");
+  if (way == Way::Host && !may_stage_) {
     throw Error(Failure::Kind::Bootstrap, ranks,
                 cat(cause, ", and UCC_SAFE_ENGINES names no other engine for these tensors"));
   }
-  if (const auto job = group_->job(); party.rank == 0 && job && job->is_news(cause)) {
-    log(Level::Warning, cat(c10::DeviceTypeName(device_.type(), true),
-                            " tensors go through host memory, because ", cause));
+  const Party& party = group_->party();
+  if (const auto job = group_->job();
+      !cause.empty() && party.rank == 0 && job && job->is_news(cause)) {
+    log(Level::Warning, cat(outcome, ", because ", cause));
   }
-  return true;
+  log(Level::Info, cat("in group \"", party.name, "\", ", outcome));
 }
 
 void Lane::close(const Watch& watch) {
-  if (!flights_ || group_->forked() || closed_.exchange(true)) {
+  if (group_->forked() || closed_.exchange(true)) {
     return;
   }
   try {
-    wait_until([&] { return unlaunched == 0; }, kPatienceAtClose, watch);
-    wait_until([&] { return flights_->empty(); }, kForever, watch);  // each has its timeout
+    wait_until([&] { return unlaunched == 0 || group_->status().failure; }, kPatienceAtClose,
+               watch);
+    // Each has its timeout.
+    wait_until([&] { return !flights_ || flights_->empty(); }, kForever, watch);
   } catch (const Interrupted&) {
     group_->abort();
-    flights_->give_up();
+    if (flights_) {
+      flights_->give_up();
+    }
     throw;
   }
   if (unlaunched > 0) {
     group_->abort();  // they would find no delegate
   }
-  delegates() && !group_->status().failure ? flights_->close() : flights_->give_up();
-  wait_until([&] { return flights_->ended(); }, kPatienceWithDelegate, watch);
+  store_.reset();
+  if (flights_) {
+    has_delegate_ && !group_->status().failure ? flights_->close() : flights_->give_up();
+    wait_until([&] { return flights_->ended(); }, kPatienceWithDelegate, watch);
+  }
 }
 
 std::vector<std::string> Lane::describe(Group::Status& status) const {
   std::vector<std::string> engines = may_stage_ ? status.engines : std::vector<std::string>();
-  if (delegates()) {
-    engines.insert(engines.begin(), delegate_name_);
-    status.calls[delegate_name_] = launches_;
-  } else if (!may_delegate() && !declined_.empty()) {
-    status.declined[delegate_name_] = declined_;
+  if (way_ == Way::Open) {
+    return engines;
+  }
+  if (has_delegate_) {
+    engines.insert(engines.begin(), delegate_->name());
+    status.calls[delegate_->name()] = launches_;
+  }
+  // UCC may serve the CPU as well, so its entries say which is meant.
+  const std::string ucc = cat(kUcc, " on ", c10::DeviceTypeName(device_.type(), true));
+  if (way_ == Way::Ucc) {
+    std::erase(engines, kUcc);
+    engines.emplace(engines.begin(), kUcc);
+    status.calls[ucc] = transfers_;
+  }
+  for (const auto& [name, refusal] : nominees_) {
+    if (refusal) {
+      status.declined[name == kUcc ? ucc : name] = refusal->reason;
+    }
   }
   return engines;
 }

@@ -63,7 +63,8 @@ Pairs prefixed_settings(const Config& config) {
       {"UCC_TL_UCP_ALLTOALLV_PAIRWISE_NUM_POSTS", "0"},
   };
   std::erase_if(pairs, [](const auto& pair) { return !environment(pair.first.c_str()).empty(); });
-  // The CUDA and NCCL layers open a GPU, and call a team's out-of-band channel, which ours lack.
+  // UCP serves CUDA memory too. The CUDA and NCCL layers run kernels that a lost rank would leave
+  // waiting, and call a team's out-of-band channel, which ours lack.
   pairs.emplace_back("UCC_CL_BASIC_TLS", "ucp");
   for (const auto& [owner, forbidden] :
        {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {

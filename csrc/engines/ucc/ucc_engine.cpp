@@ -14,7 +14,7 @@ class Scattered {
   explicit Scattered(int size) : counts_(size), displacements_(size) {}
 
   template <typename PartOf>
-  ucc_coll_buffer_info_v_t describe(PartOf part_of) {
+  ucc_coll_buffer_info_v_t describe(ucc_memory_type_t memory, PartOf part_of) {
     auto base = UINTPTR_MAX;
     for (std::size_t member = 0; member < counts_.size(); ++member) {
       const ConstBytes part = part_of(member);
@@ -27,12 +27,53 @@ class Scattered {
     }
     void* buffer =
         base == UINTPTR_MAX ? this : reinterpret_cast<void*>(base);  // NOLINT(*-int-to-ptr)
-    return {buffer, counts_.data(), displacements_.data(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
+    return {buffer, counts_.data(), displacements_.data(), UCC_DT_UINT8, memory};
   }
 
  private:
   std::vector<ucc_count_t> counts_;
   std::vector<ucc_aint_t> displacements_;
+};
+
+class UccMover final : public Mover {
+ public:
+  UccMover(const ucc::Config& config, Vote& vote, ucc_memory_type_t memory)
+      : memory_(memory),
+        context_(config, vote),
+        out_(vote.party().size()),
+        in_(vote.party().size()) {}
+
+  Task exchange(const Round& round) override {
+    args_ = {};
+    args_.mask = UCC_COLL_ARGS_FIELD_FLAGS;
+    args_.flags = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
+    args_.coll_type = UCC_COLL_TYPE_ALLTOALLV;
+    args_.src.info_v =
+        out_.describe(memory_, [&](std::size_t member) { return round.out[member]; });
+    args_.dst.info_v = in_.describe(memory_, [&](std::size_t member) {
+      return ConstBytes(round.in[member].into, round.in[member].size);
+    });
+    return context_.run(args_);
+  }
+
+  Task allgather(ConstBytes own, Bytes all) {
+    args_ = {};
+    args_.coll_type = UCC_COLL_TYPE_ALLGATHER;
+    args_.src.info = {const_cast<std::byte*>(own.data()), own.size(), UCC_DT_UINT8, memory_};
+    args_.dst.info = {all.data(), all.size(), UCC_DT_UINT8, memory_};
+    return context_.run(args_);
+  }
+
+  const ucc::Log& log() const { return context_.log(); }
+  void poll_quietly() override { context_.poll_quietly(); }
+  void release() override { context_.release(); }
+
+ private:
+  const ucc_memory_type_t memory_;  // always stated: without its plugin, UCC would guess "host"
+  ucc::Context context_;
+  Scattered out_;
+  Scattered in_;
+  ucc_coll_args_t args_{};
 };
 
 class UccEngine final : public NetworkEngine {
@@ -43,9 +84,7 @@ class UccEngine final : public NetworkEngine {
       : NetworkEngine(setup.party.rank, setup.party.size()),
         config_(config),
         channel_(worker, setup.group, rank_, setup.vote.exchange(worker->address())),
-        context_(config, setup.vote),
-        out_(size_),
-        in_(size_) {}
+        mover_(config, setup.vote, UCC_MEMORY_TYPE_HOST) {}
 
   Traits traits() const override {
     Traits traits = network_traits();
@@ -56,44 +95,23 @@ class UccEngine final : public NetworkEngine {
   Channel& channel() override { return channel_; }
 
   std::string circumstances() const override {
-    return " over " + config_.devices + context_.log().quote();
+    return " over " + config_.devices + mover_.log().quote();
   }
 
-  void poll_after_leaving() override {
-    context_.poll_quietly();
+  void poll_quietly() override {
+    mover_.poll_quietly();
     channel_.worker().poll_quietly();
   }
 
-  void release() override { context_.release(); }
+  void release() override { mover_.release(); }
 
  private:
-  Task allgather(ConstBytes own, Bytes all) override {
-    args_ = {};
-    args_.coll_type = UCC_COLL_TYPE_ALLGATHER;
-    args_.src.info = {const_cast<std::byte*>(own.data()), own.size(), UCC_DT_UINT8,
-                      UCC_MEMORY_TYPE_HOST};
-    args_.dst.info = {all.data(), all.size(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
-    return context_.run(args_);
-  }
-
-  Task alltoall(const Round& round) override {
-    args_ = {};
-    args_.mask = UCC_COLL_ARGS_FIELD_FLAGS;
-    args_.flags = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
-    args_.coll_type = UCC_COLL_TYPE_ALLTOALLV;
-    args_.src.info_v = out_.describe([&](std::size_t member) { return round.out[member]; });
-    args_.dst.info_v = in_.describe([&](std::size_t member) {
-      return ConstBytes(round.in[member].into, round.in[member].size);
-    });
-    return context_.run(args_);
-  }
+  Task allgather(ConstBytes own, Bytes all) override { return mover_.allgather(own, all); }
+  Task alltoall(const Round& round) override { return mover_.exchange(round); }
 
   const ucc::Config& config_;
   ucc::WorkerChannel channel_;
-  ucc::Context context_;
-  Scattered out_;
-  Scattered in_;
-  ucc_coll_args_t args_{};
+  UccMover mover_;
 };
 
 // Unequal algorithms would hang or corrupt, perhaps only at some sizes.
@@ -108,7 +126,7 @@ void compare_algorithms(Vote& vote) {
   }
 }
 
-Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
+const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
   compare_algorithms(setup.vote);
   const ucc::Config& config = ucc::config_for(devices, setup.job.interface());
   // UCC tells processes apart by boot id and pid, which containers on one kernel may share.
@@ -119,6 +137,11 @@ Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
       *hash = mix(host.id, host.process_namespace);
     }
   });
+  return config;
+}
+
+Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
+  const ucc::Config& config = prepare(devices, setup);
   const ucc::TcpTuning tuning(setup.job.interface());
   auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::share(config));
   setup.vote.agree();
@@ -134,6 +157,17 @@ Offer make_ucc_engine_over_tcp(const EngineSetup& setup) {
   const bool differs =
       device_list(ucc::Devices::All, interface) != device_list(ucc::Devices::Proven, interface);
   return setup.vote.any(differs) ? make_on(ucc::Devices::Proven, setup) : Offer();
+}
+
+std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& setup, bool is_cuda) {
+  const bool a_card_failed = setup.job.recall("ucc", setup.members).has_value();
+  const ucc::Config& config =
+      prepare(a_card_failed ? ucc::Devices::Proven : ucc::Devices::All, setup);
+  const ucc::TcpTuning tuning(setup.job.interface());
+  auto mover = std::make_shared<UccMover>(config, setup.vote,
+                                          is_cuda ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST);
+  setup.vote.agree();
+  return mover;
 }
 
 void locate_ucc(std::vector<std::string> paths) { ucc::set_library_paths(std::move(paths)); }

@@ -9,6 +9,10 @@ namespace ucc_safe {
 Offer make_ucc_engine(const EngineSetup& setup);
 Offer make_ucc_engine_over_tcp(const EngineSetup& setup);
 
+// For CUDA memory, or else for a device whose memory the host can address. It is made as a
+// Candidate is, on a thread that uses the device.
+std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& setup, bool is_cuda);
+
 // The paths of libucs, libuct, libucp and libucc, in that order.
 void locate_ucc(std::vector<std::string> paths);
 
