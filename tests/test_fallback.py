@@ -130,6 +130,15 @@ def test_a_device_that_does_not_exist_leaves_ucc_on_tcp(run):
     assert "using ucc over tcp" in warning
 
 
+def test_a_long_list_of_devices_is_not_cut_short(run):
+    def body(me):
+        check_sum()
+        assert ucc_safe.status()["declined"] == {}
+
+    devices = ",".join([*(f"mlx5_{card}:1" for card in range(40)), "lo"])
+    run(body, engine="ucc", env={"UCX_NET_DEVICES": devices, "UCX_TLS": "tcp"})
+
+
 @pytest.mark.parametrize(
     ("engine", "env"),
     [

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import random
 import signal
 import socket
 import stat
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -15,7 +17,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mishaps import all_pids, die, expect, init_on_store_of_rank_0, is_stopped, wait_until
+from mishaps import (
+    all_pids,
+    die,
+    expect,
+    init_on_store_of_rank_0,
+    interrupt,
+    is_stopped,
+    wait_until,
+)
 from ranks import check_sum
 from ucc_safe import PeerError, status
 
@@ -198,8 +208,24 @@ def test_stray_connections_change_nothing(run):
     assert_silent(run(body, 3, engine="shm", init=False, dies=[2]))
 
 
+def test_ctrl_c_that_the_program_catches_fails_no_group(run):
+    def body(me):
+        if me.rank == 1:
+            time.sleep(1.5)
+        x = torch.ones(1)
+        work = dist.all_reduce(x, async_op=True)
+        if me.rank == 0:
+            interrupt(me, lambda: time.sleep(10))
+            time.sleep(0.6)
+        work.wait()
+        assert x == 2
+
+    assert_silent(run(body))
+
+
 def test_crash_of_a_forked_child_is_not_the_rank_s(run, engine):
     def body(me):
+        faulthandler.enable(sys.stderr)  # pytest's would write among its results.
         if (child := os.fork()) == 0:
             os.abort()
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGABRT

@@ -114,6 +114,15 @@ def test_a_faster_decoy_is_passed_over(hosts, run_on, decoy):
     assert_route(run_on(cluster, exercise))
 
 
+def test_a_faster_network_that_misses_one_host_is_passed_over_by_all(hosts, run_on):
+    cluster = hosts(4)
+    cluster.add_network("eth1", "198.19.0.")
+    cluster[3].drop("iifname eth1")
+    for host in cluster:
+        host.claim_speed("eth1", 400_000)
+    assert_route(run_on(cluster, exercise, (0, 1, 2, 3)), ("ucc",))
+
+
 @pytest.mark.parametrize("fastest", ["eth0", "eth1"])
 def test_the_fastest_network_carries_the_data(hosts, run_on, fastest):
     cluster = hosts()

@@ -224,6 +224,18 @@ def test_torch_shrink_group_after_a_loss(run, engine, flags):
     run(body, 4, engine=engine, dies=[1, 3])
 
 
+def test_torch_shrink_group_that_fails_leaves_the_world_as_it_was(run):
+    def body(me):
+        if me.rank == 1:
+            interrupt(me, lambda: dist.shrink_group([0]))
+        me.meet()
+        group = dist.new_group([1, 2])
+        if me.rank != 0:
+            check_sum(group)
+
+    run(body, 3)
+
+
 def test_torch_shrink_group_of_a_subgroup_leaves_the_world_alone(run, engine):
     def body(me):
         group = dist.new_group([1, 2, 3])

@@ -4,17 +4,21 @@ import ctypes
 import gc
 import os
 import random
+import signal
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucc_safe
+from mishaps import later
 from ranks import check_sum
 from reference import all_gather_single, reduce_scatter_single
 
@@ -90,6 +94,67 @@ def test_a_callback_that_blocks_or_raises_harms_no_other(run):
         check_sum()
 
     run(body, limit=20)
+
+
+def test_a_slow_callback_is_not_overtaken_by_the_next_of_its_group(run):
+    def body(me):
+        order = []
+
+        def note(name, delay, _):
+            time.sleep(delay)
+            order.append(name)
+
+        if me.rank == 1:
+            me.meet()
+        futures = [dist.barrier(async_op=True).get_future() for _ in range(2)]
+        if me.rank == 0:
+            futures[0] = futures[0].then(partial(note, "first", 0.6))
+            futures[1] = futures[1].then(partial(note, "second", 0))
+            me.meet()
+        torch.futures.wait_all(futures)
+        return order
+
+    assert run(body).values[0] == ["first", "second"]
+
+
+def test_a_signal_handler_may_wait_for_a_future_of_the_group_that_it_interrupted(run):
+    def body(me):
+        results = []
+
+        def handler(*_):
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            me.meet()
+            results.append(future.wait()[0].item())
+
+        if me.rank == 0:
+            signal.signal(signal.SIGUSR1, handler)
+            later(0.2, os.kill, os.getpid(), signal.SIGUSR1)
+        else:
+            me.meet()
+        check_sum()
+        if me.rank == 1:
+            dist.all_reduce(torch.ones(1))
+        return results
+
+    assert run(body, limit=10).values[0] == [2]
+
+
+def test_a_dispatch_mode_does_not_see_our_copies(run):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.namespace)
+            return operator(*args, **kwargs or {})
+
+    def body(me):
+        x = torch.ones(4, 3).t()
+        work = dist.all_reduce(x, async_op=True) if me.rank == 0 else None
+        with Recorder():
+            me.meet()
+            work.wait() if work else dist.all_reduce(x)
+        assert x.eq(2).all() and "aten" not in seen
+
+    seen = []
+    run(body)
 
 
 def test_a_dropped_work_completes_and_lets_go_of_its_tensors(run, engine):

@@ -1,5 +1,6 @@
 """What the ranks of a job do."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 
@@ -47,6 +48,14 @@ def time_groups(name: str, cases: Sequence[Case], world: World) -> Reading:
 
 def time_training(name: str, world: World) -> Reading:
     backend = open_backend(name, world)
+    reading = Reading(backend.describe(), _time_ddp(world, backend))
+    # A DDP model that outlives its group destroys Gloo while it holds the GIL, which can deadlock.
+    gc.collect()
+    backend.close()
+    return reading
+
+
+def _time_ddp(world: World, backend: Backend) -> dict[Row, float]:
     torch.manual_seed(0)
     layers = (nn.TransformerEncoderLayer(WIDTH, 8, dropout=0) for _ in range(LAYERS))
     model = nn.Sequential(*layers)
@@ -77,9 +86,7 @@ def time_training(name: str, world: World) -> Reading:
     with replica.no_sync():
         alone = _time_steps(world, backend, step, 6, warmup=1)
     times[Row(world.size, "step without communication")] = alone
-    reading = Reading(backend.describe(), times)
-    backend.close()
-    return reading
+    return times
 
 
 def _time_cases(

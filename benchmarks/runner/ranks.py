@@ -1,10 +1,10 @@
 """Runs a task on ranks: our own on loopback, or those that torchrun started."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from runner.world import World
 
 T = TypeVar("T")
 
+PR_SET_PDEATHSIG = 1
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCC_SAFE_INTERFACE": "lo"}
 
 
@@ -114,7 +115,7 @@ def _describe_end(process: BaseProcess, patience: float) -> str:
 
 def _rank_main(job: Job[T], rank: int, listener: socket.socket, results: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _end_with_parent()
     for name, value in LOOPBACK.items():
         os.environ.setdefault(name, value)
     host, port = listener.getsockname()
@@ -135,7 +136,8 @@ def _rank_main(job: Job[T], rank: int, listener: socket.socket, results: Connect
         signal.pause()
 
 
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
+def _end_with_parent() -> None:
+    """The kernel does it, since a rank that hangs may hold the GIL."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
         os._exit(1)
