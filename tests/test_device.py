@@ -633,6 +633,21 @@ def test_error_of_the_delegate_fails_the_group_on_all_ranks(on_device):
     on_device(body, stand_in=lambda me: {"flaw": "fails later" if me.rank == 1 else ""})
 
 
+def test_message_that_the_delegate_rejects_harms_no_other_group(on_device):
+    def body(me, gpu):
+        other = dist.new_group()
+        warm_up(me)
+        warm_up(me, other)
+        dist.barrier(other)
+        me.meet()
+        with pytest.raises(ucc_safe.Error, match="the link went down"):
+            dist.send(up([1.0]), 1) if me.rank == 0 else dist.recv(up([0.0]), 0)
+            dist.barrier()
+        warm_up(me, other)
+
+    on_device(body, stand_in=lambda me: {"flaw": "cannot send"})
+
+
 def test_destroying_the_group_lets_launched_calls_finish(on_device):
     def body(me, gpu):
         warm_up(me)

@@ -27,6 +27,9 @@ class Call {
     int tag = 0;
     Bytes data;
     bool may_bypass = false;  // until that is decided
+    // Once the bypass is taken: the same at both ends, and above that of every message for which
+    // either had taken it before the reservation.
+    std::uint64_t stamp = 0;
   };
 
   virtual ~Call() = default;

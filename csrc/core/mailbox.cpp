@@ -14,6 +14,15 @@ bool matches(const Call& recv, int peer, int tag) {
          (recv.envelope.peer == peer || recv.envelope.peer == Call::kAnyPeer);
 }
 
+// A Lamport clock, for all groups of the process. Returns a time above `seen` and all earlier ones.
+std::uint64_t tick(std::uint64_t seen) {
+  static std::atomic<std::uint64_t> clock{0};
+  std::uint64_t now = clock;
+  while (!clock.compare_exchange_weak(now, std::max(now, seen) + 1)) {
+  }
+  return std::max(now, seen) + 1;
+}
+
 void require(bool condition) {
   if (!condition) {
     throw EngineError("it delivered a frame that belongs to no message");
@@ -113,7 +122,7 @@ void Mailbox::match(Call& recv, int peer, const Header& offer, ConstBytes body) 
   receiving_[{peer, offer.message}] = {&recv};
   if (offer.kind == Header::Kind::OfferWithBypass && recv.envelope.may_bypass &&
       recv.reserve_bypass()) {
-    note(recv, Header::Kind::Propose, offer.message);
+    note(recv, Header::Kind::Propose, offer.message, tick(0));
   } else {
     hear_sender(peer, {Header::Kind::Data, 0, offer.message, 0, 0, {}}, body);
   }
@@ -125,13 +134,14 @@ void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
   Transfer& transfer = found->second;
   Call& recv = *transfer.call;
   recv.moved = true;
-  decide_bypass(recv, header.kind == Header::Kind::Accept);
   if (header.kind == Header::Kind::Accept) {
+    tick(recv.envelope.stamp = header.bytes);
+    decide_bypass(recv, true);
     bypassing_.push_back({&recv, header.message});
     receiving_.erase(found);
     return;
   }
-  // A refusal counts as a frame without data.
+  decide_bypass(recv, false);  // a refusal then counts as a frame without data
   const Bytes data = recv.envelope.data;
   require(header.bytes == transfer.moved && body.size() <= data.size() - transfer.moved);
   copy_bytes(data.data() + transfer.moved, body);
@@ -153,8 +163,10 @@ void Mailbox::hear_receiver(int peer, const Header& header) {
   if (header.kind == Header::Kind::Propose) {
     require(send.envelope.may_bypass);
     const bool taken = send.reserve_bypass();
+    send.envelope.stamp = taken ? tick(header.bytes) : 0;
     decide_bypass(send, taken);
-    note(send, taken ? Header::Kind::Accept : Header::Kind::Refuse, header.message);
+    note(send, taken ? Header::Kind::Accept : Header::Kind::Refuse, header.message,
+         send.envelope.stamp);
   } else if (header.kind == Header::Kind::Done) {
     sending_.erase(header.message);
     send.held ? bypassing_.push_back({&send, header.message}) : finish(send);

@@ -46,7 +46,8 @@ class Mailbox {
     Kind kind = Kind::Offer;
     std::int32_t tag = 0;
     std::uint64_t message = 0;  // the sender's number for it
-    std::uint64_t bytes = 0;    // Offer: in all; Grant: allowed so far; Data: before this frame
+    // Offer: in all; Grant: allowed so far; Data: before this frame; Propose, Accept: a stamp
+    std::uint64_t bytes = 0;
     std::uint64_t count = 0;
     DtypeName dtype;
   };

@@ -339,8 +339,12 @@ class StandIn final : public c10d::Backend {
     });
   }
 
-  void startCoalescing() override { sends_ = recvs_ = {}; }
+  void startCoalescing() override {
+    sends_ = recvs_ = {};
+    in_group_ = true;
+  }
   WorkPtr send(Tensors& tensors, int peer, int) override {
+    TORCH_CHECK(flaw_ != "cannot send", "the link went down");
     sends_.emplace_back(peer, checked(tensors)[0]);
     return nullptr;
   }
@@ -349,8 +353,13 @@ class StandIn final : public c10d::Backend {
     return nullptr;
   }
   WorkPtr endCoalescing() override {
+    in_group_ = false;
     journal(c10::str("messages ", sends_.size() + recvs_.size()));
-    return launch([this, sends = sends_, recvs = recvs_] { transfer(sends, recvs); });
+    TORCH_CHECK(graph || sends_.size() + recvs_.size() <= 1, "the peer may group these otherwise");
+    return launch([this, sends = sends_, recvs = recvs_] {
+      transfer(sends, recvs);
+      transfer(receipts_for(recvs), receipts_for(sends));  // a send waits for its recv
+    });
   }
 
  private:
@@ -397,6 +406,7 @@ class StandIn final : public c10d::Backend {
 
   WorkPtr launch(const Job& kernel) {
     TORCH_CHECK(!aborted_, "the communicator was aborted");
+    TORCH_CHECK(!in_group_, "this thread has left a group open");
     auto work = c10::make_intrusive<Work>();
     const Job job = [kernel, self = c10::intrusive_ptr<StandIn>::reclaim_copy(this)] { kernel(); };
     if (graph) {
@@ -412,6 +422,13 @@ class StandIn final : public c10d::Backend {
     }
     work->end.emplace(stream_);
     return work;
+  }
+
+  static Messages receipts_for(Messages messages) {
+    for (auto& [peer, tensor] : messages) {
+      tensor = at::zeros({1}, at::kByte);
+    }
+    return messages;
   }
 
   void swap_with_all(const Tensors& outputs, const Tensors& inputs) {
@@ -446,6 +463,8 @@ class StandIn final : public c10d::Backend {
     }
     return !aborted_;
   }
+
+  static inline thread_local bool in_group_ = false;
 
   const c10::intrusive_ptr<c10d::Store> wire_;
   const std::string flaw_;

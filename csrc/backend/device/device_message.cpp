@@ -20,11 +20,8 @@ bool DeviceMessage::reserve_bypass() {
 }
 
 void DeviceMessage::on_bypass_decided(bool taken) {
-  static std::atomic<std::uint64_t> agreements{0};
   held = taken || signature.kind == CallKind::Send;
-  if (taken) {
-    agreed_as_ = ++agreements;
-  } else {
+  if (!taken) {
     --lane_->unlaunched;
   }
   if (held && !taken) {
@@ -55,33 +52,33 @@ bool DeviceMessage::download() try {
   return true;
 }
 
+// NCCL can deadlock if two ends group their messages differently, so each goes alone.
 void DeviceMessage::launch(std::vector<std::shared_ptr<DeviceMessage>> batch) {
-  std::erase_if(batch, [](const auto& one) { return one->done() || one->way_ != Way::Delegate; });
-  if (batch.empty()) {
-    return;
-  }
-  // A delegate pairs sends with recvs by their order, and the mailbox has paired them in this one.
-  std::ranges::sort(batch, {}, [](const auto& one) { return one->agreed_as_; });
-  DeviceMessage& first = *batch.front();
-  Lane& lane = *first.lane_;
-  try {
-    const c10::StreamGuard guard(lane.collective_stream());
-    lane.flights().check();
-    Steps steps;
-    for (const auto& one : batch) {
-      one->start_on(lane.collective_stream());
-      steps.emplace_back(one->steps()[0]).root = one->envelope.peer;
+  std::erase_if(batch, [](const auto& one) { return one->way_ != Way::Delegate; });
+  std::ranges::sort(batch, {}, [](const auto& one) {
+    const bool sends = one->signature.kind == CallKind::Send;
+    return std::pair(one->envelope.stamp,
+                     sends ? one->lane_->group().party().rank : one->envelope.peer);
+  });
+  for (const auto& one : batch) {
+    if (!one->done()) {
+      one->launch_alone();
     }
-    const auto flight = first.take_off(lane.delegate().exchange(steps));
-    for (const auto& one : batch) {
-      one->flight_ = flight;
-      --lane.unlaunched;
-      lane.count_launch();
-      one->held = false;
-    }
-  } catch (const std::exception& error) {
-    first.fail_group(error);
   }
+}
+
+void DeviceMessage::launch_alone() try {
+  const c10::StreamGuard guard(lane_->collective_stream());
+  lane_->flights().check();
+  start_on(lane_->collective_stream());
+  Steps matched = steps();
+  matched[0].root = envelope.peer;
+  flight_ = take_off(lane_->delegate().exchange(matched));
+  --lane_->unlaunched;
+  lane_->count_launch();
+  held = false;
+} catch (const std::exception& error) {
+  fail_group(error);
 }
 
 void DeviceMessage::fail_group(const std::exception& error) const {
@@ -116,7 +113,8 @@ TensorCallPtr make_device_message(Step step, int tag, std::shared_ptr<Lane> lane
   check_may_stage(*lane, step.signature.kind, "a message");
   auto call = std::make_shared<DeviceMessage>(std::move(step), tag, lane);
   ++lane->unlaunched;
-  call->envelope.may_bypass = lane->delegates_messages() && !call->envelope.data.empty();
+  call->envelope.may_bypass = lane->delegates_messages() && !call->envelope.data.empty() &&
+                              call->envelope.peer != lane->group().party().rank;
   if (!call->envelope.may_bypass) {
     call->on_bypass_decided(false);
   }

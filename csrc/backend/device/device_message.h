@@ -24,12 +24,12 @@ class DeviceMessage final : public DeviceCall {
   bool reserve_bypass() override;
   void on_bypass_decided(bool taken) override;
   bool download();  // polled on the copier's thread
+  void launch_alone();
   void fail_group(const std::exception& error) const;
   const Mark& end() override;
 
   Step host_;
   std::atomic<Way> way_{Way::Open};
-  std::uint64_t agreed_as_ = 0;  // written before way_
 
   std::mutex mutex_;
   std::optional<Mark> end_;

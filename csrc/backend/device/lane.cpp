@@ -183,17 +183,17 @@ Task Lane::try_delegate(Election& election, const std::atomic<bool>& has_turn) {
 void Lane::settle(Way way) {
   store_.reset();
   way_ = way;
+  const std::string type = c10::DeviceTypeName(device_.type(), true);
   const std::string outcome =
-      cat(c10::DeviceTypeName(device_.type(), true), " tensors go through ",
-          way == Way::Host ? "host memory" : (way == Way::Ucc ? "ucc" : delegate_->name()));
+      way == Way::Delegate ? cat(type, " tensors go through ", delegate_->name())
+      : way == Way::Host   ? cat(type, " tensors go through host memory")
+                           : cat(type, " collectives go through ucc and messages through ",
+                                 has_delegate_ ? delegate_->name() : "host memory");
   std::vector<int> ranks;
   std::vector<std::string> causes;
   for (const auto& [name, refusal] : nominees_) {
-    if (!refusal) {
-      break;
-    }
     // Most installations of UCC have no plugins for the device, and that is no news.
-    if (name != kUcc || !nobody_has_ucc_) {
+    if (refusal && (name != kUcc || !nobody_has_ucc_)) {
       ranks = refusal->ranks;
       causes.push_back(cat(name, " was declined by ", refusal->reason));
     }
@@ -204,8 +204,8 @@ void Lane::settle(Way way) {
                 cat(cause, ", and UCC_SAFE_ENGINES names no other engine for these tensors"));
   }
   const Party& party = group_->party();
-  if (const auto job = group_->job();
-      !cause.empty() && party.rank == 0 && job && job->is_news(cause)) {
+  const auto job = group_->job();
+  if (!cause.empty() && party.rank == 0 && job && job->is_news(cause)) {
     log(Level::Warning, cat(outcome, ", because ", cause));
   }
   log(Level::Info, cat("in group \"", party.name, "\", ", outcome));

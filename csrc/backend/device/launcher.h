@@ -13,8 +13,9 @@ class DeviceMessage;
 // Kernels that two ranks launch in different orders can deadlock. Collectives are launched in the
 // order in which they were made. A message has no such order, since its recv may be made long
 // before its send. It is launched only if both ends reserve a place at a moment when no collective
-// is waiting, and no collective is compared while a reservation is open. So of two launches that
-// share two ranks, both ranks have the same one first, or both in one batch. Any thread may call.
+// is waiting, and no collective is compared while a reservation is open. Once all reservations are
+// decided, their messages go in the order of their stamps, which all ranks share. Any thread may
+// call.
 class Launcher {
  public:
   static Launcher& of(c10::Device device);

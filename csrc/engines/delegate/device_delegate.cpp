@@ -80,8 +80,13 @@ DeviceDelegate::WorkPtr DeviceDelegate::exchange(const Steps& messages) {
     calls.emplace_back(step, backend_->getRank());
   }
   backend_->startCoalescing();
-  for (FlatCall& call : calls) {
-    hand_over(call);
+  try {
+    for (FlatCall& call : calls) {
+      hand_over(call);
+    }
+  } catch (...) {
+    backend_->endCoalescing();  // NCCL's group is the thread's, and would swallow all later calls
+    throw;
   }
   WorkPtr work = ordered(backend_->endCoalescing());
   std::ranges::for_each(calls, &FlatCall::copy_back);

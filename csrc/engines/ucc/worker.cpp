@@ -2,14 +2,18 @@
 
 #include <cstdio>
 
+#include "base/hash.h"
+
 namespace ucc_safe::ucc {
 namespace {
 
-constexpr std::uint64_t kSenderMask = (1 << 20) - 1;  // the rest of a tag names the group
+constexpr std::uint64_t kSenderMask = (1 << 20) - 1;  // the rest of a tag names the inbox
 constexpr std::size_t kMaxFrame = 255 * kKiB;
 constexpr std::size_t kLargeFrame = 64 * kKiB;  // from here on, buffers are of one size and reused
 constexpr std::size_t kSpareBuffers = 16;
 constexpr std::size_t kFramesInFlight = 16;  // to one peer
+
+std::uint64_t inbox_of(GroupId group, int rank) { return mix(group, rank) & ~kSenderMask; }
 
 }  // namespace
 
@@ -181,22 +185,23 @@ void Worker::adopt(Parcels parcels) { std::ranges::move(parcels, std::back_inser
 WorkerChannel::WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int rank,
                              std::vector<std::string> addresses)
     : worker_(std::move(worker)),
-      group_tag_(group & ~kSenderMask),
+      group_(group),
+      inbox_(inbox_of(group, rank)),
       rank_(rank),
       addresses_(std::move(addresses)) {
   const std::scoped_lock lock(worker_->mutex_);
-  worker_->inboxes_[group_tag_];
+  worker_->inboxes_[inbox_];
 }
 
 WorkerChannel::~WorkerChannel() {
   const std::scoped_lock lock(worker_->mutex_);
-  for (auto& [peer, parcels] : worker_->inboxes_[group_tag_]) {
+  for (auto& [peer, parcels] : worker_->inboxes_[inbox_]) {
     worker_->adopt(std::move(parcels));
   }
   for (auto& [peer, parcels] : sent_) {
     worker_->adopt(std::move(parcels));
   }
-  worker_->inboxes_.erase(group_tag_);
+  worker_->inboxes_.erase(inbox_);
 }
 
 std::size_t WorkerChannel::max_frame() const { return kMaxFrame; }
@@ -215,8 +220,9 @@ bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   copy_bytes(parcel.bytes.get(), head);
   copy_bytes(parcel.bytes.get() + head.size(), body);
   const ucp_request_param_t params{};
-  worker_->start(parcel, worker_->api_.ucp_tag_send_nbx(endpoint->handle, parcel.bytes.get(),
-                                                        parcel.size, group_tag_ | rank_, &params));
+  worker_->start(parcel,
+                 worker_->api_.ucp_tag_send_nbx(endpoint->handle, parcel.bytes.get(), parcel.size,
+                                                inbox_of(group_, peer) | rank_, &params));
   reclaim(sent);
   return true;
 }
@@ -237,7 +243,7 @@ bool WorkerChannel::poll(Receiver& receiver) {
   const LogScope scope(log_);
   worker_->progress();
   bool advanced = false;
-  for (auto& [peer, parcels] : worker_->inboxes_[group_tag_]) {
+  for (auto& [peer, parcels] : worker_->inboxes_[inbox_]) {
     for (; !parcels.empty() && worker_->arrived(parcels.front()); parcels.pop_front()) {
       worker_->check(parcels.front().status, "receiving", log_);
       receiver.on_frame(peer, {parcels.front().bytes.get(), parcels.front().size});

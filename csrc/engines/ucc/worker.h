@@ -66,7 +66,7 @@ class Worker {
 
   std::mutex mutex_;
   std::map<std::string, Endpoint> endpoints_;  // by address
-  std::map<std::uint64_t, Inbox> inboxes_;     // by the group's part of a tag
+  std::map<std::uint64_t, Inbox> inboxes_;     // by the receiver's part of a tag
   std::list<Parcel> orphans_;                  // of closed channels, until UCX lets go of them
   std::vector<std::unique_ptr<std::byte[]>> spare_buffers_;
 };
@@ -91,7 +91,8 @@ class WorkerChannel final : public Channel {
   bool reclaim(Worker::Parcels& sent);  // needs the worker's mutex
 
   const std::shared_ptr<Worker> worker_;
-  const std::uint64_t group_tag_;
+  const GroupId group_;
+  const std::uint64_t inbox_;
   const int rank_;
   const std::vector<std::string> addresses_;
   std::map<int, Worker::Parcels> sent_;  // by receiver
