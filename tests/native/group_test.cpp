@@ -97,7 +97,7 @@ void test_engine(const Candidate& candidate) {
     for (const auto& store : stores) {
       const auto job = groups.empty() ? nullptr : groups[0]->job();
       groups.push_back(found_group(
-          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone}, surroundings));
+          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}}, surroundings));
     }
     {
       const std::jthread beside([&] { exercise(*groups[1]); });
