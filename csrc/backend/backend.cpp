@@ -103,7 +103,7 @@ Backend::WorkPtr Backend::post(const TensorCallPtr& call, Timing timing) {
   if (!timing.async && !coalescing_) {
     python::translate_errors([&] { group_->run(call, python::check_signals); });
     work->wait(kNoTimeout);
-    return work;
+    return nullptr;  // as NCCL does; to wrap it for Python would add a fifth to a small call
   }
   python::translate_errors([&] { group_->submit(call); });
   if (coalescing_) {
