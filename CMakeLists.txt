@@ -26,9 +26,11 @@ if(NOT UCC_SAFE_CORE_ONLY)
   Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp csrc/engines/factory.cpp
                      ${backend_sources})
   target_link_libraries(_C PRIVATE ucc_safe::torch ucc_safe_core)
-  # Not pybind11 as well: GCC would generate its code anew for every file, at three times the cost.
-  target_precompile_headers(_C PRIVATE <torch/csrc/distributed/c10d/Backend.hpp>)
-  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+  # torch's headers take longer to compile than any of these files, so several share them.
+  set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12
+                                      INSTALL_RPATH "$ORIGIN/../torch/lib")
+  # GCC then takes those files for headers, where private types would be a mistake.
+  target_compile_options(_C PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
   install(TARGETS _C LIBRARY DESTINATION ucc_safe)
   install(FILES "${UCC_SAFE_BUILD_INFO}" DESTINATION ucc_safe)

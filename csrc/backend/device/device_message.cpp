@@ -14,6 +14,15 @@ DeviceMessage::DeviceMessage(Step step, int tag, std::shared_ptr<Lane> lane)
               Staging(host_, 0).op().out[0]};
 }
 
+void DeviceMessage::choose_way() {
+  ++lane_->unlaunched;
+  envelope.may_bypass = lane_->delegates_messages() && !envelope.data.empty() &&
+                        envelope.peer != lane_->group().party().rank;
+  if (!envelope.may_bypass) {
+    on_bypass_decided(false);
+  }
+}
+
 bool DeviceMessage::reserve_bypass() {
   return lane_->launcher().reserve(std::static_pointer_cast<DeviceMessage>(shared_from_this()),
                                    lane_.get());
@@ -111,13 +120,8 @@ const Mark& DeviceMessage::end() {
 
 TensorCallPtr make_device_message(Step step, int tag, std::shared_ptr<Lane> lane) {
   check_may_stage(*lane, step.signature.kind, "a message");
-  auto call = std::make_shared<DeviceMessage>(std::move(step), tag, lane);
-  ++lane->unlaunched;
-  call->envelope.may_bypass = lane->delegates_messages() && !call->envelope.data.empty() &&
-                              call->envelope.peer != lane->group().party().rank;
-  if (!call->envelope.may_bypass) {
-    call->on_bypass_decided(false);
-  }
+  auto call = std::make_shared<DeviceMessage>(std::move(step), tag, std::move(lane));
+  call->choose_way();
   return call;
 }
 

@@ -10,6 +10,8 @@ namespace ucc_safe {
 class DeviceMessage final : public DeviceCall {
  public:
   DeviceMessage(Step step, int tag, std::shared_ptr<Lane> lane);
+  // As far as this end can. Once it has an owner, and before it is submitted.
+  void choose_way();
 
   // For the Launcher. The batch's messages have one lane, and those that are agreed on are
   // launched.
@@ -18,8 +20,6 @@ class DeviceMessage final : public DeviceCall {
 
  private:
   enum class Way : std::uint8_t { Open, Delegate, Host };
-
-  friend TensorCallPtr make_device_message(Step step, int tag, std::shared_ptr<Lane> lane);
 
   bool reserve_bypass() override;
   void on_bypass_decided(bool taken) override;

@@ -15,7 +15,7 @@ constexpr std::string_view kUcc = "ucc";
 constexpr Seconds kPatienceAtClose = 5s;
 constexpr Seconds kPatienceWithDelegate = 2s;
 
-struct Registry {
+struct Lanes {
   std::mutex mutex;
   std::vector<std::weak_ptr<Lane>> lanes;
 };
@@ -32,7 +32,7 @@ void wait_until(const std::function<bool()>& done, Seconds limit, const Watch& w
 std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group, c10::Device device,
                                  const StorePtr& store) {
   auto lane = std::make_shared<Lane>(std::move(group), device, store);
-  auto& registry = per_process<Registry>();
+  auto& registry = per_process<Lanes>();
   const std::scoped_lock lock(registry.mutex);
   std::erase_if(registry.lanes, [](const auto& entry) { return entry.expired(); });
   registry.lanes.push_back(lane);
@@ -40,7 +40,7 @@ std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group, c10::Device devic
 }
 
 void Lane::close_all(const Watch& watch) {
-  auto& registry = per_process<Registry>();
+  auto& registry = per_process<Lanes>();
   std::unique_lock lock(registry.mutex);
   const std::vector<std::weak_ptr<Lane>> lanes(registry.lanes.rbegin(), registry.lanes.rend());
   lock.unlock();

@@ -30,11 +30,11 @@ void fold_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor resu
 
 }  // namespace
 
-Transfer::Transfer(std::shared_ptr<Mover> mover, const Party& party, const Steps& steps)
+Transfer::Transfer(std::shared_ptr<Mover> mover, const Party& party, Steps steps)
     : mover_(std::move(mover)),
       rank_(party.rank),
       size_(party.size()),
-      steps_(steps),
+      steps_(std::move(steps)),
       task_(run()) {}
 
 Transfer::~Transfer() {
@@ -54,6 +54,7 @@ bool Transfer::advance() {
 Task Transfer::run() {
   for (const Step& step : steps_) {
     const FlatCall& call = buffers_->call.emplace(step, rank_);
+    device_ = call.out[0].device();
     if (call.kind == CallKind::AllReduce || call.kind == CallKind::Reduce) {
       co_await reduce(call);
     } else if (call.kind == CallKind::ReduceScatter) {
@@ -123,7 +124,7 @@ Task Transfer::fold(const Tensors& shares, const at::Tensor& result, const c10d:
 }
 
 Task Transfer::swap() {
-  const Mark ready(current_stream(buffers_->call->out[0].device()));
+  const Mark ready(current_stream(device_));
   if (const Bytes own = memory_of(from_[rank_]);
       !own.empty() && own.data() != memory_of(to_[rank_]).data()) {
     from_[rank_].copy_(to_[rank_]);
