@@ -84,19 +84,21 @@ def start(job: Job[T]) -> T:
 def _supervise(job: Job[T], processes: dict[Connection, BaseProcess]) -> T:
     deadline = job.limit and time.monotonic() + job.limit
     results: dict[Connection, T] = {}
+    failure: RunError | None = None
     while pending := [reader for reader in processes if reader not in results]:
-        ready = wait(pending, deadline and deadline - time.monotonic())
+        # A death is what makes the other ranks fail, but it may show a moment later.
+        ready = wait(pending, 0.5 if failure else deadline and deadline - time.monotonic())
         if not ready:
-            raise RunError(f"the ranks did not finish in {job.limit} s")
+            raise failure or RunError(f"the ranks did not finish in {job.limit} s")
         for reader in filter(ready.__contains__, pending):
             try:
-                results[reader] = reader.recv()
+                results[reader] = result = reader.recv()
             except EOFError:
                 raise RunError(_describe_end(processes[reader], job.timeout)) from None
-        # After deaths, since a death is what makes the other ranks fail.
-        for result in results.values():
             if isinstance(result, RunError):
-                raise result
+                failure = failure or result
+    if failure:
+        raise failure
     for process in processes.values():
         process.join(job.timeout)
         if process.exitcode != 0:
