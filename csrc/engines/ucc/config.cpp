@@ -162,30 +162,28 @@ std::string restrict_transports(const std::string& wanted,
   return join(names, ",");
 }
 
-TransportTuning::TransportTuning(const Interface& interface) {
+TcpTuning::TcpTuning(const Interface& interface) {
   auto& users = per_process<TuningUsers>();
   const std::scoped_lock lock(users.mutex);
   if (users.count == 0) {
     register_settings(as_lines(
-        "UCX_", {{"TCP_CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
-                 {"TCP_TX_SEG_SIZE", "256k"},
-                 {"TCP_RX_SEG_SIZE", "256k"},
-                 {"TCP_AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"},
-                 {"MM_FIFO_ELEM_SIZE", "384"}}));  // so that a record needs no buffer of its own
+        "UCX_TCP_", {{"CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
+                     {"TX_SEG_SIZE", "256k"},
+                     {"RX_SEG_SIZE", "256k"},
+                     {"AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"}}));
   }
   ++users.count;
 }
 
-TransportTuning::~TransportTuning() {
+TcpTuning::~TcpTuning() {
   auto& users = per_process<TuningUsers>();
   const std::scoped_lock lock(users.mutex);
   try {
     if (--users.count == 0) {
-      register_settings(as_lines("UCX_", {{"TCP_CONN_NB", "n"},
-                                          {"TCP_TX_SEG_SIZE", "8k"},
-                                          {"TCP_RX_SEG_SIZE", "64k"},
-                                          {"TCP_AF_PRIO", "inet,inet6"},
-                                          {"MM_FIFO_ELEM_SIZE", "128"}}));
+      register_settings(as_lines("UCX_TCP_", {{"CONN_NB", "n"},
+                                              {"TX_SEG_SIZE", "8k"},
+                                              {"RX_SEG_SIZE", "64k"},
+                                              {"AF_PRIO", "inet,inet6"}}));
     }
   } catch (const std::exception& error) {
     log(Level::Debug, error.what());

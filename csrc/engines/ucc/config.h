@@ -25,14 +25,14 @@ struct Config {
 // Throws EngineError. Any thread may call.
 const Config& config_for(Devices devices, const Interface& interface);
 
-// UCX reads the settings of its transports under no prefix, whenever a worker is made. So ours
+// UCX reads the settings of its TCP transport under no prefix, whenever a worker is made. So ours
 // are in force only while one of these lives, and then UCX's defaults return for its other users.
-class TransportTuning {
+class TcpTuning {
  public:
-  explicit TransportTuning(const Interface& interface);
-  TransportTuning(const TransportTuning&) = delete;
-  TransportTuning& operator=(const TransportTuning&) = delete;
-  ~TransportTuning();
+  explicit TcpTuning(const Interface& interface);
+  TcpTuning(const TcpTuning&) = delete;
+  TcpTuning& operator=(const TcpTuning&) = delete;
+  ~TcpTuning();
 };
 
 // The user's variables that pick UCC's layers and algorithms, which must be equal on all members.

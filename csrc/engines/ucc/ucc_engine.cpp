@@ -142,7 +142,7 @@ const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
 
 Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
   const ucc::Config& config = prepare(devices, setup);
-  const ucc::TransportTuning tuning(setup.job.interface());
+  const ucc::TcpTuning tuning(setup.job.interface());
   auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::share(config));
   setup.vote.agree();
   return {std::move(engine), {}};
@@ -163,7 +163,7 @@ std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& setup, bool is_cuda) {
   const bool a_card_failed = setup.job.recall("ucc", setup.members).has_value();
   const ucc::Config& config =
       prepare(a_card_failed ? ucc::Devices::Proven : ucc::Devices::All, setup);
-  const ucc::TransportTuning tuning(setup.job.interface());
+  const ucc::TcpTuning tuning(setup.job.interface());
   auto mover = std::make_shared<UccMover>(config, setup.vote,
                                           is_cuda ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST);
   setup.vote.agree();
