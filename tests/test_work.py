@@ -15,6 +15,10 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import (
+    allow_inflight_collective_as_graph_input_ctx,
+    wait_tensor,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucc_safe
@@ -154,6 +158,16 @@ def test_a_dispatch_mode_does_not_see_our_copies(run):
         assert x.eq(2).all() and "aten" not in seen
 
     seen = []
+    run(body)
+
+
+def test_a_synchronous_call_may_be_waited_for_as_a_graph_input(run):
+    def body(me):
+        x = torch.ones(1)
+        with allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(x)
+            assert wait_tensor(x) == 2
+
     run(body)
 
 

@@ -3,6 +3,7 @@
 
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend/cpu_calls.h"
 #include "backend/live_groups.h"
@@ -103,7 +104,8 @@ Backend::WorkPtr Backend::post(const TensorCallPtr& call, Timing timing) {
   if (!timing.async && !coalescing_) {
     python::translate_errors([&] { group_->run(call, python::check_signals); });
     work->wait(kNoTimeout);
-    return nullptr;  // as NCCL does; to wrap it for Python would add a fifth to a small call
+    // Null, as from NCCL, saves a microsecond in Python. In this mode torch would wait on it.
+    return c10d::allow_inflight_collective_as_graph_input() ? work : nullptr;
   }
   python::translate_errors([&] { group_->submit(call); });
   if (coalescing_) {
