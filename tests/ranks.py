@@ -86,6 +86,8 @@ def run_ranks(body, size, folder, *, env=None, init=True, dies=(), limit=60):
 def _rank_main(body, me, env, init, limit):
     try:
         os.setpgid(0, 0)
+        # torch renews its pool of threads after a fork, and aborts if two threads do so at once.
+        torch.set_num_threads(1)
         log = os.open(me.folder / f"{me.rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)

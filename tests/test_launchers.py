@@ -21,7 +21,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucc_safe.launchers import Launch, beacon, detect, init
+from ucc_safe.launchers import Launch, beacon, detect, init, open_store
 from ucc_safe.launchers.launch import MeetingPlace
 from ucc_safe.launchers.slurm import first_node
 
@@ -31,16 +31,18 @@ LAUNCHER_VARIABLES = (
 )
 
 JOB = """
-import dataclasses, json, os, sys
+import dataclasses, json, os, sys, time
 import torch, torch.distributed as dist
 import ucc_safe
 
 before = dict(os.environ)
-for _ in range(2):
+for lag in [0.3, 0]:
     launch = ucc_safe.init()
     total = torch.tensor([int(sys.argv[1]) + launch.rank])
     dist.all_reduce(total)
     assert dist.get_backend() == "ucc_safe"
+    if launch.rank == 0:
+        time.sleep(lag)  # The others then find the first store still there.
     dist.destroy_process_group()
 assert dict(os.environ) == before
 os.write(1, json.dumps([*dataclasses.astuple(launch), total.item()]).encode() + b"\\n")
@@ -190,8 +192,9 @@ def test_srun(slurm_conf, job):
     assert run("srun", "-n2", *job, "0", SLURM_CONF=slurm_conf) == two_ranks("slurm")
 
 
-def test_srun_with_only_a_port_given(slurm_conf, job):
-    env = {"SLURM_CONF": slurm_conf, "MASTER_PORT": str(free_port())}
+@pytest.mark.parametrize("address", [{}, {"MASTER_ADDR": "127.0.0.1"}], ids=["alone", "and host"])
+def test_srun_with_a_port_given(slurm_conf, job, address):
+    env = {"SLURM_CONF": slurm_conf, "MASTER_PORT": str(free_port()), **address}
     assert run("srun", "-n2", "--mpi=pmi2", *job, "0", **env) == two_ranks("slurm")
 
 
@@ -261,6 +264,14 @@ def test_errors_say_what_to_set(variables, arguments, message, monkeypatch):
     with pytest.raises(ValueError, match=message):
         init(**arguments)
     assert not dist.is_initialized()
+
+
+def test_a_host_and_a_port_are_enough_under_a_launcher_that_cannot_be_asked(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    monkeypatch.setattr(beacon, "_servers", {})
+    stores = [open_store(Launch(rank, 2, rank, "mpich"), timedelta(seconds=9)) for rank in (0, 1)]
+    assert [store.add("met", 1) for store in stores] == [1, 2]
 
 
 def test_arguments_win(monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from . import mpich, openmpi, slurm
-from .launch import Launch, detect, integer
+from .launch import Launch, MeetingPlace, detect, integer
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -41,7 +41,8 @@ def open_store(launch: Launch, timeout: timedelta) -> Store:
     """Returns the store on which `init()` would meet, without making a process group."""
     from torch._C._distributed_c10d import TCPStore
 
-    found = _rendezvous(launch, {"world_size": launch.world_size, "timeout": timeout})
+    options = {"rank": launch.rank, "world_size": launch.world_size, "timeout": timeout}
+    found = _rendezvous(launch, options)
     if "store" in found:
         store: Store = found["store"]
         return store
@@ -65,15 +66,19 @@ def _rendezvous(launch: Launch, options: dict[str, Any]) -> dict[str, Any]:
     if options["world_size"] == 1:
         return {"store": dist.HashStore()}  # type: ignore[attr-defined]
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    if host and port:
+    knows_place = launch.launcher in _MEETING_PLACES and options["world_size"] == launch.world_size
+    if host and port and not (knows_place and options["rank"] == launch.rank):
         return {"init_method": "env://"}
-    if launch.launcher not in _MEETING_PLACES or options["world_size"] != launch.world_size:
+    if not knows_place:
         raise ValueError(
             f"cannot tell where {options['world_size']} ranks should meet: set MASTER_ADDR and "
             "MASTER_PORT to rank 0's host and a free port there, or pass init_method or store"
         )
     timeout: timedelta = options.get("timeout", dist.default_pg_timeout)
-    place = _MEETING_PLACES[launch.launcher](host or None, timeout.total_seconds())
+    if host and port:  # The remedy for a launcher that cannot be asked.
+        place = MeetingPlace(host, launch.launcher, serves=launch.rank == 0)
+    else:
+        place = _MEETING_PLACES[launch.launcher](host or None, timeout.total_seconds())
     if port:
         port_number = integer("MASTER_PORT", 1, 65535)
         return {"store": beacon.meet_at_port(place, port_number, launch.world_size, timeout)}

@@ -32,6 +32,10 @@ _POLL_SECONDS = 0.05
 _WARNING_SECONDS = 120.0
 _ARRIVED = "ucc_safe/arrived"
 
+# By port. They outlive their groups: a rank that is first to init again would otherwise connect to
+# a server that is about to close.
+_servers: dict[int, Store] = {}
+
 
 def meet(place: MeetingPlace, launch: Launch, timeout: timedelta) -> Store:
     """Returns the job's store, on a port that nobody had to choose."""
@@ -46,7 +50,13 @@ def meet(place: MeetingPlace, launch: Launch, timeout: timedelta) -> Store:
 
 def meet_at_port(place: MeetingPlace, port: int, size: int, timeout: timedelta) -> Store:
     """Returns the job's store, on a port that the user chose."""
-    return TCPStore(place.host, port, size, place.serves, timeout, multi_tenant=True)
+    # Our roll call waits for the others, and can say who is missing.
+    store = TCPStore(
+        place.host, port, size, place.serves, timeout, wait_for_workers=False, multi_tenant=True
+    )
+    if place.serves:
+        _servers[port] = store
+    return store
 
 
 def candidate_ports(job: str) -> list[int]:
