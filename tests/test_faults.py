@@ -353,7 +353,11 @@ WAITS = {
 
 
 @pytest.mark.parametrize("wait", WAITS)
-def test_ctrl_c(run, wait):
+def test_ctrl_c(run, wait, request):
+    if wait == "ddp" and torch.__version__.startswith("2.11"):
+        reason = "this torch unwinds backward() without running a signal's handler"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
     def body(me):
         if me.rank == 0:
             interrupt(me, WAITS[wait]())
