@@ -55,6 +55,7 @@ def make_two():
 
 
 def enter(network):
+    os.environ["UCX_TLS"] = "tcp,self"  # Or its shared memory would carry data across a cut.
     _call("setns", network, NEW_NETWORK)
     _call("unshare", NEW_MOUNTS)
     _call("mount", b"sysfs", b"/sys", b"sysfs", 0, None)  # UCX lists the interfaces from there.
