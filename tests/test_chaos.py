@@ -18,6 +18,7 @@ ONCE_FAILED = {
     1039: "the same, on a file store",
     1035: "a healthy rank 0 was said not to have arrived",
     1182: "a survivor in new_group did not hear that the others were shrinking",
+    3229: "a rank that waited for a frozen store was blamed as silent",
 }
 
 

@@ -29,6 +29,7 @@ from mishaps import (
     wait_until,
 )
 from ranks import check_sum
+from stores import Client
 from ucc_safe import (
     AbortedError,
     BootstrapError,
@@ -257,6 +258,31 @@ def test_new_group_when_the_host_of_the_store_is_frozen(run):
         expect(me, Error, [0], lambda: dist.new_group([1, 2]), within=2.5)
 
     run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "1.5"}, init=False, dies=[0], limit=15)
+
+
+def test_init_when_the_store_hangs_before_one_rank_has_heard_the_roll_call(run):
+    class Hanging(Client):
+        has_answered = False
+
+        def set(self, key, value):
+            self.has_answered = True
+            super().set(key, value)
+
+        def check(self, keys):
+            if self.me.rank == 2 and self.has_answered:
+                time.sleep(0.5)
+                mark(self.me)
+            while (self.me.folder / "fault").exists():
+                time.sleep(1)
+            return self.store.check(keys)
+
+    def body(me):
+        store = Hanging(dist.FileStore(str(me.folder / "store"), -1))
+        store.me = me
+        return expect(me, BootstrapError, [0], lambda: me.init(store=store), within=4)
+
+    outcome = run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "2"}, init=False, dies=[0, 2])
+    assert "the store does not answer" in outcome.values[1]
 
 
 def test_frozen_rank(run, engine):

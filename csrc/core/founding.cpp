@@ -10,6 +10,7 @@ namespace {
 
 // Lets the error that a departing rank left in the store arrive before its departure is blamed.
 constexpr Seconds kGrace = 200ms;
+constexpr Seconds kStoreAnswerTime = 300ms;
 
 void introduce_process(const Charter& charter, const Settings& settings, std::uint64_t job,
                        const Surroundings& surroundings) {
@@ -100,6 +101,7 @@ class Founding {
     if (obstacle && !since_obstacle_) {
       since_obstacle_.emplace();
     } else if (obstacle && since_obstacle_->elapsed() > kGrace) {
+      blame_hung_store(*obstacle);
       obstacle->message = meeting_.failure({}, obstacle->message).message;
       throw Error(*obstacle);
     }
@@ -119,6 +121,34 @@ class Founding {
                              first->ranks[0]);
     }
     return obstacle;
+  }
+
+  // In a new job, a rank that still waits for the store has no links, and so seems silent.
+  void blame_hung_store(Failure& obstacle) const {
+    const auto is_silent = [](const auto& entry) {
+      return entry.second.news.kind == Fate::Kind::Silent;
+    };
+    if (!starts_job_ || contains(obstacle.ranks, 0) ||
+        std::ranges::none_of(charter_.job->board().fates(), is_silent)) {
+      return;
+    }
+    Stopwatch waited;
+    try {
+      run_errand([store = charter_.store] { store->peek("ping"); },
+                 [&] {
+                   if (waited.elapsed() > kStoreAnswerTime) {
+                     throw std::runtime_error("no answer");
+                   }
+                 });
+    } catch (const std::exception&) {
+      if (waited.elapsed() > kStoreAnswerTime) {
+        obstacle = {Failure::Kind::Bootstrap,
+                    {0},
+                    "the store does not answer (rank 0 or its launcher usually hosts it)\n"
+                    "  Perhaps for that reason, " +
+                        obstacle.message};
+      }
+    }
   }
 
   // It need not be a member of this group.
@@ -145,6 +175,7 @@ class Founding {
   }
 
   Charter charter_;
+  const bool starts_job_ = !charter_.job;
   const Surroundings& surroundings_;
   Meeting meeting_;
   const Group::CallCount calls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
