@@ -45,6 +45,8 @@ for lag in [0.3, 0]:
         time.sleep(lag)  # The others then find the first store still there.
     dist.destroy_process_group()
 assert dict(os.environ) == before
+if launch.rank == 0:
+    time.sleep(1)  # It must outlive the others, as when it saves a checkpoint.
 os.write(1, json.dumps([*dataclasses.astuple(launch), total.item()]).encode() + b"\\n")
 """
 

@@ -6,7 +6,7 @@ keeps notes, so there is a report within the time limit whatever happens.
 
 from __future__ import annotations
 
-from ..launchers import detect
+from ..launchers import detect, mpich
 from .child import Child, Deadline, Notebook
 from .examination import Examination, Stage, findings_when_stopped
 from .report import Finding, Report
@@ -25,6 +25,8 @@ def examine(limit: float = DEFAULT_LIMIT) -> Report:
     except ValueError as error:
         remedy = "Correct the launcher's variables, or unset them to examine this host alone."
         return Report("unknown", 0, findings=[Finding("error", str(error), remedy)])
+    if launch.launcher == "mpich":
+        mpich.finalize_at_exit()  # For the child, which asks the launcher.
     deadline = Deadline.after(limit - _SPARE_SECONDS)
     with Notebook() as notes:
         examination = Examination(launch, deadline, notes)

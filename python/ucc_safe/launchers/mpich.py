@@ -1,12 +1,17 @@
 """Where the ranks of MPICH's mpirun meet, asked of the launcher over the PMI-1 wire protocol.
 
-We never send `init` or `finalize`. Hydra answers without them, and so the connection stays as an
-MPI library in this process expects it, whether that starts before us, after us or never.
+We never send `init`. Hydra answers without it, and so the connection stays as an MPI library in
+this process expects it, whether that starts before us, after us or never.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import ctypes
+import functools
 import os
+import re
 import select
 import socket
 import stat
@@ -16,12 +21,14 @@ from .launch import LOOPBACK, MeetingPlace, integer
 
 _MAX_REPLY = 4096
 _MAX_POLL_SECONDS = 3600
+_FINALIZE_SECONDS = 2
 _KEY = "ucc_safe_host"
 _hosts: dict[str, str] = {}  # By job: PMI allows a key to be put only once.
 
 
 def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
     deadline = time.monotonic() + timeout
+    finalize_at_exit()
     serves = integer("PMI_RANK", 0) == 0
     if not host and integer("MPI_LOCALNRANKS", 1) == integer("PMI_SIZE", 1):
         host = LOOPBACK
@@ -35,6 +42,30 @@ def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
             "MASTER_PORT to rank 0's host and a free port there"
         ) from error
     return MeetingPlace(host or _hosts[job], f"mpich {job}", serves)
+
+
+@functools.cache
+def finalize_at_exit() -> None:
+    """Hydra kills all ranks, and reports success, when one that has asked it ends without this."""
+    atexit.register(_finalize, os.getpid())
+
+
+def _finalize(pid: int) -> None:
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        if pid == os.getpid() and not _mpi_has_started():
+            _ask("finalize", time.monotonic() + _FINALIZE_SECONDS)
+
+
+def _mpi_has_started() -> bool:
+    """If so, the last word is its own."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        libraries = set(re.findall(r"/.*/libmpi(?:ch)?\.so[.\d]*$", maps.read(), re.MULTILINE))
+    for library in libraries:
+        started = ctypes.c_int()
+        ctypes.CDLL(library).MPI_Initialized(ctypes.byref(started))
+        if started.value:
+            return True
+    return False
 
 
 def _share_host(job: str, serves: bool, deadline: float) -> str:
