@@ -84,6 +84,7 @@ def init_on_store_of_rank_0(me):
     if me.rank != 0:
         store = dist.TCPStore("127.0.0.1", int(port_file.read_text()), **options)
     me.init(store=store)
+    return store
 
 
 def footprint():

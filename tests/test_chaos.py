@@ -13,7 +13,7 @@ QUICK = range(30)
 ONCE_FAILED = {
     113: "a partition hung new_group in a blocking connect()",
     450: "a partition during the network probe was named only after 25 s",
-    1541: "new_group waited out its timeout for a frozen host of the store",
+    1541: "new_group waited out its timeout for a frozen host of the store, in the job or not",
     999: "new_group lost the root cause behind a rank that left",
     1039: "the same, on a file store",
     1035: "a healthy rank 0 was said not to have arrived",

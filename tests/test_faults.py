@@ -248,14 +248,37 @@ def test_new_group_tells_the_cause_behind_a_member_that_left(run):
     run(body, 3, dies=[0])
 
 
-def test_new_group_when_the_host_of_the_store_is_frozen(run):
+@pytest.mark.parametrize("aborted", ["default group", "subgroup"])
+def test_new_group_tells_the_error_that_made_a_member_leave(run, aborted):
     def body(me):
-        init_on_store_of_rank_0(me)
+        group = dist.new_group([0, 1]) if aborted == "subgroup" else dist.group.WORLD
+        me.meet()
+        if me.rank == 1:
+            mark(me)
+            group.abort()
+            try:
+                check_sum(group)
+            except AbortedError:
+                return dist.destroy_process_group()
+        kind = PeerError if aborted == "subgroup" else AbortedError
+        message = expect(me, kind, [1], dist.new_group)
+        assert "left the job" in message and "rank 1 aborted the group" in message
+
+    run(body, 3)
+
+
+@pytest.mark.parametrize("has_left", [False, True], ids=["in the job", "after leaving it"])
+def test_new_group_when_the_host_of_the_store_is_frozen(run, has_left):
+    def body(me):
+        store = init_on_store_of_rank_0(me)
         pids = all_pids(me)
         if me.rank == 0:
+            if has_left:
+                dist.destroy_process_group()
             die(me, signal.SIGSTOP)
         wait_until(lambda: is_stopped(pids[0]))
-        expect(me, Error, [0], lambda: dist.new_group([1, 2]), within=2.5)
+        assert "store" in expect(me, Error, [0], lambda: dist.new_group([1, 2]), within=2.5)
+        del store
 
     run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "1.5"}, init=False, dies=[0], limit=15)
 

@@ -44,6 +44,13 @@ std::string first_line(const std::exception& error) {
   return std::string(what.substr(0, what.find('\n')));
 }
 
+Failure failure_on(int rank, const std::exception& error) {
+  if (const auto* diagnosed = dynamic_cast<const Error*>(&error)) {
+    return diagnosed->failure();
+  }
+  return {Failure::Kind::Other, {rank}, cat("it failed on rank ", rank, ": ", first_line(error))};
+}
+
 std::string system_message(int error_number) {
   return lower(std::generic_category().message(error_number));
 }

@@ -70,6 +70,9 @@ int check_system(int result, const char* call);
 // torch follows its message with a backtrace.
 std::string first_line(const std::exception& error);
 
+// An Error's own diagnosis, or else "it failed on rank 3: ...".
+Failure failure_on(int rank, const std::exception& error);
+
 std::string system_message(int error_number);
 
 }  // namespace ucc_safe

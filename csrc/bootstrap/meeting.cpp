@@ -26,11 +26,12 @@ auto Meeting::access(Access call) {
     return errands_.run(
         [call = std::move(call), store = store_] { return call(*store); },
         [&] {
-          watch_();
-          if (waited.elapsed() > kDiagnosisTime) {
-            store_watch_();
+          const Seconds silence = waited.elapsed();
+          if (silence > kDiagnosisTime) {
+            store_watch_(silence);
           }
-          if (waited.elapsed() > store_limit_) {
+          watch_();
+          if (silence > store_limit_) {
             throw std::runtime_error(cat("no answer in ", store_limit_.count(), " s"));
           }
         });

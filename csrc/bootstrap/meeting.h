@@ -30,8 +30,9 @@ class Meeting {
   const std::shared_ptr<Store>& store() const { return store_; }
   Seconds timeout() const { return timeout_; }
   const Watch& watch() const { return watch_; }
-  // Also consulted while the store has been slow to answer: it may know why.
-  void set_store_watch(Watch watch) { store_watch_ = std::move(watch); }
+  // Consulted first while the store is slow to answer, and told for how long: it may know why.
+  using StoreWatch = std::function<void(Seconds silence)>;
+  void set_store_watch(StoreWatch watch) { store_watch_ = std::move(watch); }
 
   void put(const std::string& key, const Record& record);
   std::optional<std::string> peek(const std::string& key);
@@ -56,7 +57,7 @@ class Meeting {
   Seconds timeout_;
   Seconds store_limit_;
   Watch watch_;
-  Watch store_watch_ = [] {};
+  StoreWatch store_watch_ = [](Seconds) {};
   Errands errands_;
 };
 

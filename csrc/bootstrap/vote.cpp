@@ -36,8 +36,10 @@ std::vector<std::string> Vote::cast(const Ballot& ballot) {
     }
   }
   const std::size_t others = members.size() - quoted.size();
-  throw Declined(members, cat(name_ranks(quoted), ": ", gravest.text,
-                              others > 0 ? cat(" (and ", others, " more declined)") : ""));
+  throw Declined(members,
+                 cat(name_ranks(quoted), ": ", gravest.text,
+                     others > 0 ? cat(" (and ", others, " more declined)") : ""),
+                 ballot.kind == gravest.kind ? ballot.text : "");
 }
 
 std::vector<std::string> Vote::exchange(const std::string& payload) {
@@ -54,17 +56,11 @@ void Vote::take_part(const std::function<void()>& steps) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    try {
-      decline(error.what(), false);
-    } catch (const Declined&) {  // NOLINT(bugprone-empty-catch): it only repeats the error
-    }
-    throw;
+    const bool merely_waited = dynamic_cast<const TrialTimeout*>(&error) != nullptr;
+    cast({merely_waited ? Ballot::Kind::WaitedInVain : Ballot::Kind::No,
+          clip(first_line(error), 2 * kKiB)});
+    throw std::logic_error("a vote passed over a member that declined");
   }
-}
-
-void Vote::decline(const std::string& reason, bool merely_waited) {
-  cast({merely_waited ? Ballot::Kind::WaitedInVain : Ballot::Kind::No, clip(reason, 2 * kKiB)});
-  throw std::logic_error("a vote passed over a member that declined");
 }
 
 }  // namespace ucc_safe

@@ -9,14 +9,22 @@ namespace ucc_safe {
 
 // what() says who declined and why.
 struct Declined : std::runtime_error {
-  Declined(std::vector<int> members, const std::string& reason)
-      : std::runtime_error(reason), members(std::move(members)) {}
+  Declined(std::vector<int> members, const std::string& summary, std::string own_reason)
+      : std::runtime_error(summary),
+        members(std::move(members)),
+        own_reason(std::move(own_reason)) {}
 
   std::vector<int> members;  // ranks in the group
+  std::string own_reason;    // empty unless this rank is one of them
 };
 
-// A member that cannot go on answers the next round with decline(), wherever the others are, and
-// that round throws the same Declined on everyone. So all stay in step.
+// A member that merely waited in vain is quoted only if nobody knows better.
+struct TrialTimeout : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A member that cannot go on declines in the next round, wherever the others are, and that round
+// throws Declined on everyone. So all stay in step.
 class Vote {
  public:
   explicit Vote(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
@@ -27,10 +35,7 @@ class Vote {
   void agree() { exchange(""); }
   bool any(bool own);
 
-  // A member that merely waited in vain is quoted only if nobody knows better.
-  [[noreturn]] void decline(const std::string& reason, bool merely_waited);
-
-  // Runs `steps`, whose last is a round. If they fail here, this declines and throws their error.
+  // Runs `steps`, whose last is a round. If they fail here, other than with an Error, it declines.
   void take_part(const std::function<void()>& steps);
 
  private:

@@ -57,9 +57,9 @@ Attendance::Absence Attendance::assess(int rank, const Board::Dated<Fate>* fate,
     absence.kind = end == Fate::Kind::Left                          ? Absence::Kind::Left
                    : end == Fate::Kind::Died && rank != party_.rank ? Absence::Kind::Died
                                                                     : Absence::Kind::Broken;
-    absence.is_root_cause = end != Fate::Kind::Left;
     absence.order = fate->order;
     absence.cause = job_->loss(members_[rank], party_.ranks[rank], fate->news, first);
+    absence.is_root_cause = end != Fate::Kind::Left || absence.cause.kind != Failure::Kind::Peer;
   }
   if (departure == nullptr || (end == Fate::Kind::Failed && fate->order < departure->order)) {
     return absence;
@@ -99,7 +99,7 @@ std::optional<Failure> Attendance::blame(const std::function<bool(const Absence&
       others.push_back(party_.ranks[absence.rank]);
     }
   }
-  if (failure && !others.empty()) {
+  if (failure && failure->kind == Failure::Kind::Peer && !others.empty()) {
     failure->message += cat("\n  So did ", name_ranks(others), ".");
     failure->ranks.insert(failure->ranks.end(), others.begin(), others.end());
     std::ranges::sort(failure->ranks);

@@ -72,6 +72,8 @@ class Lingerer {
   virtual void release() {}  // may block
 };
 
+using Lingerers = std::vector<std::shared_ptr<Lingerer>>;
+
 // Used by one thread at a time. It throws EngineError, and is never used again after that or after
 // a cancelled task. Its destructor must not wait for peers: it leaks what release() has not freed.
 class Engine : public Lingerer {

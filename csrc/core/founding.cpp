@@ -10,7 +10,6 @@ namespace {
 
 // Lets the error that a departing rank left in the store arrive before its departure is blamed.
 constexpr Seconds kGrace = 200ms;
-constexpr Seconds kStoreAnswerTime = 300ms;
 
 void introduce_process(const Charter& charter, const Settings& settings, std::uint64_t job,
                        const Surroundings& surroundings) {
@@ -26,7 +25,9 @@ class Founding {
   Founding(Charter charter, const Surroundings& surroundings)
       : charter_(std::move(charter)),
         surroundings_(surroundings),
-        meeting_(charter_.store, charter_.party, charter_.timeout, [this] { watch(); }) {}
+        meeting_(charter_.store, charter_.party, charter_.timeout, [this] { watch(); }) {
+    meeting_.set_store_watch([this](Seconds silence) { blame_store(silence); });
+  }
 
   std::shared_ptr<Group> run() {
     const int self = charter_.party.own_global_rank();
@@ -42,8 +43,7 @@ class Founding {
     } catch (const std::invalid_argument&) {
       throw;
     } catch (const std::exception& error) {
-      const Failure failure =
-          meeting_.failure({self}, cat("it failed on rank ", self, ": ", error.what()));
+      const Failure failure = meeting_.failure({self}, failure_on(self, error).message);
       abandon(failure);
       throw Error(failure);
     }
@@ -52,7 +52,6 @@ class Founding {
  private:
   std::shared_ptr<Group> found() {
     if (charter_.job) {
-      meeting_.set_store_watch([this] { blame_silent_store_host(); });
       attend(random_word());  // until the group has its id
       rendezvous_ = std::make_unique<Rendezvous>(meeting_, "");
     } else {
@@ -63,8 +62,7 @@ class Founding {
       introduce_process(charter_, job.settings(), rendezvous_->nonce(), surroundings_);
     }
     attend(rendezvous_->nonce());
-    // With its links up, this rank cannot leave or die unnoticed.
-    meeting_.wait_until([&] { return job.board().monitor().connected(); }, 10s);
+    await_links();
 
     Vote vote(*rendezvous_);
     const EngineSetup setup{vote, meeting_,        charter_.party, rendezvous_->nonce(),
@@ -95,13 +93,25 @@ class Founding {
         std::make_unique<Attendance>(charter_.job, group, charter_.party, charter_.members, calls_);
   }
 
+  // With its links up, this rank cannot leave or die unnoticed.
+  void await_links() {
+    const Monitor& monitor = charter_.job->board().monitor();
+    meeting_.wait_until(
+        [&] {
+          if (!monitor.connected()) {
+            meeting_.peek("ping");  // the peer may be stuck in the store
+          }
+          return monitor.connected();
+        },
+        10s);
+  }
+
   void watch() {
     surroundings_.watch();
     auto obstacle = attendance_ ? find_obstacle() : std::nullopt;
     if (obstacle && !since_obstacle_) {
       since_obstacle_.emplace();
     } else if (obstacle && since_obstacle_->elapsed() > kGrace) {
-      blame_hung_store(*obstacle);
       obstacle->message = meeting_.failure({}, obstacle->message).message;
       throw Error(*obstacle);
     }
@@ -123,44 +133,31 @@ class Founding {
     return obstacle;
   }
 
-  // In a new job, a rank that still waits for the store has no links, and so seems silent.
-  void blame_hung_store(Failure& obstacle) const {
+  // A store that hangs explains more than the ranks that wait for it. Its host need not be a
+  // member.
+  void blame_store(Seconds silence) const {
+    if (!charter_.job) {
+      return;
+    }
+    const Job& job = *charter_.job;
+    const auto fates = job.board().fates();
     const auto is_silent = [](const auto& entry) {
       return entry.second.news.kind == Fate::Kind::Silent;
     };
-    if (!starts_job_ || contains(obstacle.ranks, 0) ||
-        std::ranges::none_of(charter_.job->board().fates(), is_silent)) {
-      return;
-    }
-    Stopwatch waited;
-    try {
-      run_errand([store = charter_.store] { store->peek("ping"); },
-                 [&] {
-                   if (waited.elapsed() > kStoreAnswerTime) {
-                     throw std::runtime_error("no answer");
-                   }
-                 });
-    } catch (const std::exception&) {
-      if (waited.elapsed() > kStoreAnswerTime) {
-        obstacle = {Failure::Kind::Bootstrap,
-                    {0},
-                    "the store does not answer (rank 0 or its launcher usually hosts it)\n"
-                    "  Perhaps for that reason, " +
-                        obstacle.message};
-      }
-    }
-  }
-
-  // It need not be a member of this group.
-  void blame_silent_store_host() const {
-    const Job& job = *charter_.job;
-    const int host = job.world().front();
-    const auto fates = job.board().fates();
-    if (const auto fate = fates.find(host);
-        fate != fates.end() && fate->second.news.kind == Fate::Kind::Silent) {
-      Failure loss = job.loss(host, 0, fate->second.news, true);
-      loss.message = meeting_.failure({}, loss.message + ", and so has the store").message;
+    // No monitor watches a host that has left the job, so its store stands in for its heartbeat.
+    if (const auto host = fates.find(job.world().front());
+        host != fates.end() && (is_silent(*host) || silence > job.settings().peer_timeout)) {
+      Failure loss = job.loss(host->first, 0, host->second.news, true);
+      const char* remark = is_silent(*host)
+                               ? ", and so has the store"
+                               : "\n  The store, which it usually hosts, does not answer.";
+      loss.message = meeting_.failure({}, loss.message + remark).message;
       throw Error(loss);
+    }
+    // In a new job, a rank that still waits for the store has no links, and so seems silent.
+    if (starts_job_ && std::ranges::any_of(fates, is_silent)) {
+      throw Error(meeting_.failure(
+          {0}, "the store does not answer (rank 0 or its launcher usually hosts it)"));
     }
   }
 

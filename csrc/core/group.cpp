@@ -182,17 +182,11 @@ bool Group::advance() try {
     }
   }
   return advanced;
-} catch (const Error& error) {
-  end_calls(error.failure(), true);
-  return true;
 } catch (const EngineError& error) {
   supervisor_.suspect(cat(status_.engines.back(), ": ", error.what()));
   return false;
 } catch (const std::exception& error) {
-  const int self = party_.own_global_rank();
-  end_calls(
-      {Failure::Kind::Other, {self}, cat("it failed on rank ", self, ": ", first_line(error))},
-      true);
+  end_calls(failure_on(party_.own_global_rank(), error), true);
   return true;
 }
 

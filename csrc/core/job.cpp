@@ -114,9 +114,29 @@ Failure Job::loss(int member, int global_rank, const Fate& fate, bool first) con
   } else if (fate.kind == Fate::Kind::Died) {
     what = "died without a word (killed, or out of memory)";
   } else {
-    what = "left the job";
+    return farewell(member, global_rank);
   }
   return {Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " ", what)};
+}
+
+// What it said as it left the default group is the reason.
+Failure Job::farewell(int member, int global_rank) const {
+  Failure failure{
+      Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " left the job")};
+  const auto departures = board_->departures(world_group_);
+  const auto found = departures.find(member);
+  if (found == departures.end()) {
+    return failure;
+  }
+  const auto& [calls, failed, reason] = found->second.news;
+  if (!failed) {
+    failure.message += reason.message;
+  } else if (reason.kind != Failure::Kind::Peer) {  // a loss is on the board in its own right
+    failure = {
+        reason.kind, reason.ranks,
+        cat(failure.message, " after the default group failed:\n", indent(reason.message, 2))};
+  }
+  return failure;
 }
 
 std::optional<Failure> Job::first_loss() const {

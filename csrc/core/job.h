@@ -65,7 +65,7 @@ class Job {
 
   // "rank 2 (node7, pid 4411)"
   std::string name(int member, int global_rank) const;
-  // The PeerError that a fate causes.
+  // The error that a fate causes.
   Failure loss(int member, int global_rank, const Fate& fate, bool first) const;
 
   // The default group's earliest loss or departure.
@@ -82,6 +82,8 @@ class Job {
   bool is_news(const std::string& warning);
 
  private:
+  Failure farewell(int member, int global_rank) const;
+
   const Settings settings_;
   const std::uint64_t id_;
   const int self_;

@@ -9,8 +9,6 @@
 
 namespace ucc_safe {
 
-using Lingerers = std::vector<std::shared_ptr<Lingerer>>;
-
 // An engine is polled until all members have left its group, and then released on a thread of its
 // own, since that blocks until they poll too. If a member is lost instead, it is dropped
 // unreleased. Any thread may call.

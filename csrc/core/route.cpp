@@ -30,22 +30,16 @@ void test(Offer& offer, const EngineSetup& setup) {
 }
 
 Offer make_and_test(const Candidate& candidate, const EngineSetup& setup) {
-  try {
-    Offer offer = candidate.make(setup);
-    if (offer.engine != nullptr || !offer.islands.empty()) {
-      test(offer, setup);
+  Offer offer;
+  setup.vote.take_part([&] {
+    Offer made = candidate.make(setup);
+    if (made.engine != nullptr || !made.islands.empty()) {
+      test(made, setup);
       setup.vote.agree();
     }
-    return offer;
-  } catch (const Declined&) {
-    throw;
-  } catch (const Error&) {
-    throw;
-  } catch (const TrialTimeout& timeout) {
-    setup.vote.decline(timeout.what(), true);
-  } catch (const std::exception& error) {
-    setup.vote.decline(error.what(), false);
-  }
+    offer = std::move(made);
+  });
+  return offer;
 }
 
 std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& indices) {

@@ -22,7 +22,7 @@ struct Route {
   Leg near;         // reaches this rank's island; has no engine if the rank is alone there
   Islands islands;  // empty unless the route has two levels
   std::map<std::string, std::string> declined;
-  std::vector<std::shared_ptr<Lingerer>> lingerers;  // engines of devices
+  Lingerers lingerers;  // engines of devices
 };
 
 // What an engine is made from. Every member makes it at the same time.

@@ -1,14 +1,10 @@
 // The test that an engine must pass before it carries a tensor.
 #pragma once
 
-#include "bootstrap/meeting.h"
+#include "bootstrap/vote.h"
 #include "core/engine.h"
 
 namespace ucc_safe {
-
-struct TrialTimeout : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // Moves known bytes between every pair of members, and round a ring of channels. Connections are
 // made lazily, and one that cannot be made may even report success, so only values prove anything.

@@ -81,7 +81,8 @@ void Board::depart(GroupId group, const Departure& departure) {
 
 std::map<int, Board::Dated<Departure>> Board::departures(GroupId group) const {
   const std::scoped_lock lock(mutex_);
-  return pages_.at(group).departures;
+  const auto page = pages_.find(group);
+  return page == pages_.end() ? std::map<int, Dated<Departure>>() : page->second.departures;
 }
 
 void Board::ask(GroupId group, const Question& question) {

@@ -94,13 +94,7 @@ void DeviceMessage::fail_group(const std::exception& error) const {
   for (Stopwatch waited; !done() && waited.elapsed() < kDiagnosisTime;) {
     std::this_thread::sleep_for(10ms);
   }
-  const int rank = lane_->group().party().own_global_rank();
-  const auto* known = dynamic_cast<const Error*>(&error);
-  lane_->group().fail(known != nullptr
-                          ? known->failure()
-                          : Failure{Failure::Kind::Other,
-                                    {rank},
-                                    cat("it failed on rank ", rank, ": ", first_line(error))});
+  lane_->group().fail(failure_on(lane_->group().party().own_global_rank(), error));
 }
 
 // What a recv has got through the host goes to the device when someone first asks for it.

@@ -64,7 +64,8 @@ Task Election::hold_trial(c10::Device device, const Trial& trial) {
         }
       });
     } catch (const Declined& declined) {
-      ballot.decline(Ballot::Kind::WaitedInVain, declined.what());
+      declined.own_reason.empty() ? ballot.decline(Ballot::Kind::WaitedInVain, declined.what())
+                                  : ballot.decline(Ballot::Kind::No, declined.own_reason);
     } catch (const TrialTimeout& timeout) {
       ballot.decline(Ballot::Kind::WaitedInVain, timeout.what());
     } catch (const std::exception& error) {

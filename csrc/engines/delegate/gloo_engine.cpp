@@ -7,7 +7,6 @@
 #include "base/errand.h"
 #include "core/doorbell.h"
 #include "core/network_engine.h"
-#include "core/trial.h"
 #include "engines/delegate/gloo_channel.h"
 #include "engines/delegate/sealed_store.h"
 
