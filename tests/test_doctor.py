@@ -17,7 +17,7 @@ import torch
 import ucc_safe
 from hosts import hosts_fixture  # noqa: F401
 from ucc_safe import _native, cli
-from ucc_safe.doctor import advice, facts, survey
+from ucc_safe.doctor import advice, facts, survey, trial
 
 PASSED = {"shm": "passed", "ucc": "passed", "gloo": "passed"}
 
@@ -335,3 +335,12 @@ def test_a_listener_answers_only_to_its_token(run):
             return stranger.recv(1)
 
     assert run(body, 1, init=False).values == [b""]
+
+
+@pytest.mark.parametrize(
+    ("engines", "gpus", "device"),
+    [("nccl", 2, "cuda:1"), ("nccl", 0, "cpu"), ("xccl", 2, "cpu"), ("nccl,gloo", 2, "cpu")],
+)
+def test_the_trial_job_takes_a_gpu_if_no_engine_for_the_cpu_is_named(engines, gpus, device):
+    host = {"settings": {"UCC_SAFE_ENGINES": {"value": engines}}, "gpus": [{"type": "cuda"}] * gpus}
+    assert trial.device_for_job(host, local_rank=3) == device

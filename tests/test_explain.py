@@ -200,6 +200,26 @@ def test_our_errors_in_logs(prefix, error, start, detail, explain_log):
         assert text.startswith(start) and detail in text
 
 
+@pytest.mark.parametrize("who", ["it", "the engine", "nccl"])
+def test_an_error_that_all_ranks_repeat_is_traced_to_its_rank(who, explain_log):
+    error = f"ucc_safe.Error: {CANNOT_FINISH} {who} failed on rank 3: out of memory"
+    text = explain_log("".join(uncaught(rank, error) for rank in range(4)))
+    assert text.startswith("Rank 3") and "out of memory" in text and "Also failed" not in text
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        'RuntimeError: ranks disagree on a message with tag 0 in group "pp"\n'
+        "  rank 1: send of 2 x float32\n  rank 2: recv of 3 x float32",
+        'ucc_safe.MismatchError: ranks disagree on call 2 of group "tp"\n'
+        "  all_to_all: rank 1 sends 2 x float32 to rank 2, which expects 3",
+    ],
+)
+def test_a_mismatch_of_a_pair_blames_both_ends(error, explain_log):
+    assert explain_log(uncaught(0, error)).startswith("Ranks 1 and 2")
+
+
 def test_tracebacks_interleaved_line_by_line_and_after_a_progress_bar(explain_log):
     pairs = zip(*(uncaught(*e).splitlines(True) for e in [(0, CLOSED), (1, "Boom")]), strict=True)
     text = explain_log(" 1%|#\r 2%|##" + "".join(map("".join, pairs)))

@@ -124,7 +124,7 @@ class Examination:
         from . import trial
 
         engines = trial.engines_to_try(self._host["gpus"]) + ([trial.AS_SET] if alone else [])
-        self._host["engines"] = outcomes = trial.try_engines(engines, deadline)
+        self._host["engines"] = outcomes = trial.try_engines(engines, self._host, deadline)
         self._report.job = job = outcomes.pop(trial.AS_SET, None)
         if job:
             self._judge_job({self._launch.rank: job})
@@ -161,7 +161,9 @@ class Examination:
         self._survey(others, plan["speakers"])
         if plan["run_job"]:
             self.enter(Stage.JOB)
-            self._report.job = trial.take_part(others.store, rank, size, self._deadline.share(0.8))
+            device = trial.device_for_job(self._host, self._launch.local_rank)
+            deadline = self._deadline.share(0.8)
+            self._report.job = trial.take_part(others.store, rank, size, deadline, device)
             others.post("job", self._report.job)
             self.enter(Stage.VERDICT)
             if rank == 0:

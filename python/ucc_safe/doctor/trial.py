@@ -18,6 +18,7 @@ from .child import Child, Deadline, Notebook, describe
 from .report import Json
 
 AS_SET = "as set"  # In place of an engine: whichever the user's settings lead to.
+_CPU_ENGINES = ("shm", "ucc", "gloo")
 _GPU_ENGINES = {"cuda": "nccl", "xpu": "xccl"}
 _COUNTS = (2, 1 << 18)  # One rides with the fingerprint, and one does not.
 
@@ -28,8 +29,8 @@ def outcome(error: str | None = None, *, timed_out: bool = False, **route: Any) 
     return {"result": result, "error": error} | unknown | route
 
 
-def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: str = "cpu") -> Json:
-    """Joins a job, and checks its allreduce, send and recv."""
+def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: str) -> Json:
+    """Joins a job, and checks its allreduce and, on the CPU, its send and recv."""
     os.environ.pop("UCC_SAFE_REPORT_DIR", None)  # That is for the failures of real jobs.
     try:
         _registration.register()
@@ -37,7 +38,9 @@ def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: st
         dist.init_process_group(
             _registration.NAME, store=store, rank=rank, world_size=size, timeout=timeout
         )
-        _exchange(rank, size, torch.device(device))
+        _check_sums(rank, size, device)
+        if device == "cpu":
+            _check_messages(rank, size)
         status = _backend.status()
     except Exception as error:
         return outcome(describe(error), timed_out=deadline.passed())
@@ -48,12 +51,15 @@ def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: st
     )
 
 
-def _exchange(rank: int, size: int, device: torch.device) -> None:
+def _check_sums(rank: int, size: int, device: str) -> None:
     for count in _COUNTS:
         total = torch.full((count,), rank + 1, device=device)
         dist.all_reduce(total)
         if not total.eq(size * (size + 1) // 2).all():
             raise RuntimeError(f"all_reduce of {count} elements gave a wrong sum")
+
+
+def _check_messages(rank: int, size: int) -> None:
     previous = (rank - 1) % size
     greeting = torch.tensor([-1])
     sending = dist.isend(torch.tensor([rank]), (rank + 1) % size)
@@ -64,35 +70,47 @@ def _exchange(rank: int, size: int, device: torch.device) -> None:
         raise RuntimeError(f"recv from rank {previous} gave a wrong value")
 
 
+def device_for_job(host: Json, local_rank: int) -> str:
+    """The CPU, unless the settings name only engines for GPUs."""
+    named = host["settings"]["UCC_SAFE_ENGINES"]["value"].split(",")
+    kinds = [gpu["type"] for gpu in host["gpus"] if _GPU_ENGINES.get(gpu["type"]) in named]
+    if not kinds or set(named) & set(_CPU_ENGINES):
+        return "cpu"
+    return f"{kinds[0]}:{local_rank % len(kinds)}"
+
+
 def engines_to_try(gpus: list[Json]) -> list[str]:
     kinds = [gpu["type"] for gpu in gpus]
     on_gpus = [engine for kind, engine in _GPU_ENGINES.items() if kinds.count(kind) >= 2]
-    return ["shm", "ucc", "gloo", *on_gpus]
+    return [*_CPU_ENGINES, *on_gpus]
 
 
-def try_engines(engines: list[str], deadline: Deadline) -> dict[str, Json]:
+def try_engines(engines: list[str], host: Json, deadline: Deadline) -> dict[str, Json]:
     """Runs all the pairs at once, so that one that hangs takes no time from the others."""
     with contextlib.ExitStack() as stack:
-        pairs = {engine: stack.enter_context(_pair(engine, deadline)) for engine in engines}
+        pairs = {engine: stack.enter_context(_pair(engine, host, deadline)) for engine in engines}
         return {engine: _outcome_of(pair) for engine, pair in pairs.items()}
 
 
 @contextlib.contextmanager
-def _pair(engine: str, deadline: Deadline) -> Iterator[list[Child]]:
+def _pair(engine: str, host: Json, deadline: Deadline) -> Iterator[list[Child]]:
     with (
         Notebook() as file,  # For the store. Unlike one on disk, it cannot be left behind.
-        Child(partial(_rank_of_pair, engine, file, 0, deadline), deadline) as first,
-        Child(partial(_rank_of_pair, engine, file, 1, deadline), deadline) as second,
+        Child(partial(_rank_of_pair, engine, host, file, 0, deadline), deadline) as first,
+        Child(partial(_rank_of_pair, engine, host, file, 1, deadline), deadline) as second,
     ):
         yield [first, second]
 
 
-def _rank_of_pair(engine: str, file: Notebook, rank: int, deadline: Deadline) -> Json:
+def _rank_of_pair(engine: str, host: Json, file: Notebook, rank: int, deadline: Deadline) -> Json:
     kind = next((kind for kind, name in _GPU_ENGINES.items() if name == engine), None)
-    if engine != AS_SET:
+    if engine == AS_SET:
+        device = device_for_job(host, rank)
+    else:
+        device = f"{kind}:{rank}" if kind else "cpu"
         os.environ["UCC_SAFE_ENGINES"] = f"shm,{engine}" if kind else engine
     store = FileStore(f"/proc/self/fd/{file.descriptor}", -1)
-    result = take_part(store, rank, 2, deadline, f"{kind}:{rank}" if kind else "cpu")
+    result = take_part(store, rank, 2, deadline, device)
     if kind and result["result"] == "passed" and engine not in result["engines"]:
         result = outcome(result["declined"].get(engine, "another engine served in its place"))
     store.set(f"done/{rank}", "")

@@ -62,8 +62,8 @@ class Evidence:
 
 # Frameworks wrap errors in types of their own, so the wording counts for more than the type.
 _WORDINGS = [
-    (Kind.PEER, re.compile(r" cannot finish: ranks? \d")),
-    (Kind.MISMATCH, re.compile(r"ranks disagree on call \d")),
+    (Kind.PEER, re.compile(r" cannot finish: (ranks?|(the )?\w+ failed on rank) \d")),
+    (Kind.MISMATCH, re.compile(r"ranks disagree on (call \d|a message)")),
     (Kind.TIMEOUT, re.compile(r" reached its timeout after \d")),
     (
         Kind.WAITED,
@@ -100,7 +100,7 @@ def blamed_ranks(kind: Kind, message: str) -> tuple[int, ...]:
     """Reads the ranks at fault from the text of one of our errors."""
     first_line, _, details = message.partition("\n")
     if kind is Kind.MISMATCH:  # The largest side is not named: it is "the other 3".
-        lists = [found[1] for line in details.split("\n") if (found := _RANKS.match(line.strip()))]
+        lists = _RANKS.findall(details)
     elif kind in OUR_ERRORS.values():
         lists = _RANKS.findall(first_line)[:1]
     else:
