@@ -1,5 +1,6 @@
 """Each kind of fault gives every affected rank the right error, soon."""
 
+import fcntl
 import os
 import re
 import signal
@@ -249,7 +250,7 @@ def test_new_group_tells_the_cause_behind_a_member_that_left(run):
 
 
 @pytest.mark.parametrize("aborted", ["default group", "subgroup"])
-def test_new_group_tells_the_error_that_made_a_member_leave(run, aborted):
+def test_new_group_tells_the_error_that_made_a_member_leave(run, engine, aborted):
     def body(me):
         group = dist.new_group([0, 1]) if aborted == "subgroup" else dist.group.WORLD
         me.meet()
@@ -264,7 +265,45 @@ def test_new_group_tells_the_error_that_made_a_member_leave(run, aborted):
         message = expect(me, kind, [1], dist.new_group)
         assert "left the job" in message and "rank 1 aborted the group" in message
 
+    run(body, 3, engine=engine)
+
+
+def test_new_group_with_a_member_that_has_left_and_lives_on(run, engine):
+    def body(me):
+        me.meet()
+        if me.rank == 1:
+            mark(me)
+            return dist.destroy_process_group()
+        assert "left the job" in expect(me, PeerError, [1], dist.new_group)
+
+    run(body, engine=engine)
+
+
+def test_new_group_does_not_blame_an_outsider_that_finished(run):
+    def body(me):
+        if me.rank == 0:
+            dist.destroy_process_group()
+        me.meet()
+        if me.rank == 1:
+            mark(me)
+            dist.destroy_process_group()
+        me.meet()
+        if me.rank == 2:
+            expect(me, PeerError, [1], lambda: dist.new_group([1, 2]))
+
     run(body, 3)
+
+
+def test_new_group_when_a_frozen_outsider_holds_the_lock_of_a_file_store(run):
+    def body(me):
+        pids = all_pids(me)
+        if me.rank == 2:
+            fcntl.flock(os.open(me.folder / "store", os.O_RDWR), fcntl.LOCK_EX)
+            die(me, signal.SIGSTOP)
+        wait_until(lambda: is_stopped(pids[2]))
+        assert "lock" in expect(me, PeerError, [2], lambda: dist.new_group([0, 1]), within=2.5)
+
+    run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "1.5"}, dies=[2], limit=15)
 
 
 @pytest.mark.parametrize("has_left", [False, True], ids=["in the job", "after leaving it"])

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/log.h"
 #include "bootstrap/store.h"
@@ -31,6 +32,14 @@ class TorchStore final : public Store {
   void erase(const std::string& key) override {
     store_->deleteKey(flag(key));
     store_->deleteKey(key);
+  }
+
+  bool is_file() const override {
+    auto inner = store_;
+    if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(inner.get())) {
+      inner = prefixed->getUnderlyingNonPrefixStore();
+    }
+    return dynamic_cast<c10d::FileStore*>(inner.get()) != nullptr;
   }
 
  private:

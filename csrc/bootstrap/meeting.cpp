@@ -40,8 +40,7 @@ auto Meeting::access(Access call) {
   } catch (const std::exception& error) {
     trouble = first_line(error);
   }
-  // If a rank took the store with it, the Watch will soon know which.
-  wait_until([] { return false; }, store_limit_ == kBrief ? 0s : kDiagnosisTime);
+  await_diagnosis();  // a rank may have taken the store with it
   throw Error(
       failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ", trouble)));
 }
@@ -80,6 +79,10 @@ bool Meeting::wait_until(const std::function<bool()>& ready, Seconds limit) {
         std::min<Seconds>(20us * party_.size() + elapsed / 8, longest_pause));
   }
   return true;
+}
+
+void Meeting::await_diagnosis() {
+  wait_until([] { return false; }, store_limit_ == kBrief ? 0s : kDiagnosisTime);
 }
 
 void Meeting::try_briefly(const std::function<void()>& last_steps) {

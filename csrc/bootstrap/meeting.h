@@ -42,6 +42,9 @@ class Meeting {
   // Polls `ready` with growing pauses. Returns false if `limit` passes first.
   bool wait_until(const std::function<bool()>& ready, Seconds limit);
 
+  // Gives the Watch a moment to name a lost rank behind some trouble.
+  void await_diagnosis();
+
   // Runs `last_steps` with short deadlines, and does not mind if they fail.
   void try_briefly(const std::function<void()>& last_steps);
 

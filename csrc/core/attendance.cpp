@@ -9,6 +9,14 @@ const Value* find_in(const std::map<int, Value>& map, int key) {
   return found == map.end() ? nullptr : &found->second;
 }
 
+// To those who have the group, a member that failed to make it is a lost peer.
+std::optional<Failure> after_start(std::optional<Failure> failure) {
+  if (failure && failure->kind == Failure::Kind::Bootstrap) {
+    failure->kind = Failure::Kind::Peer;
+  }
+  return failure;
+}
+
 }  // namespace
 
 Attendance::Attendance(std::shared_ptr<Job> job, GroupId group, Party party,
@@ -116,7 +124,12 @@ bool Attendance::all_others_left() {
 }
 
 std::optional<Failure> Attendance::first_loss() {
-  return blame([](const Absence& absence) { return absence.kind != Absence::Kind::Left; });
+  return after_start(
+      blame([](const Absence& absence) { return absence.kind != Absence::Kind::Left; }));
+}
+
+std::optional<Failure> Attendance::first_absence() {
+  return after_start(blame([](const Absence&) { return true; }));
 }
 
 std::optional<Failure> Attendance::obstacle(const Call& call) {
@@ -124,7 +137,7 @@ std::optional<Failure> Attendance::obstacle(const Call& call) {
     return std::nullopt;
   }
   const bool nobody_remains = all_others_left();
-  return blame([&](const Absence& absence) {
+  return after_start(blame([&](const Absence& absence) {
     const bool left = absence.kind == Absence::Kind::Left;
     if (!call.is_message()) {
       return !left || absence.calls < call.number();
@@ -133,7 +146,7 @@ std::optional<Failure> Attendance::obstacle(const Call& call) {
       return !left || nobody_remains;
     }
     return absence.rank == call.envelope.peer || absence.kind == Absence::Kind::Broken;
-  });
+  }));
 }
 
 std::optional<Failure> Attendance::obstacle_to_start() {
@@ -142,6 +155,18 @@ std::optional<Failure> Attendance::obstacle_to_start() {
   return blame([&](const Absence& absence) {
     return absence.kind != Absence::Kind::Left || !departures.contains(members_[absence.rank]);
   });
+}
+
+std::optional<Failure> Attendance::leaver_of_job() const {
+  const auto from_world = job_->board().departures(job_->world_group());
+  const auto from_here = job_->board().departures(group_);
+  for (int rank = 0; rank < party_.size(); ++rank) {
+    const auto* departure = find_in(from_world, members_[rank]);
+    if (departure != nullptr && departure->news.closed && !from_here.contains(members_[rank])) {
+      return job_->loss(members_[rank], party_.ranks[rank], {Fate::Kind::Left, ""}, false);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace ucc_safe

@@ -31,6 +31,10 @@ class Attendance {
   std::optional<Failure> obstacle(const Call& call);
   // The same for a group that is still being made.
   std::optional<Failure> obstacle_to_start();
+  // A member that has destroyed the default group will not come, even if its monitor still runs.
+  std::optional<Failure> leaver_of_job() const;
+  // The earliest absence of any kind.
+  std::optional<Failure> first_absence();
 
  private:
   struct Absence {

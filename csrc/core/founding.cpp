@@ -112,7 +112,9 @@ class Founding {
     if (obstacle && !since_obstacle_) {
       since_obstacle_.emplace();
     } else if (obstacle && since_obstacle_->elapsed() > kGrace) {
-      obstacle->message = meeting_.failure({}, obstacle->message).message;
+      if (obstacle->kind != Failure::Kind::Bootstrap) {
+        obstacle->message = meeting_.failure({}, obstacle->message).message;
+      }
       throw Error(*obstacle);
     }
   }
@@ -120,12 +122,16 @@ class Founding {
   std::optional<Failure> find_obstacle() const {
     const Job& job = *charter_.job;
     auto obstacle = attendance_->obstacle_to_start();
-    if (!obstacle) {
-      return charter_.is_world ? std::nullopt : job.board().shrink_of(job.world_group());
+    if (!obstacle && !charter_.is_world) {
+      if (auto shrink = job.board().shrink_of(job.world_group())) {
+        return shrink;
+      }
+      obstacle = attendance_->leaver_of_job();
     }
     // The member may only have followed a rank outside this group.
-    if (const auto first = job.first_loss();
-        first && !contains(charter_.party.ranks, first->ranks[0])) {
+    const auto first = obstacle ? job.first_loss() : std::nullopt;
+    if (first && !contains(charter_.party.ranks, first->ranks[0]) &&
+        !contains(obstacle->ranks, first->ranks[0])) {
       obstacle->message += "\n  Before that, " + first->message;
       obstacle->ranks.insert(std::ranges::upper_bound(obstacle->ranks, first->ranks[0]),
                              first->ranks[0]);
@@ -133,31 +139,42 @@ class Founding {
     return obstacle;
   }
 
-  // A store that hangs explains more than the ranks that wait for it. Its host need not be a
-  // member.
+  // A store that hangs explains more than the ranks that wait for it. The rank that holds it up
+  // need not be a member.
   void blame_store(Seconds silence) const {
     if (!charter_.job) {
       return;
     }
     const Job& job = *charter_.job;
+    const std::vector<int> world = job.world();
     const auto fates = job.board().fates();
-    const auto is_silent = [](const auto& entry) {
-      return entry.second.news.kind == Fate::Kind::Silent;
-    };
-    // No monitor watches a host that has left the job, so its store stands in for its heartbeat.
-    if (const auto host = fates.find(job.world().front());
-        host != fates.end() && (is_silent(*host) || silence > job.settings().peer_timeout)) {
-      Failure loss = job.loss(host->first, 0, host->second.news, true);
-      const char* remark = is_silent(*host)
-                               ? ", and so has the store"
-                               : "\n  The store, which it usually hosts, does not answer.";
-      loss.message = meeting_.failure({}, loss.message + remark).message;
-      throw Error(loss);
-    }
-    // In a new job, a rank that still waits for the store has no links, and so seems silent.
-    if (starts_job_ && std::ranges::any_of(fates, is_silent)) {
-      throw Error(meeting_.failure(
-          {0}, "the store does not answer (rank 0 or its launcher usually hosts it)"));
+    const bool is_file = charter_.store->is_file();
+    for (int rank = 0; rank < std::ssize(world); ++rank) {
+      const auto found = fates.find(world[rank]);
+      if (found == fates.end()) {
+        continue;
+      }
+      const Fate& fate = found->second.news;
+      const auto blame = [&](const char* remark) {
+        Failure loss = job.loss(world[rank], rank, fate, true);
+        loss.message = meeting_.failure({}, loss.message + remark).message;
+        return Error(loss);
+      };
+      const bool is_silent = fate.kind == Fate::Kind::Silent;
+      const Seconds peer_timeout = job.settings().peer_timeout;
+      if (is_file) {
+        if (is_silent && silence > peer_timeout / 2) {
+          throw blame(", and may hold the lock of the store's file");
+        }
+      } else if (rank == 0 && is_silent) {
+        throw blame(", and so has the store");
+      } else if (rank == 0 && silence > peer_timeout) {  // no monitor watches one that has left
+        throw blame("\n  The store, which it usually hosts, does not answer.");
+      } else if (starts_job_ && is_silent && silence > peer_timeout / 2) {
+        // A rank that still waits for the store has no links yet, and only seems silent.
+        throw Error(meeting_.failure(
+            {0}, "the store does not answer (rank 0 or its launcher usually hosts it)"));
+      }
     }
   }
 

@@ -259,6 +259,9 @@ void Group::supervise() {
 
 void Group::end_calls(const Failure& cause, bool tell_others) {
   failure_ = cause;
+  if (tell_others && attendance_) {  // before they see its engine vanish
+    attendance_->depart({calls_finished_, true, cause});
+  }
   std::vector<CallPtr> ended(queue_.begin(), queue_.end());
   if (machinery_) {
     for (const auto& [number, message] : machinery_->mailbox.pending()) {
@@ -274,9 +277,6 @@ void Group::end_calls(const Failure& cause, bool tell_others) {
   std::ranges::move(arrivals_, std::back_inserter(ended));
   queue_.clear();
   arrivals_.clear();
-  if (tell_others && attendance_) {
-    attendance_->depart({calls_finished_, true, cause});
-  }
   for (CallPtr& call : ended) {
     call->failure_ = failure_of(*call, party_, cause);
     if (&call == ended.data()) {
@@ -327,17 +327,20 @@ void Group::close(const std::string& remark, const Watch& watch) {
   Route route;
   {
     const std::scoped_lock lock(drive_mutex_);
-    if (!failure_ && (busy() || supervisor_.suspects())) {
+    const bool healthy = !failure_ && !busy() && !supervisor_.suspects();
+    if (!failure_ && !healthy) {
       end_calls(
           aborted_by(party_,
                      "destroyed the group, and so aborted calls that could not finish" + remark),
           true);
-    } else if (!failure_) {
+    } else if (healthy) {
       route = std::move(machinery_->route);
       end_calls(aborted_by(party_, "has destroyed the group"), false);
-      if (attendance_) {
-        attendance_->depart({calls_finished_, false, {Failure::Kind::Other, {}, remark}});
-      }
+    }
+    if (attendance_) {
+      attendance_->depart(
+          healthy ? Departure{calls_finished_, false, {Failure::Kind::Other, {}, remark}, true}
+                  : Departure{calls_finished_, true, *failure_, true});
     }
     attendance = std::move(attendance_);
     const std::scoped_lock inbox_lock(inbox_mutex_);

@@ -128,8 +128,8 @@ Failure Job::farewell(int member, int global_rank) const {
   if (found == departures.end()) {
     return failure;
   }
-  const auto& [calls, failed, reason] = found->second.news;
-  if (!failed) {
+  const Failure& reason = found->second.news.failure;
+  if (!found->second.news.failed) {
     failure.message += reason.message;
   } else if (reason.kind != Failure::Kind::Peer) {  // a loss is on the board in its own right
     failure = {
@@ -139,23 +139,31 @@ Failure Job::farewell(int member, int global_rank) const {
   return failure;
 }
 
-std::optional<Failure> Job::first_loss() const {
+std::optional<Failure> Job::first_loss() const { return earliest(false); }
+
+std::optional<Failure> Job::earliest(bool of_leavers) const {
   const std::vector<int> members = world();
   auto fates = board_->fates();
-  std::erase_if(fates, [&](const auto& entry) { return !contains(members, entry.first); });
+  std::erase_if(fates, [&](const auto& entry) {
+    return !contains(members, entry.first) ||
+           (entry.second.news.kind == Fate::Kind::Left) != of_leavers;
+  });
   if (fates.empty()) {
     return std::nullopt;
   }
-  const auto& [member, fate] = *std::ranges::min_element(fates, {}, [](const auto& entry) {
-    return std::pair(entry.second.news.kind == Fate::Kind::Left, entry.second.order);
-  });
+  const auto& [member, fate] =
+      *std::ranges::min_element(fates, {}, [](const auto& entry) { return entry.second.order; });
   return loss(member, index_of(members, member), fate.news, true);
 }
 
 Failure Job::begin_shrink() const {
   const int rank = index_of(world(), self_);
-  Failure cause = first_loss().value_or(Failure{
-      Failure::Kind::Aborted, {rank}, cat("rank ", rank, " aborted the group, to shrink the job")});
+  const std::optional<Failure> lost = first_loss();
+  Failure cause =
+      (lost ? lost : earliest(true))
+          .value_or(Failure{Failure::Kind::Aborted,
+                            {rank},
+                            cat("rank ", rank, " aborted the group, to shrink the job")});
   board_->announce_shrink(world_group_, cause);
   return cause;
 }

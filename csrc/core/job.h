@@ -68,7 +68,7 @@ class Job {
   // The error that a fate causes.
   Failure loss(int member, int global_rank, const Fate& fate, bool first) const;
 
-  // The default group's earliest loss or departure.
+  // The default group's earliest loss. A rank that left is none.
   std::optional<Failure> first_loss() const;
   // Announces that this rank shrinks the job, and returns why.
   Failure begin_shrink() const;
@@ -83,6 +83,7 @@ class Job {
 
  private:
   Failure farewell(int member, int global_rank) const;
+  std::optional<Failure> earliest(bool of_leavers) const;
 
   const Settings settings_;
   const std::uint64_t id_;

@@ -55,6 +55,7 @@ Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& 
   Route route;
   std::vector<int> culprits;
   std::vector<std::string> lines;
+  std::map<std::string, Job::Refusal> refusals;
   std::string label;
   for (const Candidate& candidate : candidates) {
     if (const auto reason = job.recall(candidate.label, setup.members)) {
@@ -75,13 +76,12 @@ Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& 
       route.declined[candidate.label] = declined.what();
       lines.push_back(cat(candidate.label, " was declined by ", declined.what()));
       std::ranges::copy(pick(setup.party.ranks, declined.members), std::back_inserter(culprits));
-      if (is_world) {
-        job.remember(candidate.label, {pick(setup.members, declined.members), declined.what()});
-      }
+      refusals[candidate.label] = {pick(setup.members, declined.members), declined.what()};
     }
   }
 
   if (route.wide.engine == nullptr) {
+    setup.meeting.await_diagnosis();  // a rank that died may have made the others decline
     std::ranges::sort(culprits);
     culprits.erase(std::ranges::unique(culprits).begin(), culprits.end());
     std::string cause = cat("no engine in UCC_SAFE_ENGINES=", join(job.settings().engines, ","),
@@ -93,6 +93,12 @@ Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& 
       cause += "\n  shm serves only ranks that share memory; add ucc or gloo";
     }
     throw Error(setup.meeting.failure(culprits, cause));
+  }
+  // Only now is it certain that no loss caused them.
+  if (is_world) {
+    for (auto& [engine, refusal] : refusals) {
+      job.remember(engine, std::move(refusal));
+    }
   }
   if (auto earlier = route.declined.extract(route.wide.name)) {
     route.declined[route.wide.name + " on all devices"] = earlier.mapped();

@@ -147,8 +147,9 @@ void Board::on_notice(int writer, std::string_view body) try {
   }
   Page& page = found->second;
   if (heard.kind == Notice::Kind::Departure) {
-    page.departures.try_emplace(writer,
-                                Dated<Departure>{decode<Departure>(heard.body), ++edition_});
+    const auto departure = decode<Departure>(heard.body);
+    const auto first = page.departures.try_emplace(writer, Dated<Departure>{departure, ++edition_});
+    first.first->second.news.closed |= departure.closed;
     hooks_.on_news();
   } else if (heard.kind == Notice::Kind::Question) {
     open_inquiry(heard.group, page, decode<Question>(heard.body));

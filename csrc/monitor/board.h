@@ -19,9 +19,10 @@ using GroupId = std::uint64_t;
 struct Departure {
   std::uint64_t calls = 0;  // the collectives that it finished there
   bool failed = false;
-  Failure failure;  // why it failed; of a clean departure, at most a remark in the message
+  Failure failure;      // why it failed; of a clean departure, at most a remark in the message
+  bool closed = false;  // it has destroyed the group; after a failure, a second notice says so
 
-  void fields(auto& io) { io(calls, failed, failure); }
+  void fields(auto& io) { io(calls, failed, failure, closed); }
 };
 
 // A member's answer to "where are you?".

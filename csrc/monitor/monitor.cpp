@@ -18,6 +18,8 @@ constexpr Seconds kHandshakeLimit = 10s;
 constexpr std::size_t kMaxStrangers = 64;
 constexpr std::size_t kRecentNotices = 256;
 constexpr Seconds kGoodbyeLimit = 500ms;
+constexpr int kLastWordsLimitMs = 700;
+constexpr auto kDoubtAfterPause = 5s;
 
 // Shared with signal handlers.
 std::array<std::atomic<Monitor*>, 16> running{};
@@ -100,7 +102,8 @@ void Monitor::publish_last_words_in_signal(std::string_view words) {
   for (auto& slot : running) {
     if (const Monitor* monitor = slot.load()) {
       monitor->wake();
-      for (int waited_ms = 0; waited_ms < 300 && !monitor->signal_words_sent_; ++waited_ms) {
+      for (int waited_ms = 0; waited_ms < kLastWordsLimitMs && !monitor->signal_words_sent_;
+           ++waited_ms) {
         poll(nullptr, 0, 1);
       }
     }
@@ -110,7 +113,10 @@ void Monitor::publish_last_words_in_signal(std::string_view words) {
 void Monitor::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void Monitor::run() {
-  while (!stopping_) {
+  for (auto last_pass = Clock::now(); !stopping_;) {
+    if (const auto now = Clock::now(); now - std::exchange(last_pass, now) > peer_timeout_) {
+      doubts_resets_until_ = now + kDoubtAfterPause;
+    }
     if (signal_words_ready && !signal_words_sent_) {
       publish_last_words(std::string(signal_words.view()));
       signal_words_sent_ = true;
@@ -237,7 +243,9 @@ void Monitor::judge(Link& link) {
       accuse(link.peer(), Fate::Kind::Died);
     }
   } else if (link.closed()) {
-    const bool hung_up = link.error() == 0 || link.error() == ECONNRESET || link.error() == EPIPE;
+    // While this host was paused, a living peer's kernel may have given the connection up.
+    const bool was_reset = link.error() == ECONNRESET || link.error() == EPIPE;
+    const bool hung_up = link.error() == 0 || (was_reset && Clock::now() >= doubts_resets_until_);
     accuse(link.peer(), hung_up ? Fate::Kind::Died : Fate::Kind::Silent);
   } else if (link.silence() > peer_timeout_ + heartbeat_) {
     accuse(link.peer(), Fate::Kind::Silent);

@@ -97,6 +97,7 @@ class Monitor {
   Clock::time_point next_heartbeat_{};
   bool accept_failed_ = false;
 
+  Clock::time_point doubts_resets_until_{};  // for its own thread
   std::thread thread_;
 };
 

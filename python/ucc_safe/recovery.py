@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from ucc_safe import _backend, _registration
 from ucc_safe.errors import BootstrapError, Error, PeerError
@@ -21,7 +21,7 @@ from ucc_safe.wording import name_ranks
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.002
-_DIAGNOSIS_SECONDS = 1.0  # For the monitor to explain an attempt that failed.
+_DIAGNOSIS_SECONDS = 1.0  # For the monitor to explain an error.
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 
 # How often each set of survivors has shrunk, so that no shrink takes an earlier one's proposal.
@@ -42,18 +42,27 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     global _unfinished
     if dist.is_initialized() or _unfinished is None:
         backend = _backend.require(None)
-        if backend.job is None:
-            return [0]
         assert dist.group.WORLD is not None
-        _unfinished = _Shrink(
-            backend.job,
-            backend.job.world,
-            backend.options._timeout,
-            dist.group.WORLD.bound_device_id,
-        )
+        group_timeout, device = backend.options._timeout, dist.group.WORLD.bound_device_id
+        if backend.job is None:
+            _renew_world_of_one(group_timeout, device)
+            return [0]
+        _unfinished = _Shrink(backend.job, backend.job.world, group_timeout, device)
     former_ranks = _unfinished.run(allow_minority, timeout)
     _unfinished = None
     return former_ranks
+
+
+def _renew_world_of_one(timeout: timedelta, device: torch.device | None) -> None:
+    dist.destroy_process_group()
+    dist.init_process_group(
+        _registration.NAME,
+        store=HashStore(),
+        rank=0,
+        world_size=1,
+        timeout=timeout,
+        device_id=device,
+    )
 
 
 class _AnotherLoss(Exception):
@@ -77,6 +86,9 @@ class _Shrink:
 
     def run(self, allow_minority: bool, timeout: timedelta | None) -> list[int]:
         self.limit = timeout or self.group_timeout or timedelta(days=3650)
+        # Another rank's error may have brought the caller here before the news of the loss.
+        if self.survivors() == self.former_world:
+            self.loses_another(self.former_world)
         while True:
             survivors = self.survivors()
             self.check_right_to_go_on(survivors, allow_minority)

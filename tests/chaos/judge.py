@@ -68,7 +68,7 @@ class _Trial:
         woken = self.find(rank, "woken")
         if woken and error["time"] < woken["time"]:
             woken = None
-        start = max((woken or self.strikes[0])["time"], error["since"])
+        start = max((woken or self.find(None, "cut") or self.strikes[0])["time"], error["since"])
         if self.fault.kind == "mismatch":  # It shows only when the last member makes the call.
             events = self.evidence.events
             start = max([start] + [e["since"] for e in events if e.get("step") == self.fault.step])
@@ -135,7 +135,7 @@ class _Trial:
         elif not recovered or recovered["members"] != survivors:
             yield f"did not recover as one of {survivors}: {recovered or refused}"
         else:
-            delay = recovered["time"] - self.strikes[-1]["time"]
+            delay = recovered["time"] - (self.find(None, "cut") or self.strikes[-1])["time"]
             if delay > self.time_to_notice() + 2 + 2 * SLACK:
                 yield f"recovered after {delay:.1f} s"
         for event in self.evidence.events:

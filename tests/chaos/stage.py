@@ -126,6 +126,7 @@ def _watch(folder, networks, pids, evidence):
             is_cut = True
             note(folder, None, "fault", kind="partition")
             hosts.cut(networks)
+            note(folder, None, "cut")
         if len(frozen) + len(evidence.statuses) == len(pids):
             while frozen:
                 note(folder, rank := frozen.pop(), "woken")
