@@ -127,7 +127,8 @@ void bind_job(py::module_& module) {
 void bind_endings(py::module_& module) {
   module.def("take_stack_printer", [](int signal, int fd) {
     struct sigaction action{};
-    sigaction(signal, nullptr, &action);
+    const struct sigaction none{};
+    sigaction(signal, &none, &action);
     python::set_stack_printer(action.sa_handler, signal, fd);
   });
   module.def(
@@ -149,9 +150,8 @@ void bind_diagnostics(py::module_& module) {
   module.def("settings", [] {
     py::list rows;
     for (const Settings::Row& row : read_settings().rows) {
-      rows.append(py::dict("name"_a = row.name, "value"_a = text(row.value),
-                           "default"_a = row.fallback, "help"_a = row.help,
-                           "must_match"_a = row.must_match));
+      rows.append(
+          py::dict("name"_a = row.name, "value"_a = text(row.value), "default"_a = row.fallback));
     }
     return rows;
   });

@@ -59,7 +59,9 @@ def sum_for_ever(group=None, count=5):
 
 
 def wait_until(condition):
+    deadline = time.monotonic() + 90
     while not condition():
+        assert time.monotonic() < deadline
         time.sleep(0.005)
 
 

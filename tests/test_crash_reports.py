@@ -224,6 +224,25 @@ def test_handlers_can_be_turned_off(crash, tmp_path):
     assert not (tmp_path / "error1.json").exists()
 
 
+@pytest.mark.parametrize("default_group", ["ucc_safe", "gloo"])
+def test_with_handlers_off_no_signal_is_taken(run, default_group):
+    def handlers():
+        actions = {number: ctypes.create_string_buffer(256) for number in signal.valid_signals()}
+        for number, action in actions.items():
+            ctypes.CDLL(None).sigaction(number, None, action)
+        return {number: action.raw[:8] for number, action in actions.items()}
+
+    def body(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        before = handlers()
+        store = dist.FileStore(str(me.folder / "store"), -1)
+        dist.init_process_group(default_group, store=store, rank=me.rank, world_size=me.size)
+        check_sum(dist.new_group(backend="ucc_safe"))
+        assert handlers() == before
+
+    run(body, env={"UCC_SAFE_CRASH_HANDLERS": "0", "GLOO_SOCKET_IFNAME": "lo"}, init=False)
+
+
 @pytest.fixture
 def jpype():
     if not shutil.which("java"):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import ucc_safe
-from test_device import every_collective
+from device.calls import every_collective
 from ucc_safe import _native
 
 pytestmark = pytest.mark.gpu

@@ -11,7 +11,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -21,6 +20,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mishaps import wait_until
 from ucc_safe.launchers import Launch, beacon, detect, init, open_store
 from ucc_safe.launchers.launch import MeetingPlace
 from ucc_safe.launchers.slurm import first_node
@@ -149,13 +149,6 @@ PartitionName=test Nodes=ALL Default=YES
         start("slurmd", "-D", "-f", conf, "-N", "localhost")
         wait_until(lambda: subprocess.run(sinfo, capture_output=True).stdout == b"idle\n")
         yield str(conf)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_no_launcher_is_a_world_of_one(job):

@@ -74,7 +74,7 @@ TensorCallPtr Backend::make_call(Steps steps, int tag) {
   TORCH_CHECK_VALUE(carries_cpu_tensors_ || signature.kind == CallKind::Barrier,
                     call_name(signature.kind),
                     ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
-  if (signature.kind == CallKind::Send || signature.kind == CallKind::Recv) {
+  if (is_message(signature.kind)) {
     return make_cpu_message(std::move(steps.front()), tag);
   }
   return make_cpu_collective(std::move(steps), rank_, size_);

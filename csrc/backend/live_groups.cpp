@@ -4,42 +4,26 @@
 #include "backend/device/dispatch.h"
 #include "backend/python.h"
 #include "backend/stacks.h"
+#include "base/census.h"
 #include "core/progress.h"
 #include "engines/factory.h"
+#include "engines/local/local_engine.h"
 
 namespace ucc_safe {
 namespace {
 
-struct Registry {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Group>> groups;
-};
-
-// The newest first.
 std::vector<std::shared_ptr<Group>> live_groups() {
-  auto& registry = per_process<Registry>();
-  const std::scoped_lock lock(registry.mutex);
-  std::vector<std::shared_ptr<Group>> groups;
-  for (const auto& entry : registry.groups) {
-    if (auto group = entry.lock()) {
-      groups.push_back(std::move(group));
-    }
-  }
-  std::ranges::reverse(groups);
-  return groups;
+  return per_process<Census<Group>>().newest_first();
 }
 
 }  // namespace
 
 std::shared_ptr<Group> open_group(Charter charter) {
   const Surroundings surroundings{python::check_signals, python::describe_stacks,
-                                  python::dump_stacks, engine_candidates, make_engine_for_one};
+                                  python::dump_stacks, engine_candidates, make_local_engine};
   auto group =
       python::translate_errors([&] { return found_group(std::move(charter), surroundings); });
-  auto& registry = per_process<Registry>();
-  const std::scoped_lock lock(registry.mutex);
-  std::erase_if(registry.groups, [](const auto& entry) { return entry.expired(); });
-  registry.groups.push_back(group);
+  per_process<Census<Group>>().add(group);
   return group;
 }
 

@@ -25,6 +25,10 @@ enum class CallKind : std::uint8_t {
   Recv,
 };
 
+constexpr bool is_message(CallKind kind) {
+  return kind == CallKind::Send || kind == CallKind::Recv;
+}
+
 enum class DeviceKind : std::uint8_t { Cpu, Cuda, Xpu, Other };
 
 // A short name that needs no terminator, such as "bfloat16".

@@ -34,9 +34,7 @@ class Call {
 
   virtual ~Call() = default;
 
-  bool is_message() const {
-    return signature.kind == CallKind::Send || signature.kind == CallKind::Recv;
-  }
+  bool is_message() const { return ucc_safe::is_message(signature.kind); }
   bool done() const { return done_.load(std::memory_order_acquire); }
   const std::optional<Failure>& failure() const { return failure_; }
   std::uint64_t number() const { return number_; }

@@ -74,30 +74,23 @@ struct Definition {
   const char* name;
   const char* fallback;
   bool must_match;
-  const char* help;
   void (*parse)(Settings&, std::string&);
 };
 
 constexpr std::array<Definition, 8> kDefinitions{{
     {"UCC_SAFE_ENGINES", kEngines, true,
-     "Engines to try, in order. Only those named carry tensors.",
      [](Settings& s, std::string& text) { s.engines = parse_engines(text); }},
-    {"UCC_SAFE_CHECKS", "1", true, "0 stops ranks from comparing their calls.",
+    {"UCC_SAFE_CHECKS", "1", true,
      [](Settings& s, std::string& text) { s.checks = parse_switch(text); }},
     {"UCC_SAFE_PEER_TIMEOUT", "60", false,
-     "Seconds of silence after which a rank counts as lost; 0 for never.",
      [](Settings& s, std::string& text) { s.peer_timeout = parse_seconds(text); }},
     {"UCC_SAFE_STALL_WARNING", "120", false,
-     "Seconds in one call after which one warning names who is missing; 0 for never.",
      [](Settings& s, std::string& text) { s.stall_warning = parse_seconds(text); }},
-    {"UCC_SAFE_INTERFACE", "", false, "The network interface. Unset, it is found by probing.",
-     [](Settings& s, std::string& text) { s.interface = text; }},
-    {"UCC_SAFE_REPORT_DIR", "", false, "Where each rank writes its report on a failure.",
-     [](Settings& s, std::string& text) { s.report_dir = text; }},
+    {"UCC_SAFE_INTERFACE", "", false, [](Settings& s, std::string& text) { s.interface = text; }},
+    {"UCC_SAFE_REPORT_DIR", "", false, [](Settings& s, std::string& text) { s.report_dir = text; }},
     {"UCC_SAFE_CRASH_HANDLERS", "1", false,
-     "0 installs no signal handler, and leaves crashes and uncaught exceptions unreported.",
      [](Settings& s, std::string& text) { s.crash_handlers = parse_switch(text); }},
-    {"UCC_SAFE_LOG", "warning", false, "What goes to stderr: error, warning, info or debug.",
+    {"UCC_SAFE_LOG", "warning", false,
      [](Settings& s, std::string& text) { s.log_level = parse_level(text); }},
 }};
 
@@ -117,8 +110,7 @@ Settings parse_settings(const std::function<std::string(const char*)>& lookup) {
       throw std::invalid_argument(cat(definition.name, " is \"", printable(clip(given, 80)),
                                       "\", but must be ", good.what()));
     }
-    settings.rows.push_back(
-        {definition.name, text, definition.fallback, definition.help, definition.must_match});
+    settings.rows.push_back({definition.name, text, definition.fallback, definition.must_match});
   }
   return settings;
 }

@@ -15,7 +15,6 @@ struct Settings {
     std::string name;
     std::string value;  // as in force
     std::string fallback;
-    std::string help;
     bool must_match = false;  // on all ranks
   };
 

@@ -13,9 +13,9 @@ constexpr std::size_t kRanksDetailed = 3;
 
 }  // namespace
 
-std::string name_call(const Call& call, const Party& party) {
-  return cat(call_name(call.signature.kind), call.is_message() ? " (message " : " (call ",
-             call.number(), ") of group \"", party.name, "\"");
+std::string name_call(CallKind kind, std::uint64_t number, const Party& party) {
+  return cat(call_name(kind), is_message(kind) ? " (message " : " (call ", number, ") of group \"",
+             party.name, "\"");
 }
 
 Supervisor::Supervisor(const Party& party, Attendance* attendance)
@@ -40,6 +40,11 @@ std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
   }
   if (since_trouble_->elapsed() < kDiagnosisTime) {
     return std::nullopt;
+  }
+  // One that has done its part can still take its last bytes with it.
+  if (auto absence = attendance_ != nullptr ? attendance_->first_absence() : std::nullopt) {
+    absence->message += cat("\n  Then the engine failed: ", engine_trouble_);
+    return absence;
   }
   const int self = party_.own_global_rank();
   return Failure{

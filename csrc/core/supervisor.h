@@ -42,6 +42,9 @@ class Supervisor {
 };
 
 // `all_reduce (call 5) of group "tp"`
-std::string name_call(const Call& call, const Party& party);
+std::string name_call(CallKind kind, std::uint64_t number, const Party& party);
+inline std::string name_call(const Call& call, const Party& party) {
+  return name_call(call.signature.kind, call.number(), party);
+}
 
 }  // namespace ucc_safe

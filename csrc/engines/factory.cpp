@@ -1,7 +1,6 @@
 #include "engines/factory.h"
 
 #include "engines/delegate/gloo_engine.h"
-#include "engines/local/local_engine.h"
 #include "engines/shm/shm_engine.h"
 #include "engines/ucc/ucc_engine.h"
 
@@ -33,7 +32,5 @@ std::vector<Candidate> engine_candidates(const Settings& settings) {
   return candidates_among(names_cpu_engine(settings) ? settings.engines
                                                      : split_list("shm,ucc,gloo"));
 }
-
-std::unique_ptr<Engine> make_engine_for_one() { return make_local_engine(); }
 
 }  // namespace ucc_safe

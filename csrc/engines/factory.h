@@ -11,6 +11,4 @@ bool names_cpu_engine(const Settings& settings);
 // What UCC_SAFE_ENGINES asks for, in its order; all of them if it names none.
 std::vector<Candidate> engine_candidates(const Settings& settings);
 
-std::unique_ptr<Engine> make_engine_for_one();
-
 }  // namespace ucc_safe

@@ -53,12 +53,10 @@ void History::copy_to(Snapshot& snapshot) {
 }
 
 FixedText<319> describe(const History::Entry& entry) {
-  const bool is_message =
-      entry.signature.kind == CallKind::Send || entry.signature.kind == CallKind::Recv;
   FixedText<319> text;
-  text << describe(entry.signature).view() << (is_message ? " (message " : " (call ")
-       << entry.number << " of group \"" << entry.group.view() << "\""
-       << (entry.finished ? ")" : ", unfinished)");
+  text << describe(entry.signature).view()
+       << (is_message(entry.signature.kind) ? " (message " : " (call ") << entry.number
+       << " of group \"" << entry.group.view() << "\"" << (entry.finished ? ")" : ", unfinished)");
   return text;
 }
 

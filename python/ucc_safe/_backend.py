@@ -26,7 +26,7 @@ def create(options: Any, pg_options: object) -> object:
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     _endings.install()
-    _delegates.keep_nccl_from_splitting(native.Backend)
+    _compat.keep_nccl_from_splitting(native.Backend)
 
     is_world = not options.global_ranks_in_group
     ranks = list(range(options.group_size) if is_world else options.global_ranks_in_group)

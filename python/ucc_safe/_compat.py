@@ -1,5 +1,6 @@
 """The private parts of torch that we use, and how they differ from 2.11 to 2.14."""
 
+import functools
 import sys
 from typing import Any
 
@@ -23,6 +24,18 @@ def hide_plugin_from_other_jobs(name: str) -> None:
     major, minor = torch.version.__version__.split(".")[:2]
     if (int(major), int(minor)) < (2, 14):
         dist.Backend._plugins = Plugins(dist.Backend._plugins)
+
+
+@functools.cache
+def keep_nccl_from_splitting(ours: type) -> None:
+    """With device_id, torch gives new_group(backend="nccl") our backend to split, and it fails."""
+    original = distributed_c10d._get_split_source
+
+    def unless_ours(pg: dist.ProcessGroup) -> Any:
+        source = original(pg)
+        return None if isinstance(source, ours) else source
+
+    distributed_c10d._get_split_source = unless_ours
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:

@@ -1,7 +1,6 @@
 """Builds torch's own backends for the engines that delegate to them."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
-from torch.distributed import distributed_c10d
 
 from ucc_safe import _native
 
@@ -101,15 +99,3 @@ def make_for(store: Store, rank: int, size: int, device: torch.device) -> tuple[
     delegate = BY_DEVICE_TYPE[device.type]
     identity = delegate.identify(device)
     return delegate.make(store, rank, size), identity
-
-
-@functools.cache
-def keep_nccl_from_splitting(ours: type) -> None:
-    """With device_id, torch gives new_group(backend="nccl") our backend to split, and it fails."""
-    original = distributed_c10d._get_split_source
-
-    def unless_ours(pg: dist.ProcessGroup) -> Any:
-        source = original(pg)
-        return None if isinstance(source, ours) else source
-
-    distributed_c10d._get_split_source = unless_ours

@@ -23,7 +23,7 @@ _reported: BaseException | None = None
 def install() -> None:
     """Runs whenever a group is made."""
     global _installed_in, _handlers_wanted
-    if not sys.modules["torch.distributed"].is_initialized():
+    if _installed_in != os.getpid() or not sys.modules["torch.distributed"].is_initialized():
         settings = {row["name"]: row["value"] for row in _native.load().settings()}
         _handlers_wanted = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
     if _handlers_wanted:
@@ -47,12 +47,13 @@ def departure_remark() -> str:
 
 
 def _lend_stack_printer() -> None:
-    """Has faulthandler set up its handler for an unused signal, and takes that for ourselves."""
+    """Has faulthandler set up its handler for an unused signal, and takes that off the signal."""
     spare = range(signal.SIGRTMAX - 1, signal.SIGRTMIN, -1)
     number = next((n for n in spare if signal.getsignal(n) == signal.SIG_DFL), None)
     try:
         if number is not None:
             file = os.memfd_create("ucc_safe-stacks")
+            faulthandler.unregister(number)  # Or in a forked child, registering does nothing.
             faulthandler.register(number, file, all_threads=True)
             _native.load().take_stack_printer(number, file)
     except OSError:

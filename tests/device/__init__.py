@@ -1,5 +1,6 @@
 """Builds and installs the test device. See fake_device.cpp."""
 
+import fcntl
 import importlib.util
 import itertools
 import os
@@ -30,7 +31,10 @@ def build(folder):
     ]
     command += [f"-isystem{path}" for path in includes]
     command += [SOURCE, "-o", library, f"-L{root / 'lib'}"]
-    subprocess.run([*command, "-lc10", "-ltorch_cpu", "-ltorch_python"], check=True)
+    with open(folder / "fake_device.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            subprocess.run([*command, "-lc10", "-ltorch_cpu", "-ltorch_python"], check=True)
     return library
 
 

@@ -75,7 +75,12 @@ void Attendant::run() {
     }
     const bool advanced = poll(jobs);
     polling.unlock();
-    advanced ? backoff.reset() : backoff.pause(ordered_);
+    if (std::exchange(stays_awake_, false)) {
+      backoff.reset();
+      std::this_thread::yield();
+    } else {
+      advanced ? backoff.reset() : backoff.pause(ordered_);
+    }
   }
 }
 

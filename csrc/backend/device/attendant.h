@@ -26,6 +26,8 @@ class Attendant {
 
   Attendant(c10::Device device, bool ordered);
   void post(Job job, const void* owner = nullptr);
+  // For a job, while it is polled: no nap comes before its next poll.
+  void stay_awake() { stays_awake_ = true; }
 
  private:
   using Jobs = std::list<std::pair<Job, const void*>>;
@@ -40,6 +42,7 @@ class Attendant {
   std::atomic<bool> has_mail_{false};
   std::atomic<bool> stopped_{false};
   std::timed_mutex polling_;
+  bool stays_awake_ = false;  // for its own thread
 
   std::mutex mutex_;
   std::condition_variable posted_;

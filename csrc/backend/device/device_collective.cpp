@@ -111,6 +111,8 @@ class DeviceCollective final : public DeviceCall {
       transfer_.emplace(lane_->mover(), lane_->group().party(), steps());
     }
     if (!transfer_->advance()) {
+      progress_ = transfer_->progress();
+      lane_->copier().stay_awake();  // UCC may move data only while it is polled
       return false;
     }
     transfer_.reset();
@@ -191,7 +193,11 @@ class DeviceCollective final : public DeviceCall {
   }
 
   Task await_attendant() {
-    co_await until([&] { return !attended_; });
+    // Waking for each bit of progress tells the group that this call has not stalled.
+    do {
+      const std::uint64_t seen = progress_;
+      co_await until([&] { return !attended_ || progress_ != seen; });
+    } while (attended_);
     if (thrown_) {
       Stopwatch waited;
       co_await until([&] { return waited.elapsed() > kDiagnosisTime; });
@@ -205,6 +211,7 @@ class DeviceCollective final : public DeviceCall {
   std::atomic<Launch> launch_{Launch::Undecided};
   std::atomic<bool> has_turn_{false};
   std::atomic<bool> confirmed_{false};
+  std::atomic<std::uint64_t> progress_{0};  // of the transfer
 
   std::atomic<bool> attended_{false};  // while true, the members below are an attendant's
   std::exception_ptr thrown_;

@@ -32,17 +32,16 @@ TensorCallPtr DeviceDispatch::make_call(Steps steps, int tag, const std::shared_
                     ", but this rank uses group \"", group->party().name, "\" on ", lane_->device(),
                     "; make a group for each device");
 
-  const bool is_message = kind == CallKind::Send || kind == CallKind::Recv;
   const bool is_dense = std::ranges::none_of(
       steps, [](const Step& step) { return step.signature.kind == CallKind::SparseAllReduce; });
-  if (group->party().size() == 1 && !is_message && is_dense) {
+  if (group->party().size() == 1 && !is_message(kind) && is_dense) {
     return make_local_call(std::move(steps), lane_);
   }
   if (is_capturing()) {
     return make_captured_call(std::move(steps), tag, lane_, batch_ ? &*batch_ : nullptr);
   }
-  return is_message ? make_device_message(std::move(steps.front()), tag, lane_)
-                    : make_device_collective(std::move(steps), lane_);
+  return is_message(kind) ? make_device_message(std::move(steps.front()), tag, lane_)
+                          : make_device_collective(std::move(steps), lane_);
 }
 
 TensorCallPtr DeviceDispatch::make_barrier() {

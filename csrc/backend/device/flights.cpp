@@ -16,7 +16,7 @@ constexpr Seconds kGrace = 500ms;
 constexpr Seconds kGraceAfterMismatch = 5s;
 
 std::string name_flight(const Flight& flight, const Party& party) {
-  return cat(call_name(flight.kind), " (call ", flight.number, ") of group \"", party.name, "\"");
+  return name_call(flight.kind, flight.number, party);
 }
 
 }  // namespace

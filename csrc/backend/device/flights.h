@@ -3,9 +3,9 @@
 
 #include <deque>
 
+#include "backend/device/device_delegate.h"
 #include "backend/device/streams.h"
 #include "core/group.h"
-#include "engines/delegate/device_delegate.h"
 
 namespace ucc_safe {
 

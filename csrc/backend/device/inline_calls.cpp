@@ -49,7 +49,6 @@ TensorCallPtr make_captured_call(Steps steps, int tag, std::shared_ptr<Lane> lan
     throw Error(*failure);
   }
   const Signature& signature = steps.front().signature;
-  const bool is_message = signature.kind == CallKind::Send || signature.kind == CallKind::Recv;
   const auto require = [&](bool condition, const char* reason) {
     TORCH_CHECK_VALUE(condition, call_name(signature.kind),
                       " cannot be captured in a graph: ", reason);
@@ -57,19 +56,19 @@ TensorCallPtr make_captured_call(Steps steps, int tag, std::shared_ptr<Lane> lan
   require(lane->way() != Lane::Way::Open,
           "run one collective on this group and device before the capture");
   require(lane->has_delegate(), "only NCCL can be captured, and this group does not have it");
-  require(
-      is_message ? tag == 0 && signature.rank != Signature::kNoRank
-                 : std::ranges::all_of(steps, FlatCall::can_express),
-      is_message ? "there, a message needs its peer and has no tag" : "this call needs the host");
+  require(is_message(signature.kind) ? tag == 0 && signature.rank != Signature::kNoRank
+                                     : std::ranges::all_of(steps, FlatCall::can_express),
+          is_message(signature.kind) ? "there, a message needs its peer and has no tag"
+                                     : "this call needs the host");
   // The launcher lets go of a call a moment after its waiter has returned.
   for (Stopwatch waited; lane->unlaunched > 0 && waited.elapsed() < 1s;) {
     std::this_thread::yield();
   }
   require(lane->unlaunched == 0, "wait for this group's earlier calls before the capture");
 
-  if (is_message && batch != nullptr) {
+  if (is_message(signature.kind) && batch != nullptr) {
     batch->push_back(steps.front());
-  } else if (is_message) {
+  } else if (is_message(signature.kind)) {
     lane->delegate().exchange(steps);
   } else {
     for (const Step& step : steps) {

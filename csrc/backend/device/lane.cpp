@@ -5,6 +5,7 @@
 #include "backend/device/transfer.h"
 #include "backend/python.h"
 #include "backend/torch_store.h"
+#include "base/census.h"
 #include "engines/factory.h"
 #include "engines/ucc/ucc_engine.h"
 
@@ -14,11 +15,6 @@ namespace {
 constexpr std::string_view kUcc = "ucc";
 constexpr Seconds kPatienceAtClose = 5s;
 constexpr Seconds kPatienceWithDelegate = 2s;
-
-struct Lanes {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Lane>> lanes;
-};
 
 void wait_until(const std::function<bool()>& done, Seconds limit, const Watch& watch) {
   for (Stopwatch waited; !done() && waited.elapsed() < limit;) {
@@ -32,22 +28,13 @@ void wait_until(const std::function<bool()>& done, Seconds limit, const Watch& w
 std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group, c10::Device device,
                                  const StorePtr& store) {
   auto lane = std::make_shared<Lane>(std::move(group), device, store);
-  auto& registry = per_process<Lanes>();
-  const std::scoped_lock lock(registry.mutex);
-  std::erase_if(registry.lanes, [](const auto& entry) { return entry.expired(); });
-  registry.lanes.push_back(lane);
+  per_process<Census<Lane>>().add(lane);
   return lane;
 }
 
 void Lane::close_all(const Watch& watch) {
-  auto& registry = per_process<Lanes>();
-  std::unique_lock lock(registry.mutex);
-  const std::vector<std::weak_ptr<Lane>> lanes(registry.lanes.rbegin(), registry.lanes.rend());
-  lock.unlock();
-  for (const auto& entry : lanes) {
-    if (const auto lane = entry.lock()) {
-      lane->close(watch);
-    }
+  for (const auto& lane : per_process<Census<Lane>>().newest_first()) {
+    lane->close(watch);
   }
 }
 

@@ -47,6 +47,7 @@ Transfer::~Transfer() {
 bool Transfer::advance() {
   const BelowAutograd guard;
   while (!task_.done() && task_.step()) {
+    ++progress_;
   }
   return finished_;
 }

@@ -20,6 +20,8 @@ class Transfer {
 
   // Returns whether all its work is finished or enqueued. Throws what the Mover throws.
   bool advance();
+  // Grows as long as it is not stuck.
+  std::uint64_t progress() const { return progress_; }
 
  private:
   struct Buffers {
@@ -43,6 +45,7 @@ class Transfer {
   // What swap() sends to each member, and where it puts what each sends. Undefined means nothing.
   Tensors to_;
   Tensors from_;
+  std::uint64_t progress_ = 0;
   bool finished_ = false;
   Task task_;
 };

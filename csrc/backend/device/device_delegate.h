@@ -1,4 +1,4 @@
-// The engine that hands device tensors to torch's NCCL or XCCL backend.
+// Hands device tensors to torch's NCCL or XCCL backend.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>

@@ -1,4 +1,4 @@
-#include "engines/delegate/device_delegate.h"
+#include "backend/device/device_delegate.h"
 
 #include <ATen/ATen.h>
 
