@@ -124,3 +124,13 @@ def test_scratch_memory_is_bounded(run, engine):
         return peak
 
     assert max(run(body, 3, engine=engine, limit=120).values) < 64 * MIB
+
+
+def test_no_file_is_made_in_dev_shm(run, engine):
+    """A kill at the wrong moment would leave it behind."""
+
+    def body(me):
+        check_sum(count=100_000)
+        assert "/dev/shm/" not in Path("/proc/self/maps").read_text()
+
+    run(body, engine=engine)

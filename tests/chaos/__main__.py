@@ -21,6 +21,7 @@ def main():
     parser.add_argument("stop", type=int, nargs="?", help="one past the last seed")
     parser.add_argument("--jobs", type=int, default=6, help="seeds that run at once")
     parser.add_argument("--repeat", type=int, default=1, help="runs of each seed")
+    parser.add_argument("--jitter", type=float, default=0, help="longest random stall, in seconds")
     parser.add_argument("--no-rerun", action="store_true")
     options = parser.parse_args()
     asked = range(options.first, options.stop or options.first + 1)
@@ -31,7 +32,7 @@ def main():
     gc.freeze()
 
     kinds, failed, cpu_seconds = Counter(), [], 0
-    for result in run_seeds(seeds * options.repeat, folder, options.jobs):
+    for result in run_seeds(seeds * options.repeat, folder, options.jobs, options.jitter):
         kinds[result.plan.fault.kind] += 1
         cpu_seconds += result.cpu_seconds
         if result.complaints:

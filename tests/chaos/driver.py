@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ucc_safe import _native
@@ -32,7 +32,7 @@ def can_run(seed):
     return make_plan(seed).fault.kind != "partition" or hosts.available()
 
 
-def run_seeds(seeds, folder, jobs):
+def run_seeds(seeds, folder, jobs, jitter=0):
     """Yields the results as they come."""
     # Once, and not in every rank.
     _native.load()
@@ -41,7 +41,7 @@ def run_seeds(seeds, folder, jobs):
     waiting, running = list(seeds)[::-1], {}
     while waiting or running:
         if waiting and len(running) < jobs:
-            plan = make_plan(waiting.pop())
+            plan = replace(make_plan(waiting.pop()), jitter=jitter)
             place = folder / f"{plan.seed}-{time.monotonic_ns()}"
             place.mkdir(parents=True)
             running[_fork_seed(plan, place)] = plan, place

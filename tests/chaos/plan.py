@@ -46,6 +46,7 @@ class Plan:
     fault: Fault
     shrinks: bool
     second: Fault | None  # A loss during the shrink.
+    jitter: float = 0  # The longest stall of a rank or of the fault, which differs on every run.
 
     @property
     def timeout(self):

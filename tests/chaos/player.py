@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import sys
 import threading
@@ -69,6 +70,7 @@ class Player:
             self.run_program(store)
         except ucc_safe.Error as error:
             self.note_error("error", error)
+            time.sleep(self.stall())
             if self.plan.shrinks:
                 self.recover()
             self.leave()
@@ -141,7 +143,12 @@ class Player:
                 error.ranks = [members[rank] for rank in error.ranks]
                 self.note_error("later error", error)
 
+    def stall(self):
+        """Stands for the scheduler of a busy machine."""
+        return self.plan.jitter * 0.01 ** random.random() * (random.random() < 0.3)
+
     def reach(self, number):
+        time.sleep(self.stall())
         self.turn_to(number)
         fault = self.plan.fault
         if (fault.rank, fault.step) != (self.rank, number) or fault.kind == "none":
@@ -152,7 +159,7 @@ class Player:
             self.arm(fault)
 
     def arm(self, fault):
-        self.timer = threading.Timer(fault.delay, self.strike, [fault.kind])
+        self.timer = threading.Timer(fault.delay + self.stall(), self.strike, [fault.kind])
         self.timer.start()
 
     def strike(self, kind):

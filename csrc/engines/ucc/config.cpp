@@ -66,10 +66,11 @@ Pairs prefixed_settings(const Config& config) {
   // UCP serves CUDA memory too. The CUDA and NCCL layers run kernels that a lost rank would leave
   // waiting, and call a team's out-of-band channel, which ours lack.
   pairs.emplace_back("UCC_CL_BASIC_TLS", "ucp");
+  // A rank killed while it makes a POSIX segment leaves the file behind. System V's are as fast.
+  const std::string wanted = environment("UCX_TLS").empty() ? "^posix" : environment("UCX_TLS");
   for (const auto& [owner, forbidden] :
        {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
-    pairs.emplace_back(cat(owner, "_UCX_TLS"),
-                       restrict_transports(environment("UCX_TLS"), split_list(forbidden)));
+    pairs.emplace_back(cat(owner, "_UCX_TLS"), restrict_transports(wanted, split_list(forbidden)));
     if (!config.has_rdma && environment("UCX_RNDV_SCHEME").empty()) {
       pairs.emplace_back(cat(owner, "_UCX_RNDV_SCHEME"), "put_zcopy");
     }
