@@ -95,6 +95,14 @@ def test_a_wrapped_peer_error_only_follows(tmp_path):
     assert text_of(tmp_path).startswith("Rank 2 (node7, pid 11) failed first:\n  died of SIGBUS")
 
 
+def test_an_error_that_all_ranks_report_is_traced_to_its_rank(tmp_path):
+    message = f"{CANNOT_FINISH} it failed on rank 3: out of memory"
+    for rank in range(4):
+        write_report(tmp_path, rank, "Error", message, [3], time=rank)
+    text = text_of(tmp_path)
+    assert text.startswith("Rank 3") and "out of memory" in text and "Also failed" not in text
+
+
 def test_a_chain_of_timeouts_ends_at_the_rank_that_waits_for_nobody(tmp_path):
     write_report(tmp_path, 0, "CollectiveTimeoutError", timeout(1), [1], time=1)
     write_report(tmp_path, 1, "CollectiveTimeoutError", timeout(2), [2])
@@ -218,6 +226,14 @@ def test_an_error_that_all_ranks_repeat_is_traced_to_its_rank(who, explain_log):
 )
 def test_a_mismatch_of_a_pair_blames_both_ends(error, explain_log):
     assert explain_log(uncaught(0, error)).startswith("Ranks 1 and 2")
+
+
+def test_a_mismatch_of_several_pairs_blames_the_rank_that_is_in_all(explain_log):
+    error = 'ucc_safe.MismatchError: ranks disagree on call 2 of group "tp"' + "".join(
+        f"\n  all_to_all: rank 1 sends 2 x float32 to rank {rank}, which expects 3"
+        for rank in (0, 2, 3)
+    )
+    assert explain_log(uncaught(0, error)).startswith("Rank 1 ")
 
 
 def test_tracebacks_interleaved_line_by_line_and_after_a_progress_bar(explain_log):

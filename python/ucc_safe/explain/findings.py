@@ -84,6 +84,7 @@ _WORDINGS = [
 ]
 _OUR_TYPE = re.compile(r"ucc_safe\.(?:\w+\.)?(\w+):")
 _RANKS = re.compile(r"\branks? (\d{1,9}(?:(?:, | and )\d{1,9})*)\b")
+_PAIR = re.compile(r"\brank (\d{1,9}) sends \d+ x \w+ to rank (\d{1,9})\b")
 _PLACE = re.compile(r"\brank (\d{1,9}) \(([^\s,]+), pid (\d{1,10})\)")
 _FAULTHANDLER_FRAME = re.compile(r' *File ".*", line \d+ in ')
 
@@ -100,6 +101,9 @@ def blamed_ranks(kind: Kind, message: str) -> tuple[int, ...]:
     """Reads the ranks at fault from the text of one of our errors."""
     first_line, _, details = message.partition("\n")
     if kind is Kind.MISMATCH:  # The largest side is not named: it is "the other 3".
+        pairs = [set(map(int, pair)) for pair in _PAIR.findall(details)]
+        if pairs and (in_every_pair := set.intersection(*pairs)):
+            return tuple(sorted(in_every_pair))
         lists = _RANKS.findall(details)
     elif kind in OUR_ERRORS.values():
         lists = _RANKS.findall(first_line)[:1]

@@ -91,8 +91,8 @@ def _failure(failure: dict[str, Any]) -> Finding:
         kind = classify(message, Kind.EXCEPTION)
         blames = blamed_ranks(kind, message)
     elif name == "Error" or name in OUR_ERRORS:
-        kind, blames = OUR_ERRORS.get(name, Kind.EXCEPTION), tuple(_field(failure, "ranks", list))
         message = f"ucc_safe.{name}: {message}"
+        kind, blames = classify(message, Kind.EXCEPTION), tuple(_field(failure, "ranks", list))
     else:
         raise DamagedReport(f"a failure of the unknown kind {name[:40]!r}")
     return Finding(kind, message, blames=blames, stack=_last_stack(traceback))
