@@ -125,6 +125,11 @@ void bind_job(py::module_& module) {
 }
 
 void bind_endings(py::module_& module) {
+  // signal.getsignal() misses handlers that native code has set.
+  module.def("is_signal_unused", [](int signal) {
+    struct sigaction action{};
+    return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+  });
   module.def("take_stack_printer", [](int signal, int fd) {
     struct sigaction action{};
     const struct sigaction none{};

@@ -234,6 +234,7 @@ def test_with_handlers_off_no_signal_is_taken(run, default_group):
 
     def body(me):
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.register(signal.SIGRTMAX - 1)  # The signal that we would borrow first.
         before = handlers()
         store = dist.FileStore(str(me.folder / "store"), -1)
         dist.init_process_group(default_group, store=store, rank=me.rank, world_size=me.size)

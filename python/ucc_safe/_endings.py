@@ -49,7 +49,7 @@ def departure_remark() -> str:
 def _lend_stack_printer() -> None:
     """Has faulthandler set up its handler for an unused signal, and takes that off the signal."""
     spare = range(signal.SIGRTMAX - 1, signal.SIGRTMIN, -1)
-    number = next((n for n in spare if signal.getsignal(n) == signal.SIG_DFL), None)
+    number = next(filter(_native.load().is_signal_unused, spare), None)
     try:
         if number is not None:
             file = os.memfd_create("ucc_safe-stacks")
