@@ -112,7 +112,9 @@ class DeviceCollective final : public DeviceCall {
     }
     if (!transfer_->advance()) {
       progress_ = transfer_->progress();
-      lane_->copier().stay_awake();  // UCC may move data only while it is polled
+      if (transfer_->exchanging()) {
+        lane_->copier().stay_awake();  // UCC may move data only while it is polled
+      }
       return false;
     }
     transfer_.reset();

@@ -137,7 +137,9 @@ Task Transfer::swap() {
     round.in.push_back({into.size(), into.data()});
   }
   co_await until([&] { return ready.passed(); });
+  exchanging_ = true;
   co_await mover_->exchange(round);
+  exchanging_ = false;
 }
 
 void try_out(const std::shared_ptr<Mover>& mover, const Party& party, c10::Device device,

@@ -22,6 +22,8 @@ class Transfer {
   bool advance();
   // Grows as long as it is not stuck.
   std::uint64_t progress() const { return progress_; }
+  // As opposed to waiting for the stream.
+  bool exchanging() const { return exchanging_; }
 
  private:
   struct Buffers {
@@ -46,6 +48,7 @@ class Transfer {
   Tensors to_;
   Tensors from_;
   std::uint64_t progress_ = 0;
+  bool exchanging_ = false;
   bool finished_ = false;
   Task task_;
 };
