@@ -294,6 +294,24 @@ def test_new_group_does_not_blame_an_outsider_that_finished(run):
     run(body, 3)
 
 
+@pytest.mark.parametrize("members", [[0, 1], [0, 1, 2]])
+def test_new_group_tells_of_the_early_leaver_that_a_member_missed(run, engine, members):
+    def body(me):
+        if me.rank == 2:
+            dist.destroy_process_group()
+        elif me.rank == 1:
+            with pytest.raises(PeerError):
+                dist.recv(torch.ones(1), 2)
+            dist.destroy_process_group()
+        me.meet()
+        if me.rank == 0:
+            with pytest.raises(PeerError, match=r"rank 2 \(.*\) left") as caught:
+                dist.new_group(members)
+            assert caught.value.ranks.count(2) == 1
+
+    run(body, 3, engine=engine)
+
+
 def test_new_group_when_a_frozen_outsider_holds_the_lock_of_a_file_store(run):
     def body(me):
         pids = all_pids(me)

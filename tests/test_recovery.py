@@ -84,6 +84,15 @@ def test_shrink_renews_a_failed_world_of_one(run):
     run(body, 1)
 
 
+def test_a_world_that_was_shut_down_does_not_shrink_into_worlds_of_one(run):
+    def body(me):
+        dist.group.WORLD.shutdown()
+        with pytest.raises(ValueError, match="has been shut down"):
+            shrink()
+
+    run(body)
+
+
 def test_shrink_again_and_again_down_to_one(run, engine):
     """The first loss takes the job's store, and the last the store of the shrunken job."""
 

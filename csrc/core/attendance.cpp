@@ -103,7 +103,8 @@ std::optional<Failure> Attendance::blame(const std::function<bool(const Absence&
       failure = absence.cause;
     } else if (first != nullptr && matters(absence) && absence.kind == first->kind &&
                absence.kind != Absence::Kind::Broken &&
-               absence.is_root_cause == first->is_root_cause) {
+               absence.is_root_cause == first->is_root_cause &&
+               !contains(failure->ranks, party_.ranks[absence.rank])) {
       others.push_back(party_.ranks[absence.rank]);
     }
   }
@@ -160,13 +161,18 @@ std::optional<Failure> Attendance::obstacle_to_start() {
 std::optional<Failure> Attendance::leaver_of_job() const {
   const auto from_world = job_->board().departures(job_->world_group());
   const auto from_here = job_->board().departures(group_);
+  std::map<std::uint64_t, int> leavers;  // by order
   for (int rank = 0; rank < party_.size(); ++rank) {
     const auto* departure = find_in(from_world, members_[rank]);
     if (departure != nullptr && departure->news.closed && !from_here.contains(members_[rank])) {
-      return job_->loss(members_[rank], party_.ranks[rank], {Fate::Kind::Left, ""}, false);
+      leavers[departure->order] = rank;
     }
   }
-  return std::nullopt;
+  if (leavers.empty()) {
+    return std::nullopt;
+  }
+  const int first = leavers.begin()->second;
+  return job_->loss(members_[first], party_.ranks[first], {Fate::Kind::Left, ""}, false);
 }
 
 }  // namespace ucc_safe

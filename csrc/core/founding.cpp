@@ -67,8 +67,7 @@ class Founding {
     Vote vote(*rendezvous_);
     const EngineSetup setup{vote, meeting_,        charter_.party, rendezvous_->nonce(),
                             job,  charter_.members};
-    Route route =
-        choose_route(surroundings_.candidates(job.settings()), setup, job, charter_.is_world);
+    Route route = choose_route(surroundings_.candidates(job.settings()), setup, job, starts_job_);
     rendezvous_->finish();
     if (charter_.is_world) {
       job.set_world_group(rendezvous_->nonce());

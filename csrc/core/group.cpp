@@ -327,20 +327,20 @@ void Group::close(const std::string& remark, const Watch& watch) {
   Route route;
   {
     const std::scoped_lock lock(drive_mutex_);
-    const bool healthy = !failure_ && !busy() && !supervisor_.suspects();
-    if (!failure_ && !healthy) {
+    if (!failure_ && (busy() || supervisor_.suspects())) {
       end_calls(
           aborted_by(party_,
                      "destroyed the group, and so aborted calls that could not finish" + remark),
           true);
-    } else if (healthy) {
+    }
+    const Departure departure{calls_finished_, failure_.has_value(),
+                              failure_.value_or(Failure{Failure::Kind::Other, {}, remark}), true};
+    if (!failure_) {
       route = std::move(machinery_->route);
       end_calls(aborted_by(party_, "has destroyed the group"), false);
     }
     if (attendance_) {
-      attendance_->depart(
-          healthy ? Departure{calls_finished_, false, {Failure::Kind::Other, {}, remark}, true}
-                  : Departure{calls_finished_, true, *failure_, true});
+      attendance_->depart(departure);
     }
     attendance = std::move(attendance_);
     const std::scoped_lock inbox_lock(inbox_mutex_);

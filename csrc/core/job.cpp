@@ -131,7 +131,7 @@ Failure Job::farewell(int member, int global_rank) const {
   const Failure& reason = found->second.news.failure;
   if (!found->second.news.failed) {
     failure.message += reason.message;
-  } else if (reason.kind != Failure::Kind::Peer) {  // a loss is on the board in its own right
+  } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {  // a loss speaks for itself
     failure = {
         reason.kind, reason.ranks,
         cat(failure.message, " after the default group failed:\n", indent(reason.message, 2))};

@@ -51,7 +51,7 @@ std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& in
 }  // namespace
 
 Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& setup, Job& job,
-                   bool is_world) {
+                   bool starts_job) {
   Route route;
   std::vector<int> culprits;
   std::vector<std::string> lines;
@@ -94,8 +94,9 @@ Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& 
     }
     throw Error(setup.meeting.failure(culprits, cause));
   }
-  // Only now is it certain that no loss caused them.
-  if (is_world) {
+  // Only now is it certain that no loss caused them. Not in a shrink, which can fail on some
+  // survivors alone, and leave them to skip different engines.
+  if (starts_job) {
     for (auto& [engine, refusal] : refusals) {
       job.remember(engine, std::move(refusal));
     }

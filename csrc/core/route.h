@@ -51,9 +51,9 @@ struct Candidate {
 };
 
 // Tries the candidates in order, until one reaches everyone and has passed its test on all members.
-// `is_world` lets subgroups skip what fails here. Throws a BootstrapError if none is left.
+// `starts_job` lets later groups skip what fails here. Throws a BootstrapError if none is left.
 Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& setup, Job& job,
-                   bool is_world);
+                   bool starts_job);
 
 // The island of `rank`, and its place there.
 std::pair<const std::vector<int>&, int> find_island(const Islands& islands, int rank);

@@ -41,8 +41,9 @@ std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
   if (since_trouble_->elapsed() < kDiagnosisTime) {
     return std::nullopt;
   }
-  // One that has done its part can still take its last bytes with it.
-  if (auto absence = attendance_ != nullptr ? attendance_->first_absence() : std::nullopt) {
+  // One that has done its part of a collective can still take its last bytes with it.
+  const bool needs_all = attendance_ != nullptr && !std::ranges::all_of(calls, &Call::is_message);
+  if (auto absence = needs_all ? attendance_->first_absence() : std::nullopt) {
     absence->message += cat("\n  Then the engine failed: ", engine_trouble_);
     return absence;
   }

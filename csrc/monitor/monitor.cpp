@@ -19,6 +19,7 @@ constexpr std::size_t kMaxStrangers = 64;
 constexpr std::size_t kRecentNotices = 256;
 constexpr Seconds kGoodbyeLimit = 500ms;
 constexpr int kLastWordsLimitMs = 700;
+constexpr Seconds kPauseThatTcpSurvives = 60s;
 constexpr auto kDoubtAfterPause = 5s;
 
 // Shared with signal handlers.
@@ -32,6 +33,13 @@ void replace_running(Monitor* before, Monitor* after) {
       return;
     }
   }
+}
+
+// Unlike Clock, it runs on while the host is suspended.
+Seconds since_boot() {
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
 }
 
 std::string fate_frame(int member, const Fate& fate) {
@@ -113,9 +121,10 @@ void Monitor::publish_last_words_in_signal(std::string_view words) {
 void Monitor::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void Monitor::run() {
-  for (auto last_pass = Clock::now(); !stopping_;) {
-    if (const auto now = Clock::now(); now - std::exchange(last_pass, now) > peer_timeout_) {
-      doubts_resets_until_ = now + kDoubtAfterPause;
+  for (Seconds last_pass = since_boot(); !stopping_;) {
+    if (const Seconds now = since_boot();
+        now - std::exchange(last_pass, now) > std::min(peer_timeout_, kPauseThatTcpSurvives)) {
+      doubts_resets_until_ = Clock::now() + kDoubtAfterPause;
     }
     if (signal_words_ready && !signal_words_sent_) {
       publish_last_words(std::string(signal_words.view()));

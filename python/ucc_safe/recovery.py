@@ -44,9 +44,11 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
         backend = _backend.require(None)
         assert dist.group.WORLD is not None
         group_timeout, device = backend.options._timeout, dist.group.WORLD.bound_device_id
-        if backend.job is None:
+        if backend.size() == 1:
             _renew_world_of_one(group_timeout, device)
             return [0]
+        if backend.job is None:
+            raise ValueError("cannot shrink: the default group has been shut down")
         _unfinished = _Shrink(backend.job, backend.job.world, group_timeout, device)
     former_ranks = _unfinished.run(allow_minority, timeout)
     _unfinished = None

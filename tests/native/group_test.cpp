@@ -85,6 +85,30 @@ void expect_failure(Group& group, std::size_t count, Failure::Kind kind) {
         call->failure()->ranks == std::vector{1});
 }
 
+// Rank 2 has left a group in good order when the engine of rank 0 fails.
+void test_blame_for_engine_trouble(Group& world) {
+  const Party& party = world.party();
+  Attendance attendance(world.job(), world.id() + 1, party, world.members(),
+                        std::make_shared<std::atomic<std::uint64_t>>(0));
+  world.run(std::make_shared<Floats>(CallKind::AllReduce, 1, 1), kNoWatch);
+  if (party.rank == 2) {
+    attendance.depart({0, false, {}, true});
+  }
+  if (party.rank != 0) {
+    return;
+  }
+  CHECK(eventually([&] { return attendance.is_absent(2); }));
+  for (const auto& [kind, culprit] : {std::pair{CallKind::AllReduce, 2}, {CallKind::Recv, 0}}) {
+    Floats call(kind, 1, 1, 1);
+    Supervisor supervisor(party, &attendance);
+    supervisor.suspect("the card is gone");
+    std::optional<Failure> failure;
+    CHECK(eventually([&] { return (failure = supervisor.inspect({&call})).has_value(); }));
+    CHECK(failure && failure->ranks == std::vector{culprit} &&
+          failure->message.ends_with("the card is gone"));
+  }
+}
+
 void test_engine(const Candidate& candidate) {
   const Surroundings surroundings{
       kNoWatch, [] { return ""; }, [](std::span<char>) { return std::string_view(); },
@@ -108,6 +132,7 @@ void test_engine(const Candidate& candidate) {
       groups[3]->abort();
     }
     expect_failure(*groups[3], 100'000, Failure::Kind::Aborted);
+    test_blame_for_engine_trouble(*groups[0]);
     exercise(*groups[0]);
     for (const auto& group : groups) {
       group->close("", kNoWatch);
