@@ -34,6 +34,68 @@ def eventually(condition):
         time.sleep(0.002)
 
 
+def start_before_the_peer(me, call, x):
+    """Returns the work of a call that rank 1 makes only after the ranks' next meet()."""
+    if me.rank == 1:
+        me.meet()
+    if call == "queued":
+        dist.barrier(async_op=True)
+    if call in ("running", "queued"):
+        return dist.all_reduce(x, async_op=True)
+    return (dist.isend if (call == "isend") == (me.rank == 0) else dist.irecv)(x, 1 - me.rank)
+
+
+@pytest.mark.parametrize("call", ["running", "queued", "isend", "irecv"])
+def test_a_call_keeps_the_memory_of_a_tensor_that_is_given_other_data(run, engine, call):
+    def body(me):
+        for step in (1, 2):
+            # So large that freeing it unmaps it.
+            x = torch.full((9_000_000,), me.rank + 1.0)[::step]
+            work = start_before_the_peer(me, call, x)
+            if me.rank == 0:
+                x.data = torch.zeros(3, dtype=torch.float64)
+                me.meet()
+            work.wait()
+            due = 0 if me.rank == 0 else {"isend": 1, "irecv": 2}.get(call, 3)
+            assert x.eq(due).all() and work.result()[0] is x
+
+    run(body, engine=engine)
+
+
+@pytest.mark.parametrize("call", ["running", "queued", "isend", "irecv"])
+def test_a_tensor_cannot_be_resized_until_its_call_is_over(run, call):
+    def body(me):
+        x = torch.full((100_000,), me.rank + 1.0)
+        work = start_before_the_peer(me, call, x)
+        if me.rank == 0:
+            dist.all_reduce(x[:5], group=alone(me), async_op=True).wait()
+            for resize in (lambda: x.untyped_storage().resize_(0), lambda: x.resize_(200_000)):
+                with pytest.raises(RuntimeError, match="not resizable"):
+                    resize()
+            me.meet()
+        work.wait()
+        x.resize_(100_000)  # torch changes the shape before it finds that it cannot grow.
+        assert x.eq({"isend": 1, "irecv": 2}.get(call, 3)).all()
+        x.untyped_storage().resize_(0)
+
+    def alone(me):
+        return dist.new_group([me.rank], use_local_synchronization=True)
+
+    run(body)
+
+
+def test_a_call_leaves_storages_as_resizable_as_they_were(run):
+    def body(me):
+        own, borrowed = torch.ones(4), torch.frombuffer(bytearray(16), dtype=torch.float32)
+        for x in (own, borrowed):
+            dist.irecv(x, 0)
+        assert not own.untyped_storage().resizable()
+        dist.group.WORLD.abort()
+        assert own.untyped_storage().resizable() and not borrowed.untyped_storage().resizable()
+
+    run(body, 1)
+
+
 def test_futures_complete_unaided_and_hold_the_outputs(run, engine):
     def body(me):
         peer = 1 - me.rank

@@ -85,7 +85,14 @@ Backend::WorkPtr Backend::post(Step step, Timing timing, int tag) {
                     ", but must not be negative");
   Steps steps;
   steps.push_back(std::move(step));
-  return post(make_call(std::move(steps), tag), timing);
+  return post(std::move(steps), timing, tag);
+}
+
+Backend::WorkPtr Backend::post(Steps steps, Timing timing, int tag) {
+  auto custody = timing.async || coalescing_ ? std::make_unique<Custody>(steps) : nullptr;
+  const TensorCallPtr call = make_call(std::move(steps), tag);
+  call->set_custody(std::move(custody));
+  return post(call, timing);
 }
 
 Backend::WorkPtr Backend::post(const TensorCallPtr& call, Timing timing) {

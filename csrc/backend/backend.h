@@ -96,6 +96,7 @@ class Backend final : public BackendBase {
   Lowering lower() const { return Lowering(group_->party()); }
   TensorCallPtr make_call(Steps steps, int tag);
   WorkPtr post(Step step, Timing timing, int tag = 0);
+  WorkPtr post(Steps steps, Timing timing, int tag = 0);
   WorkPtr post(const TensorCallPtr& call, Timing timing);
   Charter charter_for(const std::vector<int>& ranks, const Options* options) const;
 

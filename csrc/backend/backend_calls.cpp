@@ -55,8 +55,7 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   const auto step = [&](std::size_t i) { return lower().all_reduce(tensors[i], options.reduceOp); };
-  return post(make_call(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), step), 0),
-              timing(options));
+  return post(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), step), timing(options));
 }
 
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
@@ -95,8 +94,7 @@ Backend::WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inp
     }
     return lower().all_gather(Divided::list(parts), inputs[i]);
   };
-  return post(make_call(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), step), 0),
-              timing(options));
+  return post(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), step), timing(options));
 }
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -104,8 +102,7 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tens
   const auto step = [&](std::size_t i) {
     return lower().all_gather(Divided::evenly(outputs[i]), inputs[i]);
   };
-  return post(make_call(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), step), 0),
-              timing(options));
+  return post(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), step), timing(options));
 }
 
 Backend::WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs,
@@ -148,7 +145,7 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
   const auto step = [&](std::size_t i) {
     return lower().reduce_scatter(outputs[i], Divided::evenly(inputs[i]), options.reduceOp);
   };
-  return post(make_call(for_each_tensor(CallKind::ReduceScatter, inputs, outputs.size(), step), 0),
+  return post(for_each_tensor(CallKind::ReduceScatter, inputs, outputs.size(), step),
               timing(options));
 }
 

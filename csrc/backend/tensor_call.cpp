@@ -22,12 +22,19 @@ TensorCall::TensorCall(Steps steps)
   signature = steps_.front().signature;
 }
 
-Tensors TensorCall::results() const {
-  Tensors results;
-  for (const Step& step : steps_) {
-    results.insert(results.end(), step.out.tensors.begin(), step.out.tensors.end());
+Tensors TensorCall::results() const { return custody_ ? custody_->outputs() : outputs_of(steps_); }
+
+void TensorCall::set_custody(std::unique_ptr<Custody> custody) {
+  custody_ = std::move(custody);
+  if (done()) {
+    on_settling();
   }
-  return results;
+}
+
+void TensorCall::on_settling() noexcept {
+  if (custody_) {
+    custody_->end();
+  }
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future() {

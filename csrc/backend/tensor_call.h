@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "backend/plan.h"
+#include "backend/custody.h"
 #include "core/call.h"
 
 namespace ucc_safe {
@@ -20,7 +20,8 @@ class TensorCall : public Call {
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future();
-  // Before the call is submitted.
+  // These two come before the call is submitted.
+  void set_custody(std::unique_ptr<Custody> custody);
   void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
 
   // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
@@ -38,10 +39,12 @@ class TensorCall : public Call {
   virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
     future.markCompleted(std::move(value));
   }
+  void on_settling() noexcept final;
   void on_settled(std::shared_ptr<Call> self) noexcept final;
 
   const Steps steps_;
   const int callback_depth_;
+  std::unique_ptr<Custody> custody_;  // null if the caller waits
 
   std::mutex mutex_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;

@@ -62,6 +62,8 @@ class Call {
   virtual void on_bypass_decided(bool /*taken*/) {}
   // A recv has all its data.
   virtual void on_received() {}
+  // Just before done() turns true. Must not block.
+  virtual void on_settling() noexcept {}
   // After done() has turned true, with no lock held. Must not block on the progress thread, which
   // includes dropping `self` if that can take the GIL.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): it hands the call over

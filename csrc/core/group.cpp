@@ -290,6 +290,7 @@ void Group::settle(CallPtr call) {
   if (!call->failure_) {
     History::instance().finish(call->ticket_);
   }
+  call->on_settling();
   --unsettled_;
   call->done_.store(true, std::memory_order_release);
   settled_.push_back(std::move(call));
