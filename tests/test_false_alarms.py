@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import hashlib
 import os
 import random
 import signal
@@ -22,8 +23,8 @@ from mishaps import (
     die,
     expect,
     init_on_store_of_rank_0,
-    interrupt,
     is_stopped,
+    later,
     wait_until,
 )
 from ranks import check_sum
@@ -208,15 +209,26 @@ def test_stray_connections_change_nothing(run):
     assert_silent(run(body, 3, engine="shm", init=False, dies=[2]))
 
 
-def test_ctrl_c_that_the_program_catches_fails_no_group(run):
+def compute_without_python():
+    """Long calls that release the GIL, as torch's operators do."""
+    while True:
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 4_000_000)
+
+
+@pytest.mark.parametrize("activity", [lambda: time.sleep(10), compute_without_python])
+def test_ctrl_c_that_the_program_catches_fails_no_group(run, activity):
     def body(me):
         if me.rank == 1:
-            time.sleep(1.5)
+            me.meet()
         x = torch.ones(1)
         work = dist.all_reduce(x, async_op=True)
         if me.rank == 0:
-            interrupt(me, lambda: time.sleep(10))
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            later(0.3, die, me, signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                activity()
             time.sleep(0.6)
+            me.meet()
         work.wait()
         assert x == 2
 

@@ -5,6 +5,7 @@
 #include <semaphore.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "backend/live_groups.h"
 #include "backend/python.h"
@@ -13,6 +14,7 @@ namespace ucc_safe::python {
 namespace {
 
 constexpr auto kTimeForMainThread = 250ms;
+constexpr auto kLookInterval = 10ms;
 
 sem_t interrupts;
 std::atomic<void (*)(int)> pythons_handler{nullptr};
@@ -70,6 +72,27 @@ bool await_interrupt() {
   return sem_timedwait(&interrupts, &deadline) == 0;
 }
 
+// As opposed to computing, or waiting for a core.
+bool main_thread_sleeps() {
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status);
+  const std::size_t end_of_name = status.rfind(')');
+  return end_of_name == std::string::npos || status.compare(end_of_name, 3, ") S") == 0;
+}
+
+// A long computation ends by itself, but may lead into a wait before any Python runs.
+bool main_thread_is_stuck() {
+  for (Stopwatch asleep; !main_thread_ran && !retired();) {
+    std::this_thread::sleep_for(kLookInterval);
+    if (!main_thread_sleeps()) {
+      asleep = {};
+    } else if (asleep.elapsed() > kTimeForMainThread) {
+      return !main_thread_ran;
+    }
+  }
+  return false;
+}
+
 void watch() {
   for (bool interrupted = false; !retired(); interrupted = await_interrupt()) {
     if (!interrupted) {
@@ -79,8 +102,7 @@ void watch() {
     main_thread_ran = false;
     Py_AddPendingCall(note_main_thread, nullptr);
     call_is_pending = true;
-    std::this_thread::sleep_for(kTimeForMainThread);
-    if (!main_thread_ran && sigint_raises()) {
+    if (main_thread_is_stuck() && sigint_raises()) {
       interrupt_busy_groups();
     }
   }

@@ -4,7 +4,7 @@
 namespace ucc_safe::python {
 
 // torch's futures do not look for signals. So this chains Python's handler of SIGINT, and if a
-// KeyboardInterrupt is due and the main thread does not get to it, aborts the groups that are busy.
+// KeyboardInterrupt is due and the main thread sleeps through it, aborts the groups that are busy.
 void watch_for_interrupts();
 
 }  // namespace ucc_safe::python
