@@ -11,6 +11,7 @@ namespace ucc_safe::python {
 namespace {
 
 std::atomic<bool> has_retired{false};
+py::handle error_from_native;  // kept for good, since nothing can be imported while Python ends
 
 // Unlike pybind11's own exception, torch's can be raised again and again, as a future's is.
 struct Raised : python_error {};
@@ -24,6 +25,8 @@ std::exception_ptr take_python_error() {
 }  // namespace
 
 void register_error_translator() {
+  error_from_native =
+      py::object(py::module_::import("ucc_safe.errors").attr("from_native")).release();
   py::register_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
@@ -38,8 +41,7 @@ void register_error_translator() {
 std::exception_ptr make_error(const Failure& failure) {
   const py::gil_scoped_acquire gil;
   const py::object error =
-      py::module_::import("ucc_safe.errors")
-          .attr("from_native")(error_name(failure.kind), py::bytes(failure.message), failure.ranks);
+      error_from_native(error_name(failure.kind), py::bytes(failure.message), failure.ranks);
   PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
   return take_python_error();
 }

@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
 import traceback
 from types import TracebackType
 
@@ -37,7 +38,7 @@ def install() -> None:
     _registration.at_exit = _at_exit
     if multiprocessing.parent_process() is not None:
         # Its children end with os._exit, which skips atexit.
-        multiprocessing.util.Finalize(None, _at_exit, exitpriority=-100)
+        multiprocessing.util.Finalize(None, _at_end_of_child, exitpriority=-100)
 
 
 def departure_remark() -> str:
@@ -76,6 +77,13 @@ def _at_exit() -> None:
     # A hook that replaced ours, or multiprocessing, has dealt with the exception itself.
     _report(sys.exc_info()[1] or getattr(sys, "last_value", None))
     _native.load().close_all_groups()
+
+
+def _at_end_of_child() -> None:
+    """Waits for the other threads, which multiprocessing does only afterwards."""
+    if _failure_in(sys.exc_info()[1]) is None:
+        threading._shutdown()  # type: ignore[attr-defined]
+    _at_exit()
 
 
 def _failure_in(error: BaseException | None) -> BaseException | None:

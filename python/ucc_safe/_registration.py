@@ -1,8 +1,8 @@
 """Makes the name known to torch. Every `import torch` runs this: it is cheap and never raises."""
 
-import atexit
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +10,8 @@ NAME = "ucc_safe"
 
 _registered = False
 
-# Set with the first group. Registering it this early lets the user's own exit handlers run first.
+# Set with the first group. It runs as an early finalizer, and so after the user's own finalizers
+# and exit handlers.
 at_exit: Callable[[], None] | None = None
 
 
@@ -29,7 +30,7 @@ def register() -> None:
             NAME, _create, extended_api=True, devices=["cpu", "cuda", "xpu"]
         )
         _compat.hide_plugin_from_other_jobs(NAME)
-        atexit.register(lambda: at_exit and at_exit())
+        weakref.finalize(register, lambda: at_exit and at_exit())
     except Exception as error:
         print(f"ucc_safe cannot register with this torch: {error!r}", file=sys.stderr)
 

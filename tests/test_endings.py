@@ -1,0 +1,74 @@
+"""What a program may still do with its groups as it ends."""
+
+import subprocess
+import sys
+
+import pytest
+
+PREAMBLE = """
+import atexit, multiprocessing, threading, time, weakref
+from concurrent.futures import ThreadPoolExecutor
+import torch, torch.distributed as dist
+
+def init():
+    dist.init_process_group("ucc_safe", store=dist.HashStore(), rank=0, world_size=1)
+
+def call(name, delay=0):
+    time.sleep(delay)
+    try:
+        dist.all_reduce(torch.ones(1))
+        print(name, "worked", flush=True)
+    except Exception as error:
+        print(name, type(error).__name__, flush=True)
+"""
+
+
+@pytest.fixture
+def output_of(tmp_path):
+    def output_of(script):
+        (tmp_path / "script.py").write_text(PREAMBLE + script)
+        done = subprocess.run(
+            [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return sorted(done.stdout.splitlines())
+
+    return output_of
+
+
+def test_groups_serve_until_modules_are_torn_down(output_of):
+    script = """
+class Trainer:
+    def __del__(self):
+        call("del")
+
+trainer = Trainer()
+weakref.finalize(trainer, call, "finalizer")
+atexit.register(call, "atexit")
+init()
+threading.Thread(target=call, args=("thread", 0.3)).start()
+"""
+    assert output_of(script) == [
+        "atexit worked",
+        "del AbortedError",
+        "finalizer worked",
+        "thread worked",
+    ]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_threads_of_a_multiprocessing_child_finish_their_calls(output_of, method):
+    script = f"""
+def main():
+    global pool
+    init()
+    pool = ThreadPoolExecutor()
+    pool.submit(call, "pool", 0.3)
+    threading.Thread(target=call, args=("thread", 0.6)).start()
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context({method!r}).Process(target=main)
+    child.start()
+    child.join()
+"""
+    assert output_of(script) == ["pool worked", "thread worked"]
