@@ -1,5 +1,6 @@
 """Work handles, futures, threads and the profiler."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -80,6 +81,26 @@ def test_a_tensor_cannot_be_resized_until_its_call_is_over(run, call):
 
     def alone(me):
         return dist.new_group([me.rank], use_local_synchronization=True)
+
+    run(body)
+
+
+@pytest.mark.parametrize("call", ["running", "queued"])
+@pytest.mark.parametrize("other", [torch.ones(4, dtype=torch.float64), torch.ones(2)])
+def test_a_sparse_tensor_that_is_given_other_data_fails_its_call(run, call, other):
+    def body(me):
+        x = torch.ones(4).to_sparse()
+        work = start_before_the_peer(me, call, x)
+        if me.rank == 0:
+            time.sleep(0.2)  # Not at the very moment when the call reads it.
+            x.data = other.to_sparse()
+            me.meet()
+            with pytest.raises(ucc_safe.Error, match="on rank 0: the sparse tensor was given"):
+                work.wait()
+        else:
+            with contextlib.suppress(ucc_safe.Error):
+                work.wait()
+                assert x.to_dense().eq(2).all()
 
     run(body)
 
@@ -340,6 +361,31 @@ def test_the_future_of_a_failed_call_holds_its_error(run):
         assert work.is_completed()
 
     run(body)
+
+
+def test_a_call_may_outlive_the_profile_in_which_it_began(run):
+    def body(me):
+        schedule = torch.profiler.schedule(wait=1, warmup=1, active=2)
+        work = dist.irecv(torch.ones(4), 0)
+        with torch.profiler.profile(schedule=schedule, acc_events=True) as profile:
+            for _ in range(40):
+                for _ in range(300):
+                    torch.ones(3).sum()
+                dist.isend(torch.ones(4), 0).wait()
+                work.wait()
+                work = dist.irecv(torch.ones(4), 0)
+                profile.step()
+        assert any(event.name == "ucc_safe:recv" for event in profile.events())
+
+    run(body, 1)
+
+
+def test_a_wait_whose_time_is_already_up_expires_at_once(run):
+    def body(me):
+        with pytest.raises(ucc_safe.CollectiveTimeoutError, match="after 0 s"):
+            dist.irecv(torch.ones(1), 0).wait(timedelta(seconds=-2))
+
+    run(body, 1, limit=10)
 
 
 def test_the_profiler_sees_one_event_for_each_call(run):

@@ -14,6 +14,15 @@ struct Entries {
   at::Tensor values;
 };
 
+// Custody cannot cover it, since the result goes into the caller's own tensor.
+const at::Tensor& unchanged_tensor(const Step& step) {
+  const at::Tensor& tensor = step.out.tensors[0];
+  TORCH_CHECK(
+      tensor.scalar_type() == step.dtype && std::cmp_equal(tensor.numel(), step.signature.count),
+      "the sparse tensor was given another dtype or size during the call");
+  return tensor;
+}
+
 // Not coalesced first: that would round twice.
 Entries entries_of(const at::Tensor& tensor) {
   const BelowAutograd guard;
@@ -48,7 +57,7 @@ Task run(Collectives& collectives, const Step& step, int rank) {
 
 void store_sum(const Step& step, const Entries& all) {
   const BelowAutograd guard;
-  const at::Tensor& tensor = step.out.tensors[0];
+  const at::Tensor& tensor = unchanged_tensor(step);
   const at::Tensor wide = all.values.to(at::toOpMathType(step.dtype));
   at::Tensor sum = at::_sparse_coo_tensor_unsafe(all.indices.t(), wide, tensor.sizes(),
                                                  wide.options().layout(at::kSparse))
@@ -62,7 +71,7 @@ void store_sum(const Step& step, const Entries& all) {
 }  // namespace
 
 Task sparse_all_reduce(Collectives& collectives, const Step& step, int rank, int size) {
-  const Entries own = entries_of(step.out.tensors[0]);
+  const Entries own = entries_of(unchanged_tensor(step));
   std::vector<std::int64_t> rows(size, 1);
   const Step counts = gathering(step, row_of(own.values.size(0)), rows);
   co_await run(collectives, counts, rank);

@@ -2,6 +2,7 @@
 
 #include <ATen/record_function.h>
 
+#include "backend/profiler.h"
 #include "backend/python.h"
 
 namespace ucc_safe {
@@ -66,7 +67,7 @@ Work::Work(std::shared_ptr<Group> group, const TensorCallPtr& call)
                  profiled_inputs(*call)),
       group_(std::move(group)),
       calls_{call} {
-  call->set_profiler_end(std::exchange(recordFunctionEndCallback_, nullptr));
+  call->set_profiler_end(outliving_its_profile(std::exchange(recordFunctionEndCallback_, nullptr)));
 }
 
 Work::Work(std::shared_ptr<Group> group, Calls calls)
@@ -122,7 +123,7 @@ std::vector<at::Tensor> Work::result() {
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
-  const Seconds limit = timeout > 0ms ? Seconds(timeout) : kForever;
+  const Seconds limit = timeout == kNoTimeout ? kForever : std::max<Seconds>(timeout, 0s);
   const auto start = limit == kForever ? Clock::time_point() : Clock::now();
   for (const TensorCallPtr& call : calls_) {
     python::translate_errors([&] {
