@@ -25,12 +25,12 @@ def call(name, delay=0):
 
 @pytest.fixture
 def output_of(tmp_path):
-    def output_of(script):
+    def output_of(script, complaint=""):
         (tmp_path / "script.py").write_text(PREAMBLE + script)
         done = subprocess.run(
             [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120
         )
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr.strip().rpartition("\n")[2]) == (0, complaint)
         return sorted(done.stdout.splitlines())
 
     return output_of
@@ -54,6 +54,12 @@ threading.Thread(target=call, args=("thread", 0.3)).start()
         "finalizer worked",
         "thread worked",
     ]
+
+
+def test_a_finalizer_that_raises_is_no_failure_of_the_rank(output_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("UCC_SAFE_REPORT_DIR", str(tmp_path / "reports"))
+    output_of("init(); weakref.finalize(init, {}.pop, 1)", "[rank0]: KeyError: 1")
+    assert not list(tmp_path.glob("reports/*"))
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

@@ -105,6 +105,28 @@ def test_a_sparse_tensor_that_is_given_other_data_fails_its_call(run, call, othe
     run(body)
 
 
+def test_autograd_does_not_accumulate_into_an_input_in_flight(run):
+    def body(me):
+        weight, outputs = torch.ones(4, requires_grad=True), []
+
+        def gather(gradient):
+            outputs.append(torch.zeros(8))
+            all_gather_single(outputs[-1], gradient, async_op=True)
+
+        weight.register_hook(gather)
+        if me.rank == 1:
+            me.meet()
+        dist.barrier(async_op=True)
+        for factor in (1, 10):
+            (weight * factor).sum().backward()
+        if me.rank == 0:
+            me.meet()
+        dist.barrier()
+        assert [output.tolist() for output in outputs] == [[1] * 8, [10] * 8]
+
+    run(body)
+
+
 def test_a_call_leaves_storages_as_resizable_as_they_were(run):
     def body(me):
         own, borrowed = torch.ones(4), torch.frombuffer(bytearray(16), dtype=torch.float32)
@@ -363,19 +385,19 @@ def test_the_future_of_a_failed_call_holds_its_error(run):
     run(body)
 
 
-def test_a_call_may_outlive_the_profile_in_which_it_began(run):
+@pytest.mark.parametrize("all_threads", [False, True])
+def test_a_call_may_outlive_the_profile_in_which_it_began(run, all_threads):
     def body(me):
-        schedule = torch.profiler.schedule(wait=1, warmup=1, active=2)
+        config = torch.profiler._ExperimentalConfig(profile_all_threads=all_threads)
         work = dist.irecv(torch.ones(4), 0)
-        with torch.profiler.profile(schedule=schedule, acc_events=True) as profile:
-            for _ in range(40):
-                for _ in range(300):
-                    torch.ones(3).sum()
+        for _ in range(10):
+            with torch.profiler.profile(experimental_config=config) as profile:
                 dist.isend(torch.ones(4), 0).wait()
                 work.wait()
+                for _ in range(600):
+                    torch.ones(3).sum()
                 work = dist.irecv(torch.ones(4), 0)
-                profile.step()
-        assert any(event.name == "ucc_safe:recv" for event in profile.events())
+            assert any(event.name == "ucc_safe:recv" for event in profile.events())
 
     run(body, 1)
 

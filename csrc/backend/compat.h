@@ -1,6 +1,7 @@
 // The differences between torch 2.11 and 2.14 that the C++ code must know.
 #pragma once
 
+#include <torch/csrc/profiler/orchestration/observer.h>
 #include <torch/version.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -12,6 +13,14 @@ namespace ucc_safe {
 
 // The shorter name starts in 2.13.
 using PremulSupplement = c10d::NCCLPreMulSumSupplement;
+
+inline bool all_threads_are_profiled() {
+#if UCC_SAFE_TORCH_AT_LEAST(2, 14)
+  return torch::profiler::impl::ProfilerStateBase::getGlobal() != nullptr;
+#else
+  return torch::profiler::impl::ProfilerStateBase::get(true) != nullptr;
+#endif
+}
 
 struct BackendOptions : c10d::Backend::Options {
   explicit BackendOptions(std::chrono::milliseconds timeout) : Options("ucc_safe", timeout) {}

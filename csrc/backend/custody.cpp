@@ -40,7 +40,7 @@ void unfix(c10::StorageImpl* storage) {
 
 }  // namespace
 
-Custody::Custody(Steps& steps) : outputs_(outputs_of(steps)) {
+Custody::Custody(Steps& steps) : given_(steps) {
   const BelowAutograd guard;
   for (Step& step : steps) {
     for (Side* side : {&step.in, &step.out}) {

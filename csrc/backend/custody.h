@@ -19,11 +19,11 @@ class Custody {
   // Allows resizing again. It lets go of no tensor, so it never takes the GIL.
   void end() noexcept;
 
-  // The caller's own tensors.
-  const Tensors& outputs() const { return outputs_; }
+  // With the caller's own tensors. Autograd would reuse the memory of one that nobody else held.
+  const Steps& given() const { return given_; }
 
  private:
-  Tensors outputs_;
+  const Steps given_;
   c10::SmallVector<c10::Storage, 2> fixed_;
   bool ended_ = false;
 };

@@ -87,7 +87,7 @@ bool main_thread_is_stuck() {
     if (!main_thread_sleeps()) {
       asleep = {};
     } else if (asleep.elapsed() > kTimeForMainThread) {
-      return !main_thread_ran;
+      return true;
     }
   }
   return false;
@@ -102,7 +102,8 @@ void watch() {
     main_thread_ran = false;
     Py_AddPendingCall(note_main_thread, nullptr);
     call_is_pending = true;
-    if (main_thread_is_stuck() && sigint_raises()) {
+    // It may only have been waiting for the GIL, as the second test does.
+    if (main_thread_is_stuck() && sigint_raises() && !main_thread_ran) {
       interrupt_busy_groups();
     }
   }

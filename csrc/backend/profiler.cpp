@@ -1,7 +1,8 @@
 #include "backend/profiler.h"
 
 #include <c10/util/ThreadLocalDebugInfo.h>
-#include <torch/csrc/profiler/orchestration/observer.h>
+
+#include "backend/compat.h"
 
 namespace ucc_safe {
 namespace {
@@ -20,6 +21,10 @@ struct Recording : ProfilerStateBase {
 
 std::function<void()> outliving_its_profile(std::function<void()> end) {
   if (!end) {
+    return nullptr;
+  }
+  if (all_threads_are_profiled()) {
+    end();  // such a profile cannot be held on to
     return nullptr;
   }
   const auto* profile = dynamic_cast<const ProfilerStateBase*>(

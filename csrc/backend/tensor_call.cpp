@@ -22,7 +22,13 @@ TensorCall::TensorCall(Steps steps)
   signature = steps_.front().signature;
 }
 
-Tensors TensorCall::results() const { return custody_ ? custody_->outputs() : outputs_of(steps_); }
+Tensors TensorCall::results() const {
+  Tensors results;
+  for (const Step& step : custody_ ? custody_->given() : steps_) {
+    results.insert(results.end(), step.out.tensors.begin(), step.out.tensors.end());
+  }
+  return results;
+}
 
 void TensorCall::set_custody(std::unique_ptr<Custody> custody) {
   custody_ = std::move(custody);

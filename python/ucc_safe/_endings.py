@@ -66,7 +66,8 @@ def _chain_excepthook() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
         try:
-            _report(error)
+            if threading.main_thread().is_alive():  # Later ones are only printed.
+                _report(error)
         finally:
             previous(kind, error, where)
 
@@ -81,7 +82,8 @@ def _at_exit() -> None:
 
 def _at_end_of_child() -> None:
     """Waits for the other threads, which multiprocessing does only afterwards."""
-    if _failure_in(sys.exc_info()[1]) is None:
+    ending = sys.exc_info()[1]
+    if ending is None or (isinstance(ending, SystemExit) and not ending.code):
         threading._shutdown()  # type: ignore[attr-defined]
     _at_exit()
 
