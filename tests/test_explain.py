@@ -236,6 +236,40 @@ def test_a_mismatch_of_several_pairs_blames_the_rank_that_is_in_all(explain_log)
     assert explain_log(uncaught(0, error)).startswith("Rank 1 ")
 
 
+def test_ranks_are_read_from_the_prefixes_that_follow_a_shrink(explain_log):
+    log = traceback("KeyError: 'boom'", "[rank1]: [rank2]: ")
+    assert explain_log(log).startswith("Rank 1 failed first:\n  KeyError: 'boom'")
+
+
+def test_the_exception_behind_a_barrier_in_finally_is_shown(explain_log, tmp_path):
+    error = f"ucc_safe.MismatchError: {MISMATCH}"
+    link = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    chain = traceback("KeyError: 'x'") + link + traceback(error)
+    log = uncaught(0, error) + "".join(f"[rank1]: {line}" for line in chain.splitlines(True))
+    failure = {"kind": "MismatchError", "message": MISMATCH, "ranks": [1], "traceback": chain}
+    report = write_report(tmp_path, 1, "", "", [], failure=failure)
+    for text in (explain_log(log), text_of(report)):
+        assert text.startswith("Rank 1 made a call") and "Rank 1 was handling KeyError" in text
+
+
+@pytest.mark.parametrize(
+    ("output", "clue"),
+    [
+        (traceback("KeyError: 'x'", "2: "), "Rank 2 had printed KeyError: 'x'"),
+        ("srun: error: node7: task 2: Exited with exit code 3\n", "Rank 2 exited with exit code 3"),
+    ],
+)
+def test_what_is_known_of_a_rank_that_left_is_shown(output, clue, explain_log):
+    error = f"ucc_safe.PeerError: {CANNOT_FINISH} {PLACE} left the group after call 96"
+    assert clue in explain_log(output + uncaught(0, error))
+
+
+def test_a_restart_by_torchrun_is_pointed_out(explain_log):
+    log = (SAMPLES / "logs" / "torchrun-killed.txt").read_text()
+    first_attempt = uncaught(1, "KeyError: 'x'") + "failed (exitcode: 1) local_rank: 1 (pid: 7)\n"
+    assert "restarted" in explain_log(first_attempt + log) and "restarted" not in explain_log(log)
+
+
 def test_tracebacks_interleaved_line_by_line_and_after_a_progress_bar(explain_log):
     pairs = zip(*(uncaught(*e).splitlines(True) for e in [(0, CLOSED), (1, "Boom")]), strict=True)
     text = explain_log(" 1%|#\r 2%|##" + "".join(map("".join, pairs)))

@@ -51,6 +51,7 @@ class Finding:
     blames: tuple[int, ...] = ()
     stack: list[str] = field(default_factory=list)  # Innermost frame last.
     calls: list[str] = field(default_factory=list)  # Oldest first.
+    while_handling: str = ""  # The exception before it in a chain.
 
 
 @dataclass

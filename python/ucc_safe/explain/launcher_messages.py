@@ -57,6 +57,7 @@ class LauncherMessages:
         self.out_of_memory = False
         self.summary_rank: int | None = None  # Whose entry of torchrun's summary is being read.
         self.ranks_by_local_rank: dict[int, set[int]] = {}
+        self.failures_without_summary = 0  # torchrun writes one only when it gives up.
         self._in_summary = False
         self._host: str | None = None
         self._unfinished = ""  # Open MPI wraps its message.
@@ -94,10 +95,12 @@ class LauncherMessages:
     def _take_torchrun(self, line: str) -> None:
         if "ChildFailedError:" in line or "Root Cause (" in line:
             self._in_summary = True
+            self.failures_without_summary -= "Root Cause (" in line
         elif found := _CLOSING.search(line):
             self._closed_pids.add(int(found[1]))
         elif found := _FAILED.search(line):
             self._by_pid[int(found[3])] = self._ending(int(found[1]))
+            self.failures_without_summary += 1
         elif self._in_summary and (found := _SUMMARY_FIELD.match(line)):
             self._take_summary_field(*found.groups())
         elif self.summary_rank is not None and line.lstrip().startswith("====="):

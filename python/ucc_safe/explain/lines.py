@@ -28,7 +28,8 @@ _LAUNCHER_PREFIX = re.compile(
     re.VERBOSE,
 )
 # Anywhere in the line, since it may follow a progress bar or another rank's unfinished line.
-_TORCH_PREFIX = re.compile(r"\[rank(\d{1,9})\]:")
+# Each further init_process_group, as in a shrink, puts the new rank in front of the old.
+_TORCH_PREFIX = re.compile(r"\[rank(\d{1,9})\]:(?: \[rank\d{1,9}\]:)*")
 
 
 class Origin(NamedTuple):

@@ -47,6 +47,7 @@ class _Reader:
         self._harmless: set[Origin] = set()  # Those whose next traceback ends nothing.
         self._found: dict[tuple[Origin, Kind], Finding] = {}  # In order of appearance.
         self._latest: dict[Origin, Finding] = {}
+        self._handled: dict[Origin, str] = {}  # The exception that led to a writer's next one.
         self._ranks: dict[Origin, int] = {}  # What launchers' labels turned out to mean.
         self._warnings: deque[str] = deque(maxlen=3)
         self._repeats = False
@@ -135,6 +136,7 @@ class _Reader:
             origin = Origin(rank=quoted if finding.rank is None else finding.rank)
         if self._launcher.cancelled and _follows_cancellation(finding):
             finding.kind, finding.blames = Kind.STOPPED, ()
+        finding.while_handling = self._handled.pop(origin, "")
         key = (origin, finding.kind)
         if finding.kind is Kind.PRINTED:  # Only a writer's last traceback can have been fatal.
             self._found.pop(key, None)
@@ -149,7 +151,7 @@ class _Reader:
             origin = Origin(rank=self._launcher.summary_rank)
         for kind in (Kind.EXCEPTION, Kind.PRINTED):
             if (origin, kind) in self._found and self._found[origin, kind] is self._latest[origin]:
-                del self._found[origin, kind]
+                self._handled[origin] = self._found.pop((origin, kind)).message
 
     def finish(self) -> Evidence:
         for origin in list(self._open):
@@ -161,7 +163,11 @@ class _Reader:
             finding.rank = self._rank_of(origin, labels_are_ranks)
         findings = _join_nameless([*self._found.values(), *self._launcher.findings()])
         evidence = Evidence(findings, list(self._warnings))
-        if self._repeats:
+        if self._launcher.failures_without_summary > 0:
+            evidence.notes.append(
+                "torchrun restarted the ranks, or the log is cut off. This is the first failure."
+            )
+        elif self._repeats:
             evidence.notes.append(
                 "A rank failed more than once in one log. This is the first time."
             )

@@ -95,19 +95,23 @@ def _failure(failure: dict[str, Any]) -> Finding:
         kind, blames = classify(message, Kind.EXCEPTION), tuple(_field(failure, "ranks", list))
     else:
         raise DamagedReport(f"a failure of the unknown kind {name[:40]!r}")
-    return Finding(kind, message, blames=blames, stack=_last_stack(traceback))
+    stack, earlier = _end_of_chain(traceback)
+    return Finding(kind, message, blames=blames, stack=stack, while_handling=earlier)
 
 
-def _last_stack(traceback: list[str]) -> list[str]:
-    """Returns the frames of the last exception in a chain."""
+def _end_of_chain(traceback: list[str]) -> tuple[list[str], str]:
+    """Returns the frames of the last exception in a chain, and the exception before it."""
     stack: list[str] = []
+    earlier = latest = ""
     in_frames = False
     for line in traceback:
         if line.startswith("Traceback"):
-            stack, in_frames = [], True
-        elif in_frames := in_frames and line.startswith(" "):
+            stack, earlier, in_frames = [], latest, True
+        elif in_frames and line.startswith(" "):
             stack.append(line)
-    return stack[-MAX_BLOCK_LINES:]
+        elif in_frames:
+            latest, in_frames = line[:MAX_LINE], False
+    return stack[-MAX_BLOCK_LINES:], earlier
 
 
 def _call(call: object) -> str:

@@ -20,7 +20,7 @@ def render(verdict: Verdict, evidence: Evidence) -> str:
     cause = verdict.cause
     if cause is not None:
         sections = [[_headline(cause), *_indent(_message(cause))], _where(cause), _calls(cause)]
-        sections.append([verdict.doubt] if verdict.doubt else [])
+        sections.append([line for line in (verdict.clue, verdict.doubt) if line])
     elif verdict.doubt:
         sections = [[f"The cause cannot be told: {verdict.doubt}."]]
     else:

@@ -19,6 +19,7 @@ _FALLBACKS = (_FATAL, (Kind.KILLED,), (Kind.PRINTED,), (Kind.ABORTED,), (Kind.EX
 class Verdict:
     cause: Finding | None = None
     doubt: str = ""  # Why there is no cause, or why it is not certain.
+    clue: str = ""  # What the output of a rank at fault adds to the cause.
     also: list[Finding] = field(default_factory=list)  # Failures that the cause does not explain.
     followed: list[Finding] = field(default_factory=list)
 
@@ -83,7 +84,7 @@ def _follow_blame(endings: list[Finding], by_rank: dict[int, Finding]) -> Verdic
     culprits = Counter(_culprits(root) for root in found)
     # A first-hand account is worth more than a peer's.
     root = max(found, key=lambda root: (root.kind is not Kind.PEER, culprits[_culprits(root)]))
-    verdict = Verdict(_hearsay(root) if root.kind is Kind.PEER else root)
+    verdict = Verdict(_hearsay(root) if root.kind is Kind.PEER else root, clue=_clue(root, by_rank))
     others = {rank for ranks in culprits for rank in ranks} - {*_culprits(root), root.rank}
     if others := {r for r in others if r not in by_rank or by_rank[r].kind not in _FATAL}:
         verdict.doubt = f"Other errors blame {name_ranks(others)}."
@@ -100,6 +101,18 @@ def _behind(finding: Finding, by_rank: dict[int, Finding]) -> Finding | None:
     }.get(finding.kind, ())
     blamed = (by_rank.get(rank) for rank in finding.blames if rank != finding.rank)
     return next((other for other in blamed if other and other.kind in explains), None)
+
+
+def _clue(root: Finding, by_rank: dict[int, Finding]) -> str:
+    """As for `finally: dist.barrier()`, or a rank that prints its exception and exits."""
+    for own in (by_rank[rank] for rank in root.blames if rank in by_rank):
+        if own.while_handling:
+            return f"Rank {own.rank} was handling {own.while_handling}"
+        if own.kind is Kind.PRINTED:
+            return f"Rank {own.rank} had printed {own.message}"
+        if own.kind is Kind.EXITED:
+            return f"Rank {own.rank} {own.message}."
+    return ""
 
 
 def _culprits(root: Finding) -> tuple[int, ...]:
