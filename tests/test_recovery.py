@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch._dynamo  # DDP imports it, which would take seconds on every rank.
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from mishaps import (
     SLACK,
@@ -89,6 +91,36 @@ def test_a_world_that_was_shut_down_does_not_shrink_into_worlds_of_one(run):
         dist.group.WORLD.shutdown()
         with pytest.raises(ValueError, match="has been shut down"):
             shrink()
+
+    run(body)
+
+
+@pytest.mark.parametrize("lost", [[], [0]])
+def test_a_mesh_from_before_the_shrink_raises_and_a_new_one_works(run, lost):
+    def sharded():
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        return distribute_tensor(torch.arange(6.0), mesh, [Shard(0)])
+
+    def body(me):
+        old = sharded()
+        assert old.sum().full_tensor() == 15
+        me.meet()
+        if me.rank in lost:
+            die(me)
+        shrink()
+        assert sharded().sum().full_tensor() == 15
+        if lost:  # Otherwise the meshes are equal, and torch may take either.
+            with pytest.raises(RuntimeError, match="Could not resolve the process group"):
+                old.sum().full_tensor()
+
+    run(body, 3, dies=lost)
+
+
+def test_a_timeout_in_seconds_is_refused_and_loses_nothing(run):
+    def body(me):
+        with pytest.raises(TypeError, match="timedelta"):
+            shrink(timeout=3)
+        check_sum()
 
     run(body)
 

@@ -1,6 +1,7 @@
 """The private parts of torch that we use, and how they differ from 2.11 to 2.14."""
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -47,6 +48,15 @@ def backends_of(group: dist.ProcessGroup) -> list[Any]:
 def forget_failed_init() -> None:
     """A failed init_process_group has used up a group name, so a retry would use other keys."""
     distributed_c10d._world.group_count = 0
+
+
+def disown_meshes(first_name: int) -> None:
+    """A mesh finds its groups by name, so an old one would take a new group for its own."""
+    distributed_c10d._world.group_count = first_name
+    if "torch.distributed.tensor" in sys.modules:
+        # DTensor's caches would hand out an old mesh in place of a new one that equals it.
+        debug: Any = importlib.import_module("torch.distributed.tensor.debug")
+        debug._clear_sharding_prop_cache()
 
 
 def innermost_store(store: Store) -> Store:

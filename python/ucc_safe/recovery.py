@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from ucc_safe import _backend, _registration
+from ucc_safe import _backend, _compat, _registration
 from ucc_safe.errors import BootstrapError, Error, PeerError
 from ucc_safe.wording import name_ranks
 
@@ -40,6 +40,8 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     bounds the wait for the other survivors, and is the default group's if not given.
     """
     global _unfinished
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
     if dist.is_initialized() or _unfinished is None:
         backend = _backend.require(None)
         assert dist.group.WORLD is not None
@@ -143,6 +145,8 @@ class _Shrink:
         store = self.find_store(survivors, int.from_bytes(digest, "little"))
         store.set_timeout(self.group_timeout)
         self.job.world = survivors
+        # All survivors get the same number, and no earlier default group of the job had it.
+        _compat.disown_meshes(first_name=1_000_000 * len(survivors) + 1000 * _shrinks[key])
         try:
             dist.init_process_group(
                 _registration.NAME,
