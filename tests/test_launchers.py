@@ -248,6 +248,9 @@ def test_detect(variables, expected, monkeypatch):
         ("RANK=4 WORLD_SIZE=4", {}, "RANK is '4', but must be a number from 0 to 3"),
         ("RANK=0 WORLD_SIZE=two", {}, "WORLD_SIZE is 'two'"),
         ("RANK=0 WORLD_SIZE=2", {}, "set MASTER_ADDR and MASTER_PORT"),
+        ("RANK=1", {}, "set WORLD_SIZE too"),
+        ("WORLD_SIZE=2", {}, "set RANK too"),
+        ("", {"rank": 0}, "or pass world_size"),
         ("MPI_LOCALRANKID=0", {}, "did not set PMI_SIZE"),
         ("MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_RANK=0 PMI_SIZE=2", {}, "set MASTER_ADDR"),
         (f"{STEP} SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=n[1-", {}, "cannot read the Slurm"),
@@ -267,6 +270,19 @@ def test_a_host_and_a_port_are_enough_under_a_launcher_that_cannot_be_asked(monk
     monkeypatch.setattr(beacon, "_servers", {})
     stores = [open_store(Launch(rank, 2, rank, "mpich"), timedelta(seconds=9)) for rank in (0, 1)]
     assert [store.add("met", 1) for store in stores] == [1, 2]
+
+
+@pytest.mark.parametrize("form", ["rank", "world_size", "query"])
+def test_a_place_may_come_in_parts(run, form):
+    def body(me):
+        url = f"file://{me.folder}/store"
+        if form == "query":
+            return init(init_method=f"{url}?rank={me.rank}&world_size=2")
+        place = {"rank": me.rank, "world_size": 2}
+        os.environ[form.upper()] = str(place.pop(form))
+        return init(init_method=url, **place)
+
+    assert run(body, init=False).values == [Launch(rank, 2, 0, "none") for rank in range(2)]
 
 
 def test_arguments_win(monkeypatch, tmp_path):

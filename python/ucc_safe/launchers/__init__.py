@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qs, urlparse
 
 from . import mpich, openmpi, slurm
 from .launch import Launch, MeetingPlace, detect, integer
@@ -25,16 +26,27 @@ def init(**kwargs: Any) -> Launch:
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
     launch = detect()
-    options: dict[str, Any] = {
-        "backend": "ucc_safe",
-        "rank": launch.rank,
-        "world_size": launch.world_size,
-    }
-    options |= {name: value for name, value in kwargs.items() if value is not None}
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    options = {"backend": "ucc_safe", **_place(launch, given), **given}
     if "store" not in options and "init_method" not in options:
         options |= _rendezvous(launch, options)
     dist.init_process_group(**options)
     return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
+
+
+def _place(launch: Launch, given: dict[str, Any]) -> dict[str, int]:
+    """Returns `rank` and `world_size`, as far as the caller's arguments may leave them open."""
+    place = {"rank": launch.rank, "world_size": launch.world_size}
+    query = parse_qs(urlparse(given.get("init_method", "")).query)
+    if launch.launcher == "none":
+        found = {key: integer(key.upper(), 0) for key in place if os.environ.get(key.upper())}
+        known = query | found | given
+        missing = [key for key in place if key not in known]
+        # Half a place is a mistake, and every process would train alone.
+        if len(missing) == 1 and known.get("world_size") not in (1, ["1"]):
+            raise ValueError(f"set {missing[0].upper()} too, or pass {missing[0]}")
+        place |= found
+    return {key: value for key, value in place.items() if key not in query}
 
 
 def open_store(launch: Launch, timeout: timedelta) -> Store:
