@@ -37,7 +37,14 @@ BREAKAGES = {
     "no team layer": (setting("UCC_TLS", "self"), "its settings of UCC"),
     "no transport": (setting("UCX_TLS", "nonesuch"), "starting UCX failed"),
     "no collectives": (setting("UCC_TL_UCP_TUNE", "0"), "its settings of UCC"),
+    "smaller segments": (setting("UCX_TCP_RX_SEG_SIZE", "64k"), "its settings of UCC and UCX"),
+    "longer queues": (setting("UCX_MM_FIFO_SIZE", "1024"), "its settings of UCC and UCX"),
 }
+
+
+@pytest.mark.parametrize("env", [{"UCX_TCP_RX_SEG_SIZE": "64k"}, {"UCX_TCP_TX_SEG_SIZE": "1M"}])
+def test_one_segment_size_set_on_all_ranks_keeps_ucc(run, env):
+    run(lambda me: check_sum(count=1_000_000), engine="ucc", env=env | {"UCX_TLS": "tcp,self"})
 
 
 def use_and_destroy(me):

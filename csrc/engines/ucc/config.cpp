@@ -132,7 +132,9 @@ std::string algorithm_settings() {
     const bool picks = name.ends_with("_TLS") || name.ends_with("_CLS") ||
                        name.ends_with("_TUNE") ||
                        name.find("_ALLGATHER_") != std::string_view::npos;
-    if (name.starts_with("UCC_") && picks) {
+    const bool frames = name.ends_with("_SEG_SIZE") || name.ends_with("_FIFO_SIZE") ||
+                        name.ends_with("_FIFO_ELEM_SIZE");
+    if ((name.starts_with("UCC_") && picks) || (name.starts_with("UCX_") && frames)) {
       found.emplace_back(setting);
     }
   }
@@ -167,10 +169,15 @@ TcpTuning::TcpTuning(const Interface& interface) {
   auto& users = per_process<TuningUsers>();
   const std::scoped_lock lock(users.mutex);
   if (users.count == 0) {
+    // What is sent must fit what is received, also where the user has set only one of the two.
+    std::string segment = "256k";
+    for (const char* name : {"UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"}) {
+      segment = environment(name).empty() ? segment : environment(name);
+    }
     register_settings(as_lines(
         "UCX_TCP_", {{"CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
-                     {"TX_SEG_SIZE", "256k"},
-                     {"RX_SEG_SIZE", "256k"},
+                     {"TX_SEG_SIZE", segment},
+                     {"RX_SEG_SIZE", segment},
                      {"AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"}}));
   }
   ++users.count;

@@ -35,7 +35,8 @@ class TcpTuning {
   ~TcpTuning();
 };
 
-// The user's variables that pick UCC's layers and algorithms, which must be equal on all members.
+// The user's variables that pick UCC's layers and algorithms or size UCX's buffers, which must be
+// equal on all members.
 std::string algorithm_settings();
 
 // The user's UCX_TLS, less the `forbidden` transports.

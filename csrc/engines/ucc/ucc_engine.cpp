@@ -114,14 +114,14 @@ class UccEngine final : public NetworkEngine {
   UccMover mover_;
 };
 
-// Unequal algorithms would hang or corrupt, perhaps only at some sizes.
+// Unequal ones would hang or corrupt, perhaps only at some sizes.
 void compare_algorithms(Vote& vote) {
   const std::string own = ucc::algorithm_settings();
   const std::vector<std::string> all = vote.exchange(own);
   const auto usual = std::ranges::max_element(
       all, {}, [&](const std::string& one) { return std::ranges::count(all, one); });
   if (own != *usual) {
-    throw EngineError(cat("its settings of UCC (", own.empty() ? "none" : own,
+    throw EngineError(cat("its settings of UCC and UCX (", own.empty() ? "none" : own,
                           ") differ from the others' (", usual->empty() ? "none" : *usual, ")"));
   }
 }
