@@ -193,6 +193,8 @@ def test_bad_arguments_leave_the_group_usable(on_device):
         backend = _backend.find(None)
         with pytest.raises(ValueError, match="one tensor is on fake:0 and another on cpu"):
             backend.allreduce_coalesced([up([1.0]), torch.ones(1)])
+        with pytest.raises(ValueError, match="holds tensors that overlap each other"):
+            backend.allreduce_coalesced([up([1.0])] * 2)
         with pytest.raises(ValueError, match="no engine serves tensors on meta"):
             backend.allreduce([torch.ones(1, device="meta")])
         warm_up(me)

@@ -191,3 +191,20 @@ def test_counts_past_two_to_the_32(run, engine):
             check(tensor, 3, 20)
 
     run(body, engine=engine, init=False, limit=280)
+
+
+def test_the_tensors_of_a_coalesced_call_may_share_memory(run, engine):
+    def body(me):
+        tied, x = torch.ones(3), torch.ones(6)
+        dist.group.WORLD.allreduce_coalesced([tied, x[:3], tied, x[1::2]]).wait()
+        assert tied.tolist() == [2] * 3 and x.tolist() == [2, 2, 2, 2, 1, 2]
+
+        first, second, last = (
+            torch.tensor([me.rank + 1]),
+            torch.tensor([5, 6]),
+            torch.zeros(4).long(),
+        )
+        dist.group.WORLD.allgather_into_tensor_coalesced([second, last], [first, second]).wait()
+        assert second.tolist() == [1, 2] and last.tolist() == [5, 6, 5, 6]
+
+    run(body, engine=engine)

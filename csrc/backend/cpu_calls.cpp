@@ -1,5 +1,7 @@
 #include "backend/cpu_calls.h"
 
+#include <map>
+
 #include "backend/sparse.h"
 #include "backend/staging.h"
 #include "core/collectives.h"
@@ -15,12 +17,20 @@ class CpuCollective final : public TensorCall {
  private:
   // Inputs are read only now, when earlier calls have written them.
   Task run(Collectives& collectives) override {
+    std::map<const Step*, Staging> early;
+    if (steps().size() > 1 && are_entangled(steps())) {
+      for (const Step& step : steps()) {
+        if (step.signature.kind != CallKind::SparseAllReduce) {
+          early.try_emplace(&step, step, rank_, true);
+        }
+      }
+    }
     for (const Step& step : steps()) {
       if (step.signature.kind == CallKind::SparseAllReduce) {
         co_await sparse_all_reduce(collectives, step, rank_, size_);
         continue;
       }
-      const Staging staging(step, rank_);
+      const Staging staging = early.empty() ? Staging(step, rank_) : std::move(early.at(&step));
       co_await collectives.run(staging.op());
       staging.copy_back();
     }

@@ -1,6 +1,9 @@
 #include "backend/staging.h"
 
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+
+#include <map>
 
 namespace ucc_safe {
 namespace {
@@ -11,10 +14,43 @@ Bytes memory_of(const at::Tensor& tensor, bool writes) {
   return {static_cast<std::byte*>(data), tensor.nbytes()};
 }
 
+// From its first element to the end of its last.
+ConstBytes extent_of(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || !tensor.has_storage()) {
+    return {};
+  }
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()),
+          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
+}
+
 }  // namespace
 
-Staging::Staging(const Step& step, int rank)
-    : op_{step.signature, {},         {}, c10::elementSize(step.dtype), step.root,
+bool are_entangled(const Steps& steps) {
+  std::map<const std::byte*, const std::byte*> starts_by_end;  // of what is written; disjoint
+  for (const Step& step : steps) {
+    for (const Side* side : {&step.in, &step.out}) {
+      for (const at::Tensor& tensor : side->tensors) {
+        const ConstBytes extent = extent_of(tensor);
+        if (extent.empty()) {
+          continue;
+        }
+        const std::byte* const end = extent.data() + extent.size();
+        const auto next = starts_by_end.upper_bound(extent.data());
+        if (next != starts_by_end.end() && std::less()(next->second, end)) {
+          return true;
+        }
+        if (side == &step.out) {
+          starts_by_end.emplace(end, extent.data());
+        }
+      }
+    }
+  }
+  return false;
+}
+
+Staging::Staging(const Step& step, int rank, bool snapshot)
+    : snapshot_(snapshot),
+      op_{step.signature, {},         {}, c10::elementSize(step.dtype), step.root,
           step.reduction, step.factor} {
   add_parts(step.in, true, false, op_.in);
   add_parts(step.out, step.reads_out, step.writes_out, op_.out);
@@ -26,7 +62,7 @@ Staging::Staging(const Step& step, int rank)
 template <typename View>
 void Staging::add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts) {
   for (const at::Tensor& tensor : side.tensors) {
-    if (is_plain(tensor)) {
+    if (is_plain(tensor) && !(snapshot_ && reads)) {
       parts.emplace_back(memory_of(tensor, writes));
       continue;
     }

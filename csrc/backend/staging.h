@@ -22,11 +22,15 @@ inline bool is_plain(const at::Tensor& tensor) {
          !tensor._is_zerotensor();
 }
 
+// Whether a step may use memory that an earlier one writes, as with tied weights.
+bool are_entangled(const Steps& steps);
+
 // Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
 // too early, go through copies.
 class Staging {
  public:
-  Staging(const Step& step, int rank);
+  // With `snapshot`, all that the step reads is copied now.
+  Staging(const Step& step, int rank, bool snapshot = false);
 
   const Op& op() const { return op_; }
   void copy_back() const;
@@ -36,6 +40,7 @@ class Staging {
   void add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts);
   void protect_inputs(int rank);
 
+  bool snapshot_;
   Op op_;
   std::vector<at::Tensor> copies_;
   std::vector<std::pair<const at::Tensor*, at::Tensor>> outputs_;  // and the copy of each

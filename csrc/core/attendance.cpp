@@ -104,7 +104,7 @@ std::optional<Failure> Attendance::blame(const std::function<bool(const Absence&
     } else if (first != nullptr && matters(absence) && absence.kind == first->kind &&
                absence.kind != Absence::Kind::Broken &&
                absence.is_root_cause == first->is_root_cause &&
-               !contains(failure->ranks, party_.ranks[absence.rank])) {
+               !contains(first->cause.ranks, party_.ranks[absence.rank])) {
       others.push_back(party_.ranks[absence.rank]);
     }
   }

@@ -3,12 +3,22 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "backend/device/inline_calls.h"
+#include "backend/validation.h"
 
 namespace ucc_safe {
 namespace {
 
 c10::Device device_of(const Step& step) {
   return (step.out.tensors.empty() ? step.in : step.out).tensors[0].device();
+}
+
+// The steps run one after another, so an output that came twice would be reduced twice.
+void check_apart(const Steps& steps) {
+  Tensors outputs;
+  for (const Step& step : steps) {
+    std::ranges::copy_if(step.out.tensors, std::back_inserter(outputs), &at::Tensor::has_storage);
+  }
+  check_writable(outputs, {steps.front().signature.kind, "the list of outputs"});
 }
 
 }  // namespace
@@ -23,6 +33,9 @@ TensorCallPtr DeviceDispatch::make_call(Steps steps, int tag, const std::shared_
   }
   TORCH_CHECK_VALUE(at::accelerator::isAccelerator(device.type()), call_name(kind),
                     ": no engine serves tensors on ", device);
+  if (steps.size() > 1) {
+    check_apart(steps);
+  }
   group->refuse_if_forked();
   std::call_once(opening_, [&] {
     lane_ = Lane::open(group, device, store);
