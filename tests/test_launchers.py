@@ -285,6 +285,15 @@ def test_a_place_may_come_in_parts(run, form):
     assert run(body, init=False).values == [Launch(rank, 2, 0, "none") for rank in range(2)]
 
 
+@pytest.mark.parametrize(
+    ("variables", "arguments"), [("RANK=3", {"world_size": 1}), ("WORLD_SIZE=1", {})]
+)
+def test_a_world_of_one_needs_no_rank(variables, arguments, monkeypatch):
+    set_variables(monkeypatch, variables)
+    assert init(backend="gloo", **arguments) == Launch(0, 1, 0, "none")
+    dist.destroy_process_group()
+
+
 def test_arguments_win(monkeypatch, tmp_path):
     set_variables(monkeypatch, STEP)
     launch = init(backend="gloo", rank=0, world_size=1, init_method=f"file://{tmp_path}/store")

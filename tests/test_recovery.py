@@ -4,6 +4,7 @@ import gc
 import os
 import runpy
 import signal
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -76,9 +77,9 @@ def test_a_reset_after_a_long_pause_proves_no_death(run):
 
 def test_shrink_renews_a_failed_world_of_one(run):
     def body(me):
-        old = dist.new_group()
+        old, old_name = dist.new_group(), dist.group.WORLD.group_name
         dist.group.WORLD.abort()
-        assert shrink() == [0]
+        assert shrink() == [0] and dist.group.WORLD.group_name != old_name
         check_sum()
         with pytest.raises(Error):
             old.allreduce([torch.ones(1)]).wait()
@@ -107,6 +108,7 @@ def test_a_mesh_from_before_the_shrink_raises_and_a_new_one_works(run, lost):
         me.meet()
         if me.rank in lost:
             die(me)
+        sys.modules["numpy"] = None  # torch does not require it.
         shrink()
         assert sharded().sum().full_tensor() == 15
         if lost:  # Otherwise the meshes are equal, and torch may take either.

@@ -1,7 +1,6 @@
 """The private parts of torch that we use, and how they differ from 2.11 to 2.14."""
 
 import functools
-import importlib
 import sys
 from typing import Any
 
@@ -53,10 +52,11 @@ def forget_failed_init() -> None:
 def disown_meshes(first_name: int) -> None:
     """A mesh finds its groups by name, so an old one would take a new group for its own."""
     distributed_c10d._world.group_count = first_name
-    if "torch.distributed.tensor" in sys.modules:
-        # DTensor's caches would hand out an old mesh in place of a new one that equals it.
-        debug: Any = importlib.import_module("torch.distributed.tensor.debug")
-        debug._clear_sharding_prop_cache()
+    # DTensor's caches would hand out an old mesh in place of a new one that equals it. torch's own
+    # function for this is in a module that needs numpy.
+    if tensor := sys.modules.get("torch.distributed.tensor"):
+        tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        torch._C._clear_DTensor_sharding_propagator_cache()
 
 
 def innermost_store(store: Store) -> Store:

@@ -57,8 +57,15 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     return former_ranks
 
 
+def _first_group_name(size: int, renewals: int) -> int:
+    """The same on all survivors, and far from those of the job's earlier default groups."""
+    return 1_000_000 * size + 1000 * renewals
+
+
 def _renew_world_of_one(timeout: timedelta, device: torch.device | None) -> None:
     dist.destroy_process_group()
+    _shrinks[()] += 1
+    _compat.disown_meshes(_first_group_name(1, _shrinks[()]))
     dist.init_process_group(
         _registration.NAME,
         store=HashStore(),
@@ -145,8 +152,7 @@ class _Shrink:
         store = self.find_store(survivors, int.from_bytes(digest, "little"))
         store.set_timeout(self.group_timeout)
         self.job.world = survivors
-        # All survivors get the same number, and no earlier default group of the job had it.
-        _compat.disown_meshes(first_name=1_000_000 * len(survivors) + 1000 * _shrinks[key])
+        _compat.disown_meshes(_first_group_name(len(survivors), _shrinks[key]))
         try:
             dist.init_process_group(
                 _registration.NAME,

@@ -37,16 +37,17 @@ def init(**kwargs: Any) -> Launch:
 def _place(launch: Launch, given: dict[str, Any]) -> dict[str, int]:
     """Returns `rank` and `world_size`, as far as the caller's arguments may leave them open."""
     place = {"rank": launch.rank, "world_size": launch.world_size}
-    query = parse_qs(urlparse(given.get("init_method", "")).query)
-    if launch.launcher == "none":
-        found = {key: integer(key.upper(), 0) for key in place if os.environ.get(key.upper())}
-        known = query | found | given
-        missing = [key for key in place if key not in known]
-        # Half a place is a mistake, and every process would train alone.
-        if len(missing) == 1 and known.get("world_size") not in (1, ["1"]):
-            raise ValueError(f"set {missing[0].upper()} too, or pass {missing[0]}")
-        place |= found
-    return {key: value for key, value in place.items() if key not in query}
+    if place.keys() & parse_qs(urlparse(given.get("init_method", "")).query):
+        return {}
+    if launch.launcher != "none" or given.get("world_size") == 1:
+        return place
+    left_open = [key for key in place if key not in given]
+    found = {key: integer(key.upper(), 0) for key in left_open if os.environ.get(key.upper())}
+    missing = [key for key in left_open if key not in found]
+    # Half a place is a mistake, and every process would train alone.
+    if len(missing) == 1 and found.get("world_size") != 1:
+        raise ValueError(f"set {missing[0].upper()} too, or pass {missing[0]}")
+    return place | found
 
 
 def open_store(launch: Launch, timeout: timedelta) -> Store:
