@@ -19,6 +19,7 @@ ONCE_FAILED = {
     1035: "a healthy rank 0 was said not to have arrived",
     1182: "a survivor in new_group did not hear that the others were shrinking",
     3229: "a rank that waited for a frozen store was blamed as silent",
+    6432: "the judge wanted a MismatchError on a rank outside the group that had one",
 }
 
 

@@ -102,6 +102,9 @@ class _Trial:
             return False
         if error["kind"] == "BootstrapError":
             return self.founds(error)
+        is_outsider = rank not in self.members_in(self.fault.step)
+        if self.fault.kind == "mismatch" and is_outsider and error["kind"] == "PeerError":
+            return "MismatchError" in error["message"]  # Its peer left because of that.
         could_speak = named == {self.fault.rank} and self.fault.step != INIT
         quote = QUOTES.get(self.fault.kind, "") if could_speak else ""
         return error["kind"] == ERRORS.get(self.fault.kind, "PeerError") and (
