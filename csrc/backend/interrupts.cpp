@@ -102,7 +102,7 @@ void watch() {
     main_thread_ran = false;
     Py_AddPendingCall(note_main_thread, nullptr);
     call_is_pending = true;
-    // It may only have been waiting for the GIL, as the second test does.
+    // If it only slept for want of the GIL, it may have run by the time that we get that.
     if (main_thread_is_stuck() && sigint_raises() && !main_thread_ran) {
       interrupt_busy_groups();
     }
