@@ -44,13 +44,13 @@ def expect(me, kind, ranks, call=check_sum, *, within=1):
     return str(caught.value)
 
 
-def interrupt(me, wait):
+def interrupt(me, wait, *, within=1):
     """Checks that Ctrl-C ends the wait in time."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     later(0.3, die, me, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         wait()
-    assert since_mark(me) < 1 + SLACK
+    assert since_mark(me) < within + SLACK
 
 
 def sum_for_ever(group=None, count=5):

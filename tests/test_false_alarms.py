@@ -23,8 +23,8 @@ from mishaps import (
     die,
     expect,
     init_on_store_of_rank_0,
+    interrupt,
     is_stopped,
-    later,
     wait_until,
 )
 from ranks import check_sum
@@ -215,18 +215,18 @@ def compute_without_python():
         hashlib.pbkdf2_hmac("sha256", b"", b"", 4_000_000)
 
 
-@pytest.mark.parametrize("activity", [lambda: time.sleep(10), compute_without_python])
-def test_ctrl_c_that_the_program_catches_fails_no_group(run, activity):
+# Python raises only when the computation's current call has returned.
+@pytest.mark.parametrize(
+    ("activity", "within"), [(lambda: time.sleep(10), 1), (compute_without_python, 30)]
+)
+def test_ctrl_c_that_the_program_catches_fails_no_group(run, activity, within):
     def body(me):
         if me.rank == 1:
             me.meet()
         x = torch.ones(1)
         work = dist.all_reduce(x, async_op=True)
         if me.rank == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            later(0.3, die, me, signal.SIGINT)
-            with pytest.raises(KeyboardInterrupt):
-                activity()
+            interrupt(me, activity, within=within)
             time.sleep(0.6)
             me.meet()
         work.wait()
