@@ -12,9 +12,15 @@ function(ucc_safe_sources variable)
 endfunction()
 
 # The core knows neither torch nor Python, so it compiles quickly and can be tested natively.
-ucc_safe_sources(core_sources base bootstrap monitor core engines/local engines/shm engines/ucc)
+ucc_safe_sources(core_sources base bootstrap monitor core engines/local engines/shm)
+ucc_safe_sources(ucc_sources engines/ucc)
+if(UCC_SAFE_UCC_INCLUDE)
+  list(FILTER ucc_sources EXCLUDE REGEX "/absent\\.cpp$")
+else()
+  list(FILTER ucc_sources INCLUDE REGEX "/absent\\.cpp$")
+endif()
 ucc_safe_sources(kernel_sources kernels)
-add_library(ucc_safe_core STATIC ${core_sources} ${kernel_sources})
+add_library(ucc_safe_core STATIC ${core_sources} ${ucc_sources} ${kernel_sources})
 target_include_directories(ucc_safe_core PUBLIC csrc)
 target_link_libraries(ucc_safe_core PUBLIC ucc_safe::ucc_headers Threads::Threads rt
                                            ${CMAKE_DL_LIBS})

@@ -19,6 +19,7 @@ from requirements import runtime_requirements  # noqa: E402
 CMAKE_SETTINGS = (
     "UCC_HOME",
     "UCX_HOME",
+    "UCC_SAFE_WITH_UCC",
     "UCC_SAFE_CHANNEL",
     "UCC_SAFE_SANITIZE",
     "UCC_SAFE_WERROR",

@@ -13,7 +13,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/configure.py"
           "--output=${PROJECT_BINARY_DIR}/dependencies" "--ucc-home=${UCC_HOME}"
           "--ucx-home=${UCX_HOME}" "--channel=${UCC_SAFE_CHANNEL}" "--strip=${CMAKE_STRIP}"
-          ${core_only}
+          "--with-ucc=${UCC_SAFE_WITH_UCC}" ${core_only}
   RESULT_VARIABLE status
   ERROR_VARIABLE problem)
 if(NOT status EQUAL 0)
@@ -24,7 +24,7 @@ include("${PROJECT_BINARY_DIR}/dependencies/found.cmake")
 # Headers only: the libraries are loaded at run time, so that their absence is no import error.
 # The include directories of imported targets are system directories, and raise no warnings.
 add_library(ucc_safe::ucc_headers INTERFACE IMPORTED)
-target_include_directories(ucc_safe::ucc_headers INTERFACE "${UCC_SAFE_UCC_INCLUDE}")
+target_include_directories(ucc_safe::ucc_headers INTERFACE ${UCC_SAFE_UCC_INCLUDE})
 
 if(NOT UCC_SAFE_CORE_ONLY)
   # Not find_package(Torch), which demands a CUDA toolkit beside a CUDA build of torch.

@@ -4,6 +4,7 @@
 # the build tool finds them.
 set(UCC_HOME "$ENV{UCC_HOME}" CACHE PATH "Prefix of the UCC to use; empty to find or provision one")
 set(UCX_HOME "$ENV{UCX_HOME}" CACHE PATH "Prefix of UCC_HOME's UCX, if it is not beside it")
+set(UCC_SAFE_WITH_UCC "$ENV{UCC_SAFE_WITH_UCC}" CACHE STRING "OFF to build without the ucc engine")
 set(UCC_SAFE_CHANNEL "$ENV{UCC_SAFE_CHANNEL}" CACHE STRING "Conda channel in place of conda-forge")
 set(UCC_SAFE_SANITIZE "$ENV{UCC_SAFE_SANITIZE}" CACHE STRING "address,undefined or thread")
 option(UCC_SAFE_WERROR "Treat compiler warnings as errors" $ENV{UCC_SAFE_WERROR})

@@ -2,8 +2,10 @@
 
 The bundle is a prefix of its own: the libraries find each other through $ORIGIN, and their plugins
 and settings by their place. A wheel holds no symbolic links, so each file is stored under the one
-name that it is loaded by. What the InfiniBand and CUDA plugins link to is left out: libibverbs
-must match the machine's drivers, and the CUDA runtime must be torch's.
+name that it is loaded by. libibverbs is left out, since it must match the machine's drivers.
+
+CUDA plugins use torch's CUDA runtime if they were built for it, and otherwise bring their own. Two
+runtimes share the driver's contexts, and their symbols have versions, so they do not mix.
 """
 
 import json
@@ -44,6 +46,12 @@ def bundle(
     }
     cuda_plugins = [path for path in libraries if _CUDA_PLUGIN.search(path.name)]
     cuda = _judge_cuda_plugins(cuda_plugins, torch_cuda_major)
+    runtime = None
+    if cuda.major not in (None, torch_cuda_major):
+        pattern = f"targets/*/lib/libcudart.so.{cuda.major}"
+        runtime = next((path for package in packages for path in package.glob(pattern)), None)
+        if runtime is None:
+            cuda = CudaPlugins(omitted=f"the channel lacks their runtime, CUDA {cuda.major}")
 
     shutil.rmtree(target, ignore_errors=True)
     for source, destination in libraries.items():
@@ -52,8 +60,11 @@ def bundle(
             shutil.copy(source, destination)
             if strip:
                 subprocess.run([strip, "--strip-unneeded", destination], check=True)
+    if runtime:
+        shutil.copy(runtime, target / "lib")  # Not stripped: its licence allows no changes.
     for package in packages:
-        _copy_text_files(package, target)
+        if any(path.is_relative_to(package) for path in (*libraries, runtime) if path):
+            _copy_text_files(package, target)
     return cuda
 
 
@@ -68,9 +79,11 @@ def _judge_cuda_plugins(plugins: list[Path], torch_major: int | None) -> CudaPlu
     }
     if not majors:
         return CudaPlugins(omitted="the provisioned UCC has none")
-    if others := majors - {torch_major}:
-        return CudaPlugins(omitted=f"they need CUDA {min(others)} and torch has CUDA {torch_major}")
-    return CudaPlugins(major=torch_major)
+    # A driver that serves torch serves every older CUDA too.
+    if len(majors) > 1 or max(majors) > torch_major:
+        needed = " and ".join(map(str, sorted(majors)))
+        return CudaPlugins(omitted=f"they need CUDA {needed} and torch has CUDA {torch_major}")
+    return CudaPlugins(major=max(majors))
 
 
 def _copy_text_files(package: Path, target: Path) -> None:
@@ -81,4 +94,5 @@ def _copy_text_files(package: Path, target: Path) -> None:
         if (package / folder).is_dir():
             shutil.copytree(package / folder, target / folder)
     (target / "lib" / "pkgconfig").mkdir(exist_ok=True)
-    shutil.copy(package / "lib" / "pkgconfig" / f"{name}.pc", target / "lib" / "pkgconfig")
+    for path in package.glob(f"lib/pkgconfig/{name}.pc"):
+        shutil.copy(path, target / "lib" / "pkgconfig")

@@ -15,8 +15,8 @@ from pathlib import Path
 from build_error import BuildError
 from bundle_ucc import HEADER_FOLDERS, CudaPlugins, bundle
 from find_torch import Torch, find_torch
-from find_ucc import Installation, dotted, find_ucc, installation_at
-from provision_ucc import provision
+from find_ucc import Installation, dotted, find_ucc, installation_at, wants_ucc
+from provision_ucc import PACKAGES, provision
 
 
 def say(message: str) -> None:
@@ -37,7 +37,7 @@ def make_bundle(
     output: Path, channel: str, cuda_major: int | None, strip: str
 ) -> tuple[Installation, CudaPlugins]:
     """Provisions and bundles UCC, unless an earlier run did so for the same request."""
-    request = {"channel": channel, "cuda_major": cuda_major}
+    request = {"channel": channel, "cuda_major": cuda_major, "packages": list(PACKAGES)}
     stamp = output / "bundle.json"
     earlier = json.loads(stamp.read_text()) if stamp.is_file() else {}
     if earlier.get("request") == request:
@@ -64,22 +64,46 @@ def link_headers(installation: Installation, include: Path) -> None:
         (include / name).symlink_to(package.include / name)
 
 
-def build_info(torch: Torch, installation: Installation, cuda: CudaPlugins) -> dict[str, object]:
+def choose_ucc(
+    options: argparse.Namespace, torch: Torch | None
+) -> tuple[Installation | None, CudaPlugins]:
+    """Finds or provisions UCC, unless the build is to do without."""
+    if not wants_ucc(options.with_ucc):
+        say("building without UCC")
+        return None, CudaPlugins()
+    installation = find_ucc(options.ucc_home, options.ucx_home, say)
+    cuda = CudaPlugins()
+    if installation is None:
+        strip = options.strip if os.path.isfile(options.strip) else ""
+        cuda_major = torch.cuda_major if torch else None
+        channel = options.channel or "conda-forge"
+        installation, cuda = make_bundle(options.output, channel, cuda_major, strip)
+    for name, package in (("UCC", installation.ucc), ("UCX", installation.ucx)):
+        say(f"using {name} {dotted(package.version)} in {package.lib} ({installation.source})")
+    return installation, cuda
+
+
+def build_info(
+    torch: Torch, installation: Installation | None, cuda: CudaPlugins
+) -> dict[str, object]:
     """Returns the fields of ucc_safe._native.BuildInfo."""
-    bundled = installation.source == "bundled"
-    return {
+    source = installation.source if installation else "none"
+    info: dict[str, object] = {
         "torch_version": torch.version,
         "torch_git_version": torch.git_version,
-        "ucc_source": installation.source,
-        "ucc_version": dotted(installation.ucc.version),
-        "ucx_version": dotted(installation.ucx.version),
-        "ucc_home": "_ucc" if bundled else str(installation.ucc.include.parent),
-        "ucx_home": "_ucc" if bundled else str(installation.ucx.include.parent),
-        "ucc_lib_dir": "_ucc/lib" if bundled else str(installation.ucc.lib),
-        "ucx_lib_dir": "_ucc/lib" if bundled else str(installation.ucx.lib),
+        "ucc_source": source,
         "cuda_plugins_major": cuda.major,
         "cuda_plugins_omitted": cuda.omitted,
     }
+    for name in ("ucc", "ucx"):
+        version = home = lib = ""
+        if installation:
+            package = getattr(installation, name)
+            version = dotted(package.version)
+            home = "_ucc" if source == "bundled" else str(package.include.parent)
+            lib = "_ucc/lib" if source == "bundled" else str(package.lib)
+        info |= {f"{name}_version": version, f"{name}_home": home, f"{name}_lib_dir": lib}
+    return info
 
 
 def configure(options: argparse.Namespace) -> None:
@@ -87,24 +111,17 @@ def configure(options: argparse.Namespace) -> None:
     output: Path = options.output
     output.mkdir(parents=True, exist_ok=True)
     torch = None if options.core_only else require_torch()
+    installation, cuda = choose_ucc(options, torch)
 
-    installation = find_ucc(options.ucc_home, options.ucx_home, say)
-    cuda = CudaPlugins()
-    if installation is None:
-        strip = options.strip if os.path.isfile(options.strip) else ""
-        cuda_major = torch.cuda_major if torch else None
-        channel = options.channel or "conda-forge"
-        installation, cuda = make_bundle(output, channel, cuda_major, strip)
-    for name, package in (("UCC", installation.ucc), ("UCX", installation.ucx)):
-        say(f"using {name} {dotted(package.version)} in {package.lib} ({installation.source})")
-    link_headers(installation, output / "include")
-
-    variables: dict[str, object] = {
-        "UCC_INCLUDE": output / "include",
-        "UCC_LIB_DIR": installation.ucc.lib,
-        "UCX_LIB_DIR": installation.ucx.lib,
-        "BUNDLE": output / "bundle" if installation.source == "bundled" else "",
-    }
+    variables: dict[str, object] = {}
+    if installation is not None:
+        link_headers(installation, output / "include")
+        variables.update(
+            UCC_INCLUDE=output / "include",
+            UCC_LIB_DIR=installation.ucc.lib,
+            UCX_LIB_DIR=installation.ucx.lib,
+            BUNDLE=output / "bundle" if installation.source == "bundled" else "",
+        )
     if torch is not None:
         if cuda.omitted:
             say(f"left out the CUDA plugins: {cuda.omitted}")
@@ -120,7 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--core-only", action="store_true")
-    for name in ("--ucc-home", "--ucx-home", "--channel", "--strip"):
+    for name in ("--with-ucc", "--ucc-home", "--ucx-home", "--channel", "--strip"):
         parser.add_argument(name, default="")
     try:
         configure(parser.parse_args())

@@ -52,6 +52,15 @@ def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
+def wants_ucc(setting: str) -> bool:
+    """Reads the value of UCC_SAFE_WITH_UCC."""
+    if setting.upper() in ("0", "OFF", "NO", "FALSE"):
+        return False
+    if setting.upper() in ("", "1", "ON", "YES", "TRUE"):
+        return True
+    raise BuildError(f"UCC_SAFE_WITH_UCC is {setting!r}; it takes ON or OFF")
+
+
 def find_ucc(ucc_home: str, ucx_home: str, say: Callable[[str], object]) -> Installation | None:
     """Returns the installation that `ucc_home` names, else the first good one on this machine."""
     if ucc_home:

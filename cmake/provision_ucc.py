@@ -1,4 +1,4 @@
-"""Downloads the conda packages of UCC and UCX."""
+"""Downloads the conda packages of UCC, UCX and the CUDA runtime that they were built for."""
 
 import asyncio
 import json
@@ -10,7 +10,11 @@ from pathlib import Path
 from build_error import BuildError
 from find_ucc import OLDEST_UCX, dotted
 
-PACKAGES = ("ucc", "ucx")
+_PLATFORM = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
+# The package cuda-cudart holds only links to this one's files.
+CUDA_RUNTIME = f"cuda-cudart_linux-{_PLATFORM}"
+PACKAGES = ("ucc", "ucx", CUDA_RUNTIME)
+_WITHOUT_UCC = "To build without the ucc engine, set UCC_SAFE_WITH_UCC=OFF."
 RATTLER_REQUIREMENT = "py-rattler>=0.30,<1"
 
 
@@ -20,15 +24,15 @@ def conda_client() -> str | None:
 
 
 def provision(prefix: Path, channel: str, cuda_major: int | None) -> list[Path]:
-    """Installs both packages into a new `prefix`, and returns where each was unpacked.
+    """Installs the packages into a new `prefix`, and returns where each was unpacked.
 
     Bundle those unpacked copies. Installing writes the prefix into libucs as a place to load
     plugins from, and anyone could later put a library at that temporary path.
     """
     specs = ["ucc=1.8", f"ucx>={dotted(OLDEST_UCX)}"]
     if cuda_major is not None:
-        # Makes UCC and UCX agree on one CUDA: torch's where the channel has it, else an older.
-        specs.append(f"cuda-version<{cuda_major + 1}")
+        # Makes all agree on one CUDA: torch's where the channel has it, else an older.
+        specs += [f"cuda-version<{cuda_major + 1}", CUDA_RUNTIME]
     shutil.rmtree(prefix, ignore_errors=True)
     if client := conda_client():
         _install_with_client(client, prefix, channel, specs)
@@ -36,7 +40,7 @@ def provision(prefix: Path, channel: str, cuda_major: int | None) -> list[Path]:
         _install_with_rattler(prefix, channel, specs)
     records = (json.loads(path.read_text()) for path in prefix.glob("conda-meta/*.json"))
     unpacked = {record["name"]: Path(record["extracted_package_dir"]) for record in records}
-    return [unpacked[name] for name in PACKAGES]
+    return [unpacked[name] for name in PACKAGES if name in unpacked]
 
 
 def _install_with_client(client: str, prefix: Path, channel: str, specs: list[str]) -> None:
@@ -55,7 +59,7 @@ def _install_with_rattler(prefix: Path, channel: str, specs: list[str]) -> None:
     except ImportError:
         raise BuildError(
             "found no UCC, and no micromamba, mamba or conda to download it with. "
-            f"Set UCC_HOME, or run: pip install '{RATTLER_REQUIREMENT}'"
+            f"Set UCC_HOME, or run: pip install '{RATTLER_REQUIREMENT}'\n{_WITHOUT_UCC}"
         ) from None
 
     async def install() -> None:
@@ -73,5 +77,6 @@ def _install_with_rattler(prefix: Path, channel: str, specs: list[str]) -> None:
 def _failure(tool: str, channel: str, cause: str) -> BuildError:
     return BuildError(
         f"{tool} could not get UCC from {channel}:\n{cause}\n"
-        "Set UCC_SAFE_CHANNEL to a mirror of conda-forge, or UCC_HOME to an installed UCC."
+        "Set UCC_SAFE_CHANNEL to a mirror of conda-forge, or UCC_HOME to an installed UCC.\n"
+        + _WITHOUT_UCC
     )

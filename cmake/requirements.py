@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 
 from build_error import BuildError
 from find_torch import find_torch
-from find_ucc import find_ucc
+from find_ucc import find_ucc, wants_ucc
 from provision_ucc import RATTLER_REQUIREMENT, conda_client
 
 TORCH_REQUIREMENT = "torch>=2.11,<2.15"
@@ -25,6 +25,8 @@ def build_requirements() -> list[str]:
             f"{torch.root} is torch {torch.version}, and we need {TORCH_REQUIREMENT}. "
             f"Install one first: pip install '{TORCH_REQUIREMENT}'"
         )
+    if not wants_ucc(os.environ.get("UCC_SAFE_WITH_UCC", "")):
+        return needed
     homes = os.environ.get("UCC_HOME", ""), os.environ.get("UCX_HOME", "")
     if find_ucc(*homes, say=lambda _: None) is None and conda_client() is None:
         needed.append(RATTLER_REQUIREMENT)

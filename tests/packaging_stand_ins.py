@@ -115,6 +115,9 @@ def make_channel(folder):
     _versioned_library(ucx / "lib/ucx/libucm_cuda.so.0", "libcudart.so.12")
     _versioned_library(ucx / "lib/ucx/libucx_perftest_mad.so.0")
     _versioned_library(folder / "rdma-core/lib/libibverbs.so.1")
+    machine = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
+    runtime = f"cuda-cudart_linux-{machine}"
+    _versioned_library(folder / runtime / "targets/any/lib/libcudart.so.12")
 
     channel = folder / "channel"
     (channel / "noarch").mkdir(parents=True)
@@ -125,9 +128,9 @@ def make_channel(folder):
             ("ucx", "1.22.0", ["rdma-core"]),
             ("rdma-core", "65.0", []),
             ("cuda-version", "12.9", []),
+            (runtime, "12.9", []),
         )
     )
-    machine = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
     for subdir, packages in (("noarch", records), (f"linux-{machine}", {})):
         repodata = {"info": {"subdir": subdir}, "packages": packages, "packages.conda": {}}
         write(channel / subdir / "repodata.json", json.dumps(repodata))
@@ -175,6 +178,7 @@ _CORE = """
 #include <ucc/api/ucc_version.h>
 const char* ucc_version() { return UCC_VERSION_STRING; }
 """
+_ABSENT = 'const char* ucc_version() { return "absent"; }'
 
 
 def make_project(folder):
@@ -184,7 +188,8 @@ def make_project(folder):
         shutil.copy(ROOT / name, folder)
     write(folder / "README.md")
     write(folder / "csrc/module.cpp", _MODULE)
-    write(folder / "csrc/base/version.cpp", _CORE)
+    write(folder / "csrc/engines/ucc/version.cpp", _CORE)
+    write(folder / "csrc/engines/ucc/absent.cpp", _ABSENT)
     write(folder / "csrc/engines/factory.cpp")
     make_package(folder / "python")
     return folder

@@ -145,6 +145,14 @@ def test_a_missing_ucc_fails_only_a_job_that_needs_it(doctor, tmp_path, engines,
     assert f"cannot load {tmp_path}/libucc.so.1" in findings(report, "warning")[0]["text"]
 
 
+def test_a_build_without_ucc_is_only_noted(doctor, tmp_path):
+    status, report = doctor("--json", prepare=built_otherwise(tmp_path, ucc_source="none"))
+    assert status == 0
+    assert set(report["hosts"][0]["engines"]) == {"shm", "gloo"}
+    assert any("UCC_SAFE_WITH_UCC=OFF" in one["text"] for one in findings(report, "note"))
+    assert not any("UCC" in one["text"] for one in findings(report, "warning"))
+
+
 def test_a_build_for_another_torch(doctor, tmp_path):
     prepare = built_otherwise(
         tmp_path, torch_version="1.0", cuda_plugins_omitted="no CUDA 11 build"
@@ -153,7 +161,7 @@ def test_a_build_for_another_torch(doctor, tmp_path):
     assert status == 1
     assert "error: ucc_safe was built for torch 1.0" in text
     assert "pip install --force-reinstall" in text
-    assert "left out, so NCCL serves CUDA tensors: no CUDA 11 build" in text
+    assert "left out: no CUDA 11 build" in text
 
 
 def test_an_extension_that_does_not_load(tmp_path):
@@ -219,7 +227,7 @@ def test_advice_on_hardware_that_the_tests_lack():
     locked, port, plugins = (finding.text for finding in advice.on_host(host, 2))
     assert "only 64 KiB may be locked" in locked
     assert "mlx5_0:1 is not active" in port
-    assert "NCCL serves CUDA tensors: no CUDA 11 build" in plugins
+    assert "UCC cannot move CUDA memory: no CUDA 11 build" in plugins
 
 
 # Under a launcher

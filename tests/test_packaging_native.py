@@ -89,6 +89,14 @@ def test_advice_names_the_source_and_keeps_the_ucc(package, url, source):
     assert python(package, LOAD).endswith(f"UCC_HOME='/my ucc' UCX_HOME=/ucx {REBUILD} {source}\n")
 
 
+def test_a_build_without_ucc_says_so_and_is_rebuilt_so(package):
+    make_torch(package.parent, "2.14.1")
+    record(package, ucc_source="none")
+    assert f"UCC_SAFE_WITH_UCC=OFF {REBUILD}" in python(package, LOAD)
+    code = "from ucc_safe import _native; print(_native.why_no_cuda_plugins())"
+    assert "UCC_SAFE_WITH_UCC=OFF" in python(package, code)
+
+
 def test_libraries_are_listed_in_loading_order(package):
     code = "from ucc_safe import _native; print(*_native.ucc_libraries())"
     bundled = [f"{package}/_ucc/lib/{name}" for name in (*UCX_LIBRARIES[1:], "libucc.so.1")]

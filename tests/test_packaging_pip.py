@@ -127,6 +127,16 @@ def test_wheel_made_with_rattler_stands_alone(environment, project, tmp_path):
     assert (environment.folder / "bin/ucc-safe").is_file()
 
 
+def test_build_without_ucc(environment, project):
+    environment.pip("install", "torch==2.12.0")
+    log = environment.pip("install", "-v", project, UCC_SAFE_WITH_UCC="OFF").stdout
+    assert "rattler" not in log
+
+    report = environment.report()
+    assert (report["ucc_source"], report["ucc_headers"]) == ("none", "absent")
+    assert not (environment.site / "ucc_safe/_ucc").exists()
+
+
 def test_sdist_without_any_torch_gets_the_one_it_was_built_for(
     environment, project, ucc_home, tmp_path
 ):

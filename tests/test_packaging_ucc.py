@@ -145,16 +145,14 @@ def test_bundle_from_a_channel(tmp_path, channel, client):
 
 
 @needs_no_system_ucc
-@pytest.mark.parametrize(
-    ("cuda", "major", "omitted"),
-    [("12.8", 12, None), ("13.0", None, "they need CUDA 12 and torch has CUDA 13")],
-)
-def test_cuda_plugins_come_only_with_their_cuda(tmp_path, channel, cuda, major, omitted):
+@pytest.mark.parametrize(("cuda", "runtime"), [("12.8", set()), ("13.0", {"libcudart.so.12"})])
+def test_cuda_plugins_bring_their_runtime_if_torch_has_another(tmp_path, channel, cuda, runtime):
     configure = Configure(tmp_path, cuda)
     configure("--channel", channel)
-    assert configure.libraries == CPU_LIBRARIES | (CUDA_PLUGINS if major else set())
-    assert configure.info["cuda_plugins_major"] == major
-    assert configure.info["cuda_plugins_omitted"] == omitted
+    assert configure.libraries == CPU_LIBRARIES | CUDA_PLUGINS | runtime
+    assert configure.info["cuda_plugins_major"] == 12
+    assert configure.info["cuda_plugins_omitted"] is None
+    assert len(list(configure.bundle.glob("licenses/cuda-cudart*/LICENSE"))) == len(runtime)
 
 
 @needs_no_system_ucc
@@ -162,7 +160,13 @@ def test_failed_download_names_the_ways_out(configure, tmp_path):
     result = configure("--channel", (tmp_path / "nothing").as_uri(), check=False)
     assert result.returncode != 0
     assert "could not get UCC" in result.stdout and "UCC_HOME" in result.stdout
+    assert "UCC_SAFE_WITH_UCC=OFF" in result.stdout
     assert "Traceback" not in result.stdout
+
+
+def test_with_ucc_takes_only_on_or_off(configure):
+    result = configure("--with-ucc", "maybe", check=False)
+    assert result.returncode != 0 and "it takes ON or OFF" in result.stdout
 
 
 START_UCC = """

@@ -16,13 +16,15 @@ _PACKAGE_DIR = os.path.dirname(os.path.abspath(__file__))
 _UCX_LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
 _UCC_LIBRARY = "libucc.so.1"
 
+WITHOUT_UCC = "ucc_safe was built with UCC_SAFE_WITH_UCC=OFF"
+
 
 class BuildInfo(TypedDict):
     """What the build recorded. All paths are absolute."""
 
     torch_version: str
     torch_git_version: str
-    ucc_source: str  # "bundled", "UCC_HOME", "conda" or "system"
+    ucc_source: str  # "bundled", "UCC_HOME", "conda", "system", or "none" with the next six empty
     ucc_version: str
     ucx_version: str
     ucc_home: str
@@ -44,13 +46,16 @@ def build_info() -> BuildInfo:
     except (OSError, ValueError) as error:
         raise _unusable(f"ucc_safe in {_PACKAGE_DIR} is not built ({error})", None) from error
     for key in ("ucc_home", "ucx_home", "ucc_lib_dir", "ucx_lib_dir"):
-        info[key] = os.path.join(_PACKAGE_DIR, info[key])  # The bundle's paths are relative.
+        if info[key]:
+            info[key] = os.path.join(_PACKAGE_DIR, info[key])  # The bundle's paths are relative.
     return info
 
 
 def ucc_libraries() -> list[str]:
     """Returns the paths of UCX's and UCC's libraries in loading order. They may not exist."""
     info = build_info()
+    if info["ucc_source"] == "none":
+        return []
     ucx = [os.path.join(info["ucx_lib_dir"], name) for name in _UCX_LIBRARIES]
     return [*ucx, os.path.join(info["ucc_lib_dir"], _UCC_LIBRARY)]
 
@@ -58,6 +63,8 @@ def ucc_libraries() -> list[str]:
 def why_no_cuda_plugins() -> str:
     """Returns "" if UCC and UCX have what it takes to move CUDA memory. Loads neither."""
     info = build_info()
+    if info["ucc_source"] == "none":
+        return WITHOUT_UCC
     if omitted := info["cuda_plugins_omitted"]:
         return f"its CUDA plugins were left out: {omitted}"
     plugins = (
@@ -92,6 +99,8 @@ def _unusable(problem: str, info: BuildInfo | None) -> ImportError:
     import shlex
 
     command = []
+    if info is not None and info["ucc_source"] == "none":
+        command.append("UCC_SAFE_WITH_UCC=OFF")
     if info is not None and info["ucc_source"] == "UCC_HOME":
         command.append(f"UCC_HOME={shlex.quote(info['ucc_home'])}")
         if info["ucx_home"] != info["ucc_home"]:

@@ -6,11 +6,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._native import WITHOUT_UCC
 from ..wording import name_ranks
+from . import facts
 from .report import Finding, Json
 
 _ROOMY_DEV_SHM = 256 << 20
+_GET_UCC = "To use UCC, rebuild without UCC_SAFE_WITH_UCC=OFF."
 _REMEDY_BY_SYMPTOM = {
+    WITHOUT_UCC: _GET_UCC,
     "UCC_SAFE_INTERFACE is": "Unset UCC_SAFE_INTERFACE, or name an interface that works.",
     "no network leads": "Let TCP pass between these hosts in both directions, on all ports.",
     "no engine in": "Unset UCC_SAFE_ENGINES, or mend one of the engines that were declined.",
@@ -53,12 +57,14 @@ def on_host(host: Json, world_size: int) -> Iterator[Finding]:
             "torch's DataLoader do",
             "Clear it, or give the container more, as with `--shm-size=8g`.",
         )
+    if not facts.has_ucc(host):
+        yield Finding("note", f"there is no ucc engine: {WITHOUT_UCC}", _GET_UCC)
     omitted = (host["build"] or {}).get("cuda_plugins_omitted")
     if omitted and any(gpu["type"] == "cuda" for gpu in host["gpus"]):
         yield Finding(
             "note",
-            f"UCC's CUDA plugins were left out, so NCCL serves CUDA tensors: {omitted}",
-            "To use UCC for them, rebuild with UCC_HOME naming a UCC built for torch's CUDA.",
+            f"UCC's CUDA plugins were left out, so UCC cannot move CUDA memory: {omitted}",
+            "To use UCC on GPUs, rebuild with conda-forge's UCC, or UCC_HOME naming one for CUDA.",
         )
     folder = host["settings"].get("UCC_SAFE_REPORT_DIR", {}).get("value")
     if folder and not _can_write_in(Path(folder).absolute()):
@@ -95,10 +101,11 @@ def on_job(outcome: Json) -> Iterator[Finding]:
         remedies = (remedy for symptom, remedy in _REMEDY_BY_SYMPTOM.items() if symptom in error)
         yield Finding("error", f"a job fails with {error}", next(remedies, _SEE_THE_LOG))
     for label, reason in outcome["declined"].items():
+        remedy = _REMEDY_BY_ENGINE.get(label.split()[0], _SEE_THE_LOG)
         yield Finding(
             "warning",
             f"a job falls back, because {label} was declined by {reason}",
-            _REMEDY_BY_ENGINE.get(label.split()[0], _SEE_THE_LOG),
+            _GET_UCC if WITHOUT_UCC in reason else remedy,
         )
 
 

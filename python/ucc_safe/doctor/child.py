@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 _QUOTED_CHARACTERS = 300
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,11 @@ class Notebook:
     """A file in memory that outlives the child that writes it."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("ucc-safe doctor")
+        # conda-forge's Python lacks os.memfd_create.
+        libc = ctypes.CDLL(None, use_errno=True)
+        self.descriptor: int = libc.memfd_create(b"ucc-safe doctor", _MFD_CLOEXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def __enter__(self) -> Notebook:
         return self

@@ -98,7 +98,7 @@ class Examination:
         alone = self._launch.world_size == 1
         deadline = self._deadline.share(0.9 if alone else 0.4)
         with Child(facts.gpus, deadline.share(0.5)) as child:
-            if loaded:
+            if loaded and facts.has_ucc(self._host):
                 self._describe_ucc(deadline.share(0.5))
             gpus = child.wait()
         self._host["gpus"] = gpus.value or []
@@ -123,7 +123,7 @@ class Examination:
     def _try_engines(self, alone: bool, deadline: Deadline) -> None:
         from . import trial
 
-        engines = trial.engines_to_try(self._host["gpus"]) + ([trial.AS_SET] if alone else [])
+        engines = trial.engines_to_try(self._host) + ([trial.AS_SET] if alone else [])
         self._host["engines"] = outcomes = trial.try_engines(engines, self._host, deadline)
         self._report.job = job = outcomes.pop(trial.AS_SET, None)
         if job:

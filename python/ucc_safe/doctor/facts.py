@@ -65,6 +65,10 @@ def settings() -> Json:
     return {row["name"]: {"value": row["value"], "default": row["default"]} for row in rows}
 
 
+def has_ucc(host: Json) -> bool:
+    return (host["build"] or {}).get("ucc_source") != "none"
+
+
 def ucc() -> Json:
     """Starts UCX's threads, so it belongs in a child."""
     native = _native.load()

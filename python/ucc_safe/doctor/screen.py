@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from ..wording import name_ranks
+from . import facts
 from .report import Finding, Json, Report
 
 _WIDTH = 100
@@ -33,9 +34,10 @@ def _host_rows(host: Json) -> Iterator[list[str]]:
     for name, one in host["software"].items():
         yield [name, f"{one['version']} at {one['path']}"]
     if build := host["build"]:
-        yield ["built for", f"torch {build['torch_version']}, with UCC from {build['ucc_source']}"]
+        ucc = f"with UCC from {build['ucc_source']}" if facts.has_ucc(host) else "without UCC"
+        yield ["built for", f"torch {build['torch_version']}, {ucc}"]
         if omitted := build["cuda_plugins_omitted"]:
-            yield ["CUDA plugins", f"left out, so NCCL serves CUDA tensors: {omitted}"]
+            yield ["CUDA plugins", f"left out: {omitted}"]
     yield ["kernels", host["instruction_set"] or "unknown"]
     for one in host["interfaces"]:
         speed = f", {one['mbps'] / 1000:g} Gb/s" if one["mbps"] else ""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
 from .. import _backend, _registration
+from . import facts
 from .child import Child, Deadline, Notebook, describe
 from .report import Json
 
@@ -79,10 +80,11 @@ def device_for_job(host: Json, local_rank: int) -> str:
     return f"{kinds[0]}:{local_rank % len(kinds)}"
 
 
-def engines_to_try(gpus: list[Json]) -> list[str]:
-    kinds = [gpu["type"] for gpu in gpus]
+def engines_to_try(host: Json) -> list[str]:
+    kinds = [gpu["type"] for gpu in host["gpus"]]
+    on_cpus = [engine for engine in _CPU_ENGINES if engine != "ucc" or facts.has_ucc(host)]
     on_gpus = [engine for kind, engine in _GPU_ENGINES.items() if kinds.count(kind) >= 2]
-    return [*_CPU_ENGINES, *on_gpus]
+    return [*on_cpus, *on_gpus]
 
 
 def try_engines(engines: list[str], host: Json, deadline: Deadline) -> dict[str, Json]:

@@ -1,0 +1,26 @@
+// Takes the place of this folder's other sources in a build without UCC.
+#include "base/error.h"
+#include "engines/ucc/ucc_engine.h"
+
+namespace ucc_safe {
+namespace {
+
+[[noreturn]] void decline() { throw EngineError("ucc_safe was built with UCC_SAFE_WITH_UCC=OFF"); }
+
+}  // namespace
+
+Offer make_ucc_engine(const EngineSetup& /*setup*/) { decline(); }
+
+// Members whose builds have UCC expect this vote.
+Offer make_ucc_engine_over_tcp(const EngineSetup& setup) {
+  return setup.vote.any(false) ? make_ucc_engine(setup) : Offer();
+}
+
+std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& /*setup*/, bool /*is_cuda*/) { decline(); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+void locate_ucc(std::vector<std::string> /*paths*/) {}
+
+std::map<std::string, std::string> describe_ucc() { decline(); }
+
+}  // namespace ucc_safe
