@@ -3,7 +3,7 @@
 import ctypes
 import json
 import math
-from ctypes import c_char_p, c_double, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_void_p
 from typing import Any
 
 import torch
@@ -47,6 +47,26 @@ class Hold:
 def delay_next_communicator(seconds: float) -> None:
     """Makes this process late by so long in the next NCCL communicator that it starts."""
     _call("delay_next_communicator", c_double(seconds))
+
+
+def fail_next_communicator() -> None:
+    """Makes this process's next start of a communicator fail at once. Its peers keep waiting."""
+    _call("fail_next_communicator")
+
+
+def corrupt_next_reduction() -> None:
+    """Gives this process a wrong result in the next reduction that it launches."""
+    _call("corrupt_next_reduction")
+
+
+def set_nccl_error() -> None:
+    """Makes the communicators that this process has now report ncclRemoteError."""
+    _call("set_nccl_error")
+
+
+def is_poisoned(device: int) -> bool:
+    """Whether an assert has failed on the device. Asking makes no CUDA call."""
+    return _call("is_poisoned", device, returns=c_bool)
 
 
 def _journal() -> list[Entry]:

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "cuda/errors.h"
-#include "model/stream.h"
+#include "model/capture.h"
 
 using namespace cudasim;
 
@@ -42,8 +42,12 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  Stream::synchronize_device(use_current_device());
-  return cudaSuccess;
+  const int device = use_current_device();
+  if (Capture::forbids_synchronizing(device)) {
+    return fail(cudaErrorStreamCaptureUnsupported);
+  }
+  Stream::synchronize_device(device);
+  return check_context(device);
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
