@@ -11,6 +11,7 @@ from comparison.model import Column, Comparison, Part, Row, by_size
 from runner.cases import COLLECTIVES, Case
 from runner.flags import KIB, MIB
 from runner.ranks import Job
+from runner.targets import LEAST_BANDWIDTH, MOST_ADDED_MICROSECONDS
 
 Sizes = Sequence[int] | None
 
@@ -151,14 +152,15 @@ def scaling(sizes: Sizes) -> Part:
 def gpu(sizes: Sizes) -> Part:
     ranks = torch.cuda.device_count()
     cases = _allreduces(sizes or PLOT_SIZES, ranks)
-    backends = ("ucc_safe", "ucc_safe:nccl", "nccl", "raw_nccl")
+    backends = ("ucc_safe", "nccl", "raw_nccl")
     return Part(
         f"Allreduce of float32, {ranks} GPUs",
         {backend: _column(backend, cases, "cuda") for backend in backends},
         [
-            Comparison("nccl", "ucc_safe", _targets(None, None, None, 0.97, 0.97)),
-            Comparison("ucc_safe", "nccl", by_size({8: 15}), "excess"),
-            Comparison("nccl", "ucc_safe:nccl"),
+            Comparison(
+                "nccl", "ucc_safe", _targets(None, None, None, LEAST_BANDWIDTH, LEAST_BANDWIDTH)
+            ),
+            Comparison("ucc_safe", "nccl", by_size({8: MOST_ADDED_MICROSECONDS}), "excess"),
             Comparison("raw_nccl", "ucc_safe"),
         ],
     )

@@ -1,4 +1,7 @@
-"""A case's tensors, filled with values whose result is known."""
+"""A case's tensors, filled with values whose result is known.
+
+A device only ever copies contiguous bytes for this, so the check trusts none of its kernels.
+"""
 
 import torch
 from torch import Tensor
@@ -8,6 +11,8 @@ from runner.world import World
 
 # Values repeat with a prime period, so that a misplaced block shows.
 PERIOD = 1021
+# The elements that the host compares at once: few enough to stay in its cache.
+CHUNK = 256 * PERIOD
 
 
 class Buffers:
@@ -35,10 +40,9 @@ class Buffers:
     def fill(self) -> None:
         """Writes new inputs, and over the outputs a value that is never right."""
         self._seed += 1
-        self.output.fill_(-1 if self.output.is_signed() else 255)
+        _repeat_over(self.output, torch.tensor([-1]))  # 255 if unsigned
         for index, piece in enumerate(self._inputs):
-            for part, values in _repeat_over(piece, self._values(self._rank, index)):
-                part.copy_(values)
+            _repeat_over(piece, self._values(self._rank, index))
 
     def count_wrong(self) -> int:
         """How many elements of the output are wrong, after fill() and one call."""
@@ -47,13 +51,16 @@ class Buffers:
             return 0
         wrong = 0
         for index, piece in enumerate(self._outputs):
-            for part, expected in _repeat_over(piece, self._expected(index)):
-                if case.operator == "avg" and part.is_floating_point():
+            expected = torch.empty(min(CHUNK, case.count), dtype=piece.dtype)
+            _repeat_over(expected, self._expected(index))
+            for chunk in piece.split(CHUNK):
+                found, wanted = chunk.cpu(), expected[: len(chunk)]
+                differing = int((found != wanted).count_nonzero())
+                if differing and case.operator == "avg" and found.is_floating_point():
                     # NCCL scales before it adds, rounding each time.
-                    right = part.isclose(expected, rtol=8 * torch.finfo(part.dtype).eps, atol=0)
-                else:
-                    right = part == expected
-                wrong += part.numel() - int(right.count_nonzero())
+                    close = found.isclose(wanted, rtol=8 * torch.finfo(found.dtype).eps, atol=0)
+                    differing = len(found) - int(close.count_nonzero())
+                wrong += differing
         return wrong
 
     def _values(self, rank: int, piece: int) -> Tensor:
@@ -83,9 +90,10 @@ class Buffers:
         return reduced
 
 
-def _repeat_over(piece: Tensor, values: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Pairs the parts of `piece` with `values`, without making a tensor as large."""
-    values = values.to(piece)
-    periods, rest = divmod(piece.numel(), PERIOD)
-    body, tail = piece.split([periods * PERIOD, rest])
-    return [(body.view(periods, PERIOD), values), (tail, values[:rest])]
+def _repeat_over(target: Tensor, values: Tensor) -> None:
+    """Copies `values` in once, then doubles them in place, at the speed of the device's memory."""
+    done = min(len(values), len(target))
+    target[:done].copy_(values[:done].to(target.dtype))
+    while more := min(done, len(target) - done):
+        target[done : done + more].copy_(target[:more])
+        done += more

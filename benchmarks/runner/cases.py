@@ -26,6 +26,10 @@ class Collective:
     # Whether it is timed in place; first the way that torch programs usually call it.
     placements: tuple[bool, ...] = (False,)
 
+    @property
+    def splits(self) -> bool:
+        return self.splits_input or self.splits_output
+
 
 def _others_share(ranks: int) -> float:
     return (ranks - 1) / ranks
@@ -59,18 +63,18 @@ class Case:
     root: int = 0
 
     @classmethod
-    def of_size(
-        cls,
-        name: str,
-        ranks: int,
-        size: int,
-        dtype: str = "float32",
-        operator: str = "sum",
-        root: int = 0,
-    ) -> "Case":
+    def of_size(cls, name: str, ranks: int, size: int, dtype: str = "float32") -> "Case":
         """The largest case within `size` bytes, but with at least one element in each piece."""
         count = 0 if name == "barrier" else max(1, size // cls(name, ranks, 1, dtype).size)
-        return cls(name, ranks, count, dtype, operator, root)
+        return cls(name, ranks, count, dtype)
+
+    @classmethod
+    def as_nccl_tests(
+        cls, name: str, ranks: int, size: int, dtype: str, operator: str, root: int
+    ) -> "Case":
+        """nccl-tests rounds down, even to nothing, and a split buffer's pieces to 16 bytes."""
+        piece = size // ranks // 16 * 16 if COLLECTIVES[name].splits else size
+        return cls(name, ranks, piece // ITEM_SIZES[dtype], dtype, operator, root)
 
     @property
     def collective(self) -> Collective:
@@ -79,8 +83,7 @@ class Case:
     @property
     def size(self) -> int:
         """The bytes of the whole buffer."""
-        split = self.collective.splits_input or self.collective.splits_output
-        return self.count * ITEM_SIZES[self.dtype] * (self.ranks if split else 1)
+        return self.count * ITEM_SIZES[self.dtype] * (self.ranks if self.collective.splits else 1)
 
     def algorithm_bandwidth(self, microseconds: float) -> float:
         """In GB/s."""

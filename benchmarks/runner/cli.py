@@ -1,22 +1,25 @@
 """The command line of the benchmarks of one collective, after nccl-tests."""
 
 import argparse
-import os
-from pathlib import Path
+from functools import partial
 
-from runner import progress
+from runner import launch, nccl_flags, progress
 from runner.cases import COLLECTIVES, ITEM_SIZES, OPERATORS, Case
 from runner.flags import MIB, Parser, at_least, format_size, parse_size, split_commas
 
-DEFAULT_BACKENDS = {"cpu": ["ucc_safe", "gloo"], "cuda": ["ucc_safe", "ucc_safe:nccl", "nccl"]}
-DEVICES_OF_PEERS = {
-    "gloo": ("cpu", "cuda"),
-    "nccl": ("cuda",),
-    "raw_nccl": ("cuda",),
-    "ucxx": ("cpu",),
-}
+DEFAULT_BACKENDS = {"cpu": ["ucc_safe", "gloo"], "cuda": ["ucc_safe", "nccl"]}
 UCC_SAFE_OPTIONS = ("shm", "ucc", "nccl", "gloo", "unchecked")
 DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
+# What nccl-tests has and not every backend takes, with the nearest thing that all do.
+SUBSTITUTES = {
+    "mulsum": "sum",
+    "uint32": "int32",
+    "uint64": "int64",
+    "f8e4m3": "uint8",
+    "f8e5m2": "uint8",
+}
+MOST_ROWS = 100_000
+MOST_CALLS = 10**9
 
 
 def main(collective: str) -> int:
@@ -36,34 +39,29 @@ def _make_parser(collective: str) -> Parser:
         "nccl-tests. Starts its own ranks, or joins those of torchrun."
     )
     add = parser.add_argument
-    add("-b", "--minbytes", type=parse_size, metavar="SIZE", help="first size (8)")
-    add("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="last size (128M)")
-    add(
-        "-f",
-        "--stepfactor",
-        type=at_least(2),
-        default=4,
-        metavar="N",
-        help="factor between sizes (4)",
+    size = partial(add, type=parse_size, metavar="SIZE")
+    whole = partial(add, type=at_least(0), metavar="N")
+    positive = partial(add, type=at_least(1), metavar="N")
+    mode = partial(add, type=int, choices=range(4))
+    size("-b", "--minbytes", help="first size (8)")
+    size("-e", "--maxbytes", help="last size (128M)")
+    whole("-f", "--stepfactor", help="factor between sizes, or 1 to add -i (4, or 1 with -i)")
+    size("-i", "--stepbytes", help="step between sizes (1M)")
+    positive("-n", "--iters", help="timed calls (20, up to 400 for small sizes)")
+    whole("-w", "--warmup_iters", help="calls before those (a tenth as many)")
+    whole("-c", "--check", default=1, help="checked calls (1)")
+    whole("-N", "--run_cycles", default=1, help="times to run the sizes (1)")
+    mode("-a", "--average", default=1, help="rank 0's time, the mean, the least or the most (1)")
+    mode(
+        "-z",
+        "--blocking",
+        default=0,
+        help="after each call: nothing, wait and barrier, wait, or wait and untimed barrier (0)",
     )
-    add(
-        "-n",
-        "--iters",
-        type=at_least(1),
-        metavar="N",
-        help="timed calls (20, up to 400 for small sizes)",
-    )
-    add(
-        "-w",
-        "--warmup_iters",
-        type=at_least(0),
-        metavar="N",
-        help="calls before those (a tenth as many)",
-    )
-    add("-c", "--check", type=at_least(0), default=1, metavar="N", help="checked calls (1)")
     add(
         "-o",
         "--op",
+        type=_supported,
         choices=[*OPERATORS, "all"],
         default="sum",
         help="operator of a reduction (sum)",
@@ -72,128 +70,129 @@ def _make_parser(collective: str) -> Parser:
     add(
         "-d",
         "--datatype",
+        type=_supported,
         choices=dtypes,
         default="float",
         metavar="TYPE",
         help=f"{', '.join(dtypes)} (float)",
     )
-    add("-r", "--root", type=at_least(0), default=0, metavar="RANK", help="root of a broadcast (0)")
     add(
-        "-T",
-        "--timeout",
-        type=at_least(1),
-        default=120,
-        metavar="SECONDS",
-        help="longest wait for another rank (120)",
+        "-r",
+        "--root",
+        type=lambda text: None if text in ("all", "-1") else at_least(0)(text),
+        default=0,
+        metavar="RANK",
+        help="root of a broadcast, or all (0)",
     )
-    add("-J", "--json", type=Path, metavar="FILE", help="also write the results to this file")
-    add("--ranks", type=at_least(1), metavar="N", help="ranks to start (2, or one for each GPU)")
-    add("--device", choices=["cpu", "cuda"], help="where tensors are (cuda if there is a GPU)")
+    positive("-g", "--ngpus", default=1, help="above 1, starts so many ranks, times --ranks (1)")
+    positive("-t", "--nthreads", default=1, help="multiplies -g: each rank is a process (1)")
+    launch.add_flags(parser)
     add(
         "--backends",
         nargs="+",
         metavar="NAME",
         help="ucc_safe, gloo, nccl, raw_nccl (through CuPy) or, for sendrecv, ucxx. ucc_safe:shm, "
         ":ucc, :nccl and :gloo pick an engine; :unchecked turns fingerprints off "
-        "(ucc_safe and gloo on CPU; ucc_safe, ucc_safe:nccl and nccl on CUDA)",
+        "(ucc_safe, and gloo on CPU or nccl on CUDA)",
     )
+    nccl_flags.add_to(parser)
     return parser
 
 
-def _launched_ranks() -> int | None:
-    """The number of ranks, if torchrun or the like started this process."""
-    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    return int(os.environ["WORLD_SIZE"]) if launched else None
+def _supported(name: str) -> str:
+    if name in SUBSTITUTES:
+        raise argparse.ArgumentTypeError(f"not every backend has {name}: use {SUBSTITUTES[name]}")
+    return name
 
 
 def _check_flags(parser: Parser, flags: argparse.Namespace, collective: str) -> None:
-    flags.minbytes = flags.minbytes or min(8, flags.maxbytes or 8)
-    flags.maxbytes = flags.maxbytes or max(128 * MIB, flags.minbytes)
-    if flags.minbytes > flags.maxbytes:
-        first, last = format_size(flags.minbytes), format_size(flags.maxbytes)
-        parser.error(f"the first size, {first}, is above the last, {last}")
-    launched = _launched_ranks()
-    if launched and flags.ranks not in (None, launched):
-        parser.error(f"--ranks is {flags.ranks}, but the launcher started {launched}")
+    if flags.run_cycles == 0:
+        parser.error("-N 0 would never end, so no backend but the first would run: give a count")
+    if (each := flags.ngpus * flags.nthreads) > 1:
+        if launch.by_launcher():
+            parser.error("a process is one rank, so -g and -t must be 1: launch more processes")
+        flags.ranks = (flags.ranks or 1) * each
+    launch.check_flags(parser, flags)
+    flags.sizes = _sizes(parser, flags)
     flags.backends = split_commas(flags.backends or [])
     for name in flags.backends:
         library, *options = name.split(":")
         if library == "ucc_safe" and not set(options) <= set(UCC_SAFE_OPTIONS):
             parser.error(f"no backend {name!r}: ucc_safe takes :{', :'.join(UCC_SAFE_OPTIONS)}")
-        if library != "ucc_safe" and name not in DEVICES_OF_PEERS:
-            parser.error(
-                f"no backend {name!r}: choose from ucc_safe, {', '.join(DEVICES_OF_PEERS)}"
-            )
+        if library != "ucc_safe" and name not in launch.DEVICES_OF_PEERS:
+            peers = ", ".join(launch.DEVICES_OF_PEERS)
+            parser.error(f"no backend {name!r}: choose from ucc_safe, {peers}")
         if name == "ucxx" and collective != "sendrecv":
             parser.error("ucxx has no collectives: it runs only in sendrecv.py")
-    if flags.json and (not launched or os.environ["RANK"] == "0"):
-        existing = flags.json if flags.json.exists() else flags.json.parent
-        if (
-            flags.json.is_dir()
-            or not flags.json.parent.is_dir()
-            or not os.access(existing, os.W_OK)
-        ):
-            parser.error(f"cannot write {flags.json}")
 
 
-def _fit_to_machine(parser: Parser, flags: argparse.Namespace, collective: str, gpus: int) -> None:
-    """Fills in the defaults that depend on the machine, and refuses what it cannot run."""
-    flags.device = flags.device or ("cuda" if gpus else "cpu")
-    if flags.device == "cuda" and not gpus:
-        parser.error("--device cuda needs a GPU, and torch sees none")
-    flags.ranks = _launched_ranks() or flags.ranks or (gpus if flags.device == "cuda" else 2)
-    flags.backends = flags.backends or DEFAULT_BACKENDS[flags.device]
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _launched_ranks() else flags.ranks
-    for name in flags.backends:
-        needs_nccl = name.endswith("nccl")
-        devices = DEVICES_OF_PEERS.get(name, ("cuda",) if needs_nccl else ("cpu", "cuda"))
-        if flags.device not in devices:
-            parser.error(f"{name} needs --device {devices[0]}")
-        if needs_nccl and local_ranks > gpus:
-            parser.error(f"{name} needs a GPU for each of {local_ranks} ranks; torch sees {gpus}")
-    if flags.root >= flags.ranks:
-        parser.error(f"the root, {flags.root}, is not one of {flags.ranks} ranks")
-    if collective == "sendrecv" and flags.ranks < 2:
+def _sizes(parser: Parser, flags: argparse.Namespace) -> list[int]:
+    first, last, factor, step = flags.minbytes, flags.maxbytes, flags.stepfactor, flags.stepbytes
+    if first is None:
+        first = 8 if last is None else min(8, last)
+    if last is None:
+        last = max(128 * MIB, first)
+    if first > last:
+        parser.error(
+            f"the first size, {format_size(first)}, is above the last, {format_size(last)}"
+        )
+    if factor is None:
+        factor = 4 if step is None else 1
+    if factor > 1:
+        sizes = [first]
+        while (following := max(1, sizes[-1] * factor)) <= last:
+            sizes.append(following)
+        return sizes
+    if step == 0:
+        parser.error("-i 0 never leaves the first size")
+    steps = range(first, last + 1, step or MIB)
+    if len(steps) > MOST_ROWS:
+        parser.error(f"{len(steps):,} sizes are more than {MOST_ROWS:,}: raise -i, or use -f 2")
+    return [*steps]
+
+
+def _cases(parser: Parser, flags: argparse.Namespace, name: str) -> list[Case]:
+    collective = COLLECTIVES[name]
+    if name == "sendrecv" and flags.ranks < 2:
         parser.error("sendrecv needs two ranks or more")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if flags.device == "cpu" and 2 * local_ranks * flags.maxbytes > memory:
-        parser.error(f"two buffers of {format_size(flags.maxbytes)} a rank do not fit in memory")
-
-
-def _cases(flags: argparse.Namespace, collective: str) -> list[Case]:
-    sizes = [flags.minbytes]
-    while sizes[-1] * flags.stepfactor <= flags.maxbytes:
-        sizes.append(sizes[-1] * flags.stepfactor)
+    root = flags.root if collective.rooted else 0
+    if root is not None and root >= flags.ranks:
+        parser.error(f"the root, {root}, is not one of {flags.ranks} ranks")
+    roots = range(flags.ranks) if root is None else [root]
     dtypes = [*ITEM_SIZES] if flags.datatype == "all" else [flags.datatype]
-    operators = OPERATORS if flags.op == "all" else [flags.op]
-    cases = (
-        Case.of_size(collective, flags.ranks, size, DTYPE_ALIASES.get(dtype, dtype), op, flags.root)
+    operator = flags.op if collective.reduces else "sum"
+    operators = OPERATORS if operator == "all" else [operator]
+    rows = len(dtypes) * len(operators) * len(roots) * flags.run_cycles * len(flags.sizes)
+    if rows > MOST_ROWS:
+        parser.error(f"this sweep has {rows:,} rows, more than {MOST_ROWS:,}")
+    if rows * ((flags.iters or 0) + (flags.warmup_iters or 0) + flags.check) > MOST_CALLS:
+        parser.error(f"this sweep has more than {MOST_CALLS:,} calls: lower -n, -w or -c")
+    return [
+        Case.as_nccl_tests(name, flags.ranks, size, DTYPE_ALIASES.get(dtype, dtype), op, root)
         for dtype in dtypes
-        for op in (operators if COLLECTIVES[collective].reduces else ["sum"])
-        for size in sizes
-    )
-    return list(dict.fromkeys(cases))
+        for op in operators
+        for root in roots
+        for size in flags.sizes * flags.run_cycles
+    ]
 
 
 def _run(parser: Parser, flags: argparse.Namespace, collective: str) -> int:
-    # Not at the top: importing torch takes seconds, which a bad flag should not cost.
-    import torch
+    launch.choose_device(parser, flags)
+    names = flags.backends or DEFAULT_BACKENDS[flags.device]
+    cases = _cases(parser, flags, collective)
+    launch.check_machine(parser, flags, names, flags.sizes[-1])
 
-    from runner import backends, ranks
+    # Not at the top: importing torch takes seconds, which a bad flag should not cost.
     from runner.sweep import Sweep
 
-    _fit_to_machine(parser, flags, collective, torch.cuda.device_count())
-    for name in flags.backends:
-        if reason := backends.why_missing(name):
-            parser.error(f"cannot run {name}: {reason}")
-    cases = _cases(flags, collective)
-    sweep = Sweep(cases, flags.backends, flags.iters, flags.warmup_iters, flags.check, flags.json)
-    job = ranks.Job(sweep.run, flags.ranks, flags.device, flags.timeout)
-    try:
-        wrong = ranks.join(job) if _launched_ranks() else ranks.start(job)
-    except ranks.RunError as error:
-        progress.complain(f"{parser.prog}: {error}")
-        return 1
-    if wrong:
-        progress.complain(f"{parser.prog}: wrong elements in the results: {wrong}")
-    return 1 if wrong else 0
+    sweep = Sweep(
+        cases,
+        names,
+        calls=flags.iters,
+        warmup=flags.warmup_iters,
+        checks=flags.check,
+        average=flags.average,
+        blocking=flags.blocking,
+        json=flags.json,
+    )
+    return launch.run(parser, flags, sweep.run)

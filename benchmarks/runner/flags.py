@@ -7,18 +7,23 @@ from typing import NoReturn
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _UNITS = {"G": GIB, "M": MIB, "K": KIB, "": 1}
+_LARGEST = 1 << 53  # a float is exact up to here
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+        self.exit(2, f"{self.prog}: {' '.join(message.splitlines())}\n")
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+)\s*(?:([KMG])(?:I?B)?|B)?", text.strip().upper())
-    if not match or int(match[1]) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K or 128M")
-    return int(match[1]) * _UNITS[match[2] or ""]
+    number = r"(?:\d+\.?\d*|\.\d+)(?:E[+-]?\d+)?"
+    match = re.fullmatch(rf"({number})\s*(?:([KMG])(?:I?B)?|B)?", text.strip().upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K or 1.5G")
+    size = float(match[1]) * _UNITS[match[2] or ""]
+    if size > _LARGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is too large")
+    return int(size)
 
 
 def format_size(size: int) -> str:
@@ -30,9 +35,11 @@ def format_size(size: int) -> str:
 
 def at_least(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
+        if not text.isdecimal() or float(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
+        if float(text) > _LARGEST:
+            raise argparse.ArgumentTypeError(f"{text!r} is too large")
+        return int(float(text))
 
     return parse
 

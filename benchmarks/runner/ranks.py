@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Generic, TypeVar
 
+import torch
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
@@ -51,9 +52,12 @@ class Job(Generic[T]):
 
 def join(job: Job[T]) -> T:
     """Runs as one of torchrun's ranks. torchrun ends the others if one dies."""
-    store, rank, _ = next(rendezvous("env://", timeout=timedelta(seconds=job.timeout)))
+    try:
+        store, rank, _ = next(rendezvous("env://", timeout=timedelta(seconds=job.timeout)))
+        local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    except (RuntimeError, ValueError) as error:
+        raise RunError(f"cannot join the other ranks: {error}") from error
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    local_rank = int(os.environ.get("LOCAL_RANK", rank))
     return job.run_rank(PrefixStore(f"attempt {attempt}", store), rank, local_rank)
 
 
@@ -120,22 +124,33 @@ def _rank_main(job: Job[T], rank: int, listener: socket.socket, results: Connect
     _end_with_parent()
     for name, value in LOOPBACK.items():
         os.environ.setdefault(name, value)
-    host, port = listener.getsockname()
-    store = TCPStore(
-        host,
-        port,
-        is_master=rank == 0,
-        timeout=timedelta(seconds=job.timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach() if rank == 0 else None,
-    )
-    listener.close()
+    if job.device == "cuda" and job.ranks > torch.cuda.device_count():
+        # NCCL lets ranks share a GPU if it takes them to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"benchmark-rank-{rank}", NCCL_SOCKET_IFNAME="lo")
     try:
+        store = _open_store(job, rank, listener)
         results.send(job.run_rank(store, rank, rank))
     except RunError as error:
         results.send(error)
         # Leaving would make the other ranks fail too, and bury the cause.
         signal.pause()
+
+
+def _open_store(job: Job[T], rank: int, listener: socket.socket) -> Store:
+    host, port = listener.getsockname()
+    try:
+        return TCPStore(
+            host,
+            port,
+            is_master=rank == 0,
+            timeout=timedelta(seconds=job.timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if rank == 0 else None,
+        )
+    except RuntimeError as error:
+        raise RunError(f"rank {rank} cannot join the others: {error}") from error
+    finally:
+        listener.close()
 
 
 def _end_with_parent() -> None:

@@ -13,6 +13,7 @@ import torch
 
 # Raised when a field changes its meaning or goes away.
 VERSION = 1
+SHARED_GPU = "# Ranks share a GPU, so these timings mean little."
 
 
 def processor() -> str:

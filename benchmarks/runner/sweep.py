@@ -1,11 +1,12 @@
 """Runs a list of cases on each backend in turn. Rank 0 reports."""
 
+import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 from pathlib import Path
 
-import torch
-
-from runner import progress, record, table
+from runner import progress, record, table, targets
 from runner.backends import open_backend
 from runner.backends.base import Backend
 from runner.cases import Case
@@ -13,6 +14,9 @@ from runner.flags import MIB, format_size
 from runner.table import Line, Timing
 from runner.timing import Trial, describe_clock
 from runner.world import World
+
+# How the ranks' times become one, by -a of nccl-tests.
+AVERAGES: list[Callable[[list[float]], float]] = [itemgetter(0), statistics.mean, min, max]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Sweep:
     calls: int | None
     warmup: int | None
     checks: int
+    average: int
+    blocking: int
     json: Path | None
 
     def run(self, world: World) -> int:
@@ -29,11 +35,12 @@ class Sweep:
         say = progress.say if world.rank == 0 else _ignore
         show = progress.show if world.rank == 0 else _ignore
         collective = self.cases[0].name
-        on_gpu = world.device.type == "cuda"
-        device = torch.cuda.get_device_name(world.device) if on_gpu else "cpu"
+        device = world.describe_device()
         clock = describe_clock(world.device)
         say(f"# {collective}, ranks: {world.size}, device: {device}, timed by {clock}")
         say(f"# {record.describe_machine()}")
+        if shared_gpu := world.shares_gpus():
+            say(record.SHARED_GPU)
 
         routes: dict[str, str] = {}
         results: dict[str, list[Line]] = {}
@@ -52,6 +59,8 @@ class Sweep:
             backend.close()
         if len(results) > 1:
             say(table.side_by_side(results))
+        if {"ucc_safe", "nccl"} <= results.keys():
+            say(targets.describe(results["ucc_safe"], results["nccl"]))
 
         if self.json and world.rank == 0:
             runs = [
@@ -59,17 +68,26 @@ class Sweep:
                 for name, lines in results.items()
             ]
             record.write(
-                self.json, collective, ranks=world.size, device=device, clock=clock, runs=runs
+                self.json,
+                collective,
+                ranks=world.size,
+                device=device,
+                clock=clock,
+                shared_gpu=shared_gpu,
+                average=self.average,
+                blocking=self.blocking,
+                runs=runs,
             )
         return sum(line.wrong for lines in results.values() for line in lines)
 
     def _measure(self, world: World, backend: Backend, case: Case) -> Line:
-        calls = self.calls or min(max(20, 64 * MIB // case.size), 400)
+        calls = self.calls or min(max(20, 64 * MIB // max(1, case.size)), 400)
         warmup = max(1, calls // 10) if self.warmup is None else self.warmup
         timings = {}
         for in_place in case.collective.placements:
             trial = Trial(world, backend, case, in_place)
-            micros = trial.mean_time(calls, warmup)
+            mine = trial.mean_time(calls, warmup, self.blocking)
+            micros = AVERAGES[self.average](world.gather(mine))
             wrong = trial.count_wrong(self.checks) if self.checks else None
             del trial  # frees its buffers before the next are made
             timings[in_place] = Timing(

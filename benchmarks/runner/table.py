@@ -71,15 +71,19 @@ def footer(lines: list[Line], skipped: int) -> str:
     return "\n".join(notes)
 
 
+def usual_times(lines: list[Line]) -> dict[Case, float]:
+    """Each case's time as torch programs usually call it: the median, if it ran more than once."""
+    times: dict[Case, list[float]] = {}
+    for line in lines:
+        timing = line.timings[line.case.collective.placements[0]]
+        times.setdefault(line.case, []).append(timing.time_us)
+    return {case: statistics.median(each) for case, each in times.items()}
+
+
 def side_by_side(results: dict[str, list[Line]]) -> str:
     """Each backend's time for the cases that the first one ran, and its ratio to the first's."""
     first, *others = results
-    times = {
-        name: {
-            line.case: line.timings[line.case.collective.placements[0]].time_us for line in lines
-        }
-        for name, lines in results.items()
-    }
+    times = {name: usual_times(lines) for name, lines in results.items()}
     if not times[first]:
         return "#"
     rows = [["size", "type", "redop", *results, *(f"{name} / {first}" for name in others)]]
@@ -88,6 +92,9 @@ def side_by_side(results: dict[str, list[Line]]) -> str:
         rows.append([format_size(case.size), *_type_and_operator(case), f"{ours:.2f}"])
         rows[-1] += [f"{time:.2f}" if time else "N/A" for time in theirs]
         rows[-1] += [f"{time / ours:.2f}x" if time else "N/A" for time in theirs]
+    if len({case.root for case in times[first]}) > 1:
+        for cells, root in zip(rows, ["root", *(case.root for case in times[first])], strict=True):
+            cells.insert(3, str(root))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     placement = "in place" if results[first][0].case.collective.placements[0] else "out of place"
     lines = ["#", f"# Time in us, {placement}. A ratio above 1 means that {first} is faster."]

@@ -36,11 +36,21 @@ class Trial:
             wrong += self._buffers.count_wrong()
         return sum(self._world.gather(wrong))
 
-    def mean_time(self, calls: int, warmup: int) -> float:
-        """Microseconds a call, as nccl-tests reports them: the mean over calls and ranks."""
+    def mean_time(self, calls: int, warmup: int, blocking: int) -> float:
+        """This rank's microseconds a call. `blocking` is -z of nccl-tests."""
+
+        def call_and_wait() -> None:
+            self._call()
+            self._world.synchronize()
+            if blocking == 1:
+                self._backend.barrier()
+                self._world.synchronize()
+
         for _ in range(warmup):
             self._call()
-        return statistics.mean(self._world.gather(self._time(calls)))
+        if blocking == 3:
+            return statistics.mean(self._time(1) for _ in range(calls))
+        return self._time(calls, call_and_wait if blocking else None)
 
     def steady_time(self) -> float:
         """Microseconds of a typical call on the slowest rank, in the median of a few batches."""
@@ -54,20 +64,25 @@ class Trial:
                 return each
             calls = math.ceil(BATCH_MICROSECONDS / each)
 
-    def _time(self, calls: int) -> float:
+    def _time(self, calls: int, call: Call | None = None) -> float:
         self._backend.barrier()
         clock = _time_on_gpu if self._world.device.type == "cuda" else _time_on_host
-        return clock(self._call, calls) / calls
+        return clock(call or self._call, calls) / calls
 
     def _time_median(self, calls: int) -> float:
         """On few cores some of Gloo's calls stall for milliseconds: a mean would flatter us."""
-        call, clock = self._call, time.perf_counter
         self._backend.barrier()
-        marks = [clock()]
-        for _ in range(calls):
-            call()
-            marks.append(clock())
-        return statistics.median(end - start for start, end in itertools.pairwise(marks)) * 1e6
+        return median_call(self._call, calls)
+
+
+def median_call(call: Call, calls: int) -> float:
+    """The microseconds for which the median call keeps the host."""
+    clock = time.perf_counter
+    marks = [clock()]
+    for _ in range(calls):
+        call()
+        marks.append(clock())
+    return statistics.median(end - start for start, end in itertools.pairwise(marks)) * 1e6
 
 
 def median_of_slowest(world: World, times: list[float]) -> float:

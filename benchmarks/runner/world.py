@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 from datetime import timedelta
 from typing import TypeVar
 
@@ -28,6 +29,20 @@ class World:
             self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         torch.set_num_threads(1)
+
+    def describe_device(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def shares_gpus(self) -> bool:
+        """Whether any two ranks use one GPU. Every rank must call this."""
+        if self.device.type != "cuda":
+            return False
+        gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}"
+        return len(set(self.gather(gpu))) < self.size
 
     def fresh_store(self) -> Store:
         """A part of the store that nothing has used. Every rank must call this."""
