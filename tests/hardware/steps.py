@@ -30,6 +30,7 @@ class Step:
     arguments: list[str]  # for Python
     quoted: str  # Matches the parts of its log that go into the report.
     needs: tuple[str, ...] = ("machine", "build")
+    proof: str = ""  # What its log must say, if a status of 0 proves too little.
 
 
 def plan(folder: Path, slower: float) -> Iterator[Step]:
@@ -48,20 +49,24 @@ def plan(folder: Path, slower: float) -> Iterator[Step]:
         pytest += f" --timeout {90 * slower:g}"
     if importlib.util.find_spec("xdist"):
         pytest += f" -n {max(1, min(4, len(os.sched_getaffinity(0)) // 4))}"
-    yield Step("tests", 190, pytest.split(), r"^(FAILED|ERROR) .*|\d+ \w+.* in \d+\.\d+s")
+    quoted = r"^(FAILED|ERROR) .*|\d+ \w+.* in \d+\.\d+s"
+    yield Step("tests", 190, pytest.split(), quoted, proof=" passed")
 
     assumptions = ["tests/hardware/assumptions.py", "--slower", str(slower)]
     yield Step("assumptions", 110, assumptions, "^(ok|FAILED|seen) .*", needs=("machine",))
 
-    allreduce = f"benchmarks/allreduce.py --device cuda --ranks {max(2, gpus)}"
-    allreduce += " --backends ucc_safe nccl -b 1K -e 64M -f 16"
-    yield Step("allreduce", 50, allreduce.split(), r"^# ucc_safe.*|^# Time in us.*(\n#.*)*")
+    # Ranks that share a GPU take turns on it, so each call lasts milliseconds.
+    allreduce = "benchmarks/allreduce.py --device cuda --backends ucc_safe nccl -f 16"
+    allreduce += " --ranks 2 -b 256 -e 16M -n 10" if gpus < 2 else f" --ranks {gpus} -b 1K -e 64M"
+    quoted = r"^# ucc_safe.*|^# Time in us.*(\n#.*)*"
+    yield Step("allreduce", 50, allreduce.split(), quoted, proof="route nccl")
 
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    script = ["benchmarks/launch_time.py"]
+    script = ["benchmarks/launch_time.py", "--rounds", "15"]
     if gpus < 2:  # NCCL lets ranks share a GPU if it takes them to be on different hosts.
         script[:0] = ["--no-python", "sh", "-c", 'NCCL_HOSTID=$RANK exec "$0" "$@"', sys.executable]
-    yield Step("launch_time", 40, torchrun.split() + script, r"^# The host's time.*(\n[# ] .*)*")
+    quoted = r"^# The host's time.*(\n[# ] .*)*"
+    yield Step("launch_time", 40, torchrun.split() + script, quoted, proof="route nccl")
 
 
 def prepare() -> None:
@@ -96,9 +101,9 @@ def perform(step: Step, deadline: float, log: Path) -> tuple[bool, list[str]]:
         verdict = "FAILED, out of time"
     elif status != 0:
         verdict = f"FAILED with status {status}"
-    elif step.name == "tests" and not re.search(r"\d passed", text):
-        verdict = "FAILED, every test was skipped"
-    if verdict != "passed" and not any(line.startswith("FAILED") for line in quoted):
+    elif step.proof not in text:
+        verdict = f"FAILED, its log does not say {step.proof.strip()!r}"
+    if status != 0 and not any(line.startswith("FAILED") for line in quoted):
         quoted += [line for line in text.strip().splitlines()[-4:] if line not in quoted]
     if len(quoted) > _MOST_LINES:
         quoted = [f"({len(quoted) - _MOST_LINES} more in {log.name})", *quoted[-_MOST_LINES:]]
