@@ -1,6 +1,7 @@
 // The Python bindings.
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <csignal>
@@ -21,7 +22,6 @@ namespace ucc_safe {
 namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-using StorePtr = Backend::StorePtr;
 
 // Text that came from another process need not be UTF-8.
 py::object text(const std::string& bytes) {
@@ -46,6 +46,19 @@ py::dict status_of(Backend& backend) {
                   "ranks"_a = backend.group().party().ranks,
                   "interface"_a = job ? py::cast(job->interface().name) : py::none(),
                   "error"_a = status.failure ? text(status.failure->message) : py::none());
+}
+
+py::object vendor_of(Backend& backend) {
+  return py::cast([&] {
+    const py::gil_scoped_release release;
+    return backend.vendor_backend();
+  }());
+}
+
+auto forward_to_vendor(const char* method) {
+  return [method](Backend& self, const py::args& arguments, const py::kwargs& keywords) {
+    return vendor_of(self).attr(method)(*arguments, **keywords);
+  };
 }
 
 void bind_backend(py::module_& module) {
@@ -74,13 +87,21 @@ void bind_backend(py::module_& module) {
              return type(static_cast<int>(error));
            })
       .def("_set_default_timeout", &Backend::setTimeout)
-      .def("perform_nocolor_split", [](Backend&, const py::object&) {});
+      .def("perform_nocolor_split", [](Backend&, const py::object&) {})
+      .def("_comm_ptr",
+           [](Backend& self) {
+             const py::object pointer = vendor_of(self).attr("_comm_ptr")();
+             self.device().lend_communicator();
+             return pointer;
+           })
+      .def("register_mem_pool", forward_to_vendor("register_mem_pool"))
+      .def("deregister_mem_pool", forward_to_vendor("deregister_mem_pool"));
 
   module.def(
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> members,
-         std::vector<DeviceEngine> device_engines) {
+         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options) {
         return c10::make_intrusive<Backend>(std::move(store),
                                             Charter{nullptr,
                                                     {std::move(name), rank, std::move(ranks)},
@@ -89,10 +110,11 @@ void bind_backend(py::module_& module) {
                                                     world_size,
                                                     std::move(job),
                                                     std::move(members),
-                                                    std::move(device_engines)});
+                                                    std::move(device_engines)},
+                                            std::move(vendor_options));
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
-      "members"_a, "device_engines"_a, WithoutGil());
+      "members"_a, "device_engines"_a, "vendor_options"_a, WithoutGil());
 }
 
 void bind_job(py::module_& module) {
@@ -129,6 +151,10 @@ void bind_endings(py::module_& module) {
   module.def("is_signal_unused", [](int signal) {
     struct sigaction action{};
     return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+  });
+  // conda-forge's Python has no os.memfd_create.
+  module.def("create_memory_file", [](const char* name) {
+    return check_system(memfd_create(name, MFD_CLOEXEC), "memfd_create");
   });
   module.def("take_stack_printer", [](int signal, int fd) {
     struct sigaction action{};

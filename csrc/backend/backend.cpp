@@ -3,8 +3,8 @@
 
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "backend/batch_work.h"
 #include "backend/cpu_calls.h"
 #include "backend/live_groups.h"
 #include "backend/python.h"
@@ -25,33 +25,36 @@ std::chrono::milliseconds milliseconds_of(Seconds timeout) {
   return timeout == kForever ? 0ms : std::chrono::round<std::chrono::milliseconds>(timeout);
 }
 
+std::shared_ptr<Group> open_group_on(const StorePtr& store, Charter charter) {
+  charter.timeout = seconds_of(milliseconds_of(charter.timeout));
+  charter.store = std::make_shared<TorchStore>(store);
+  return open_group(std::move(charter));
+}
+
 }  // namespace
 
-Backend::Backend(StorePtr store, Charter charter)
+Backend::Backend(StorePtr store, Charter charter, VendorOptions vendor_options)
     : BackendBase(charter.party.rank, charter.party.size()),
       is_world_(charter.is_world),
       world_size_(charter.world_size),
       timeout_(milliseconds_of(charter.timeout)),
+      group_(open_group_on(store, std::move(charter))),
+      device_(group_, store, std::move(vendor_options)),
       store_(std::move(store)) {
-  charter.timeout = seconds_of(timeout_);
-  charter.store = std::make_shared<TorchStore>(store_);
-  group_ = open_group(std::move(charter));
   if (const auto job = group_->job()) {
     carries_cpu_tensors_ = names_cpu_engine(job->settings());
   }
   init();
 }
 
+// In a forked child, the DeviceDispatch leaks the group.
 Backend::~Backend() {
-  if (group_->forked()) {
-    leak(std::move(group_));
-  } else {
-    device_.close([] {});
-    group_->close("", [] {});
-  }
+  device_.close([] {});
+  group_->close("", [] {});
 }
 
 void Backend::shutdown() {
+  python::note_failure_known();
   python::translate_errors([&] {
     device_.close(python::check_signals);
     group_->close(python::departure_remark(), python::check_signals);
@@ -61,26 +64,23 @@ void Backend::shutdown() {
   store_.reset();
 }
 
-TensorCallPtr Backend::make_call(Steps steps, int tag) {
-  const Signature& signature = steps.front().signature;
-  const auto on_cpu = [](const Step& step) { return step.signature.device == DeviceKind::Cpu; };
-  if (!std::ranges::all_of(steps, on_cpu)) {
-    std::unique_lock lock(mutex_);
-    const StorePtr store = store_;
-    lock.unlock();
-    return python::translate_errors(
-        [&] { return device_.make_call(std::move(steps), tag, group_, store); });
-  }
-  TORCH_CHECK_VALUE(carries_cpu_tensors_ || signature.kind == CallKind::Barrier,
-                    call_name(signature.kind),
-                    ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
-  if (is_message(signature.kind)) {
-    return make_cpu_message(std::move(steps.front()), tag);
-  }
-  return make_cpu_collective(std::move(steps), rank_, size_);
+void Backend::abort() {
+  python::note_failure_known();
+  device_.abort();
 }
 
-Backend::WorkPtr Backend::post(Step step, Timing timing, int tag) {
+Request Backend::request_for(Timing timing, int tag) {
+  // torch tells us the description only after the group is made.
+  std::call_once(named_, [&] {
+    if (!getGroupDesc().empty() && getGroupDesc() != "undefined") {
+      group_->rename(getGroupDesc());
+    }
+  });
+  return {seconds_of(timing.timeout > 0ms ? timing.timeout : timeout_.load()),
+          timing.async || coalescing_, tag};
+}
+
+WorkPtr Backend::post(Step step, Timing timing, int tag) {
   TORCH_CHECK_VALUE(tag >= 0, Argument{step.signature.kind, "tag"}, " is ", tag,
                     ", but must not be negative");
   Steps steps;
@@ -88,38 +88,33 @@ Backend::WorkPtr Backend::post(Step step, Timing timing, int tag) {
   return post(std::move(steps), timing, tag);
 }
 
-Backend::WorkPtr Backend::post(Steps steps, Timing timing, int tag) {
-  auto custody = timing.async || coalescing_ ? std::make_unique<Custody>(steps) : nullptr;
-  const TensorCallPtr call = make_call(std::move(steps), tag);
-  call->set_custody(std::move(custody));
-  return post(call, timing);
-}
-
-Backend::WorkPtr Backend::post(const TensorCallPtr& call, Timing timing) {
-  // torch tells us the description only after the group is made.
-  std::call_once(named_, [&] {
-    if (!getGroupDesc().empty() && getGroupDesc() != "undefined") {
-      group_->rename(getGroupDesc());
+WorkPtr Backend::post(Steps steps, Timing timing, int tag) {
+  const Request request = request_for(timing, tag);
+  WorkPtr work = python::translate_errors([&] {
+    if (steps.front().signature.kind == CallKind::Barrier && device_.is_open()) {
+      return device_.post_barrier(request);
     }
+    const auto on_cpu = [](const Step& step) { return step.signature.device == DeviceKind::Cpu; };
+    return std::ranges::all_of(steps, on_cpu) ? post_on_cpu(std::move(steps), request)
+                                              : device_.post(std::move(steps), request);
   });
-  call->timeout = seconds_of(timing.timeout > 0ms ? timing.timeout : timeout_.load());
-  auto work = c10::make_intrusive<Work>(group_, call);
-  if (call->done()) {  // captured in a graph
-    call->publish();
-    return work;
-  }
-  if (!timing.async && !coalescing_) {
-    python::translate_errors([&] { group_->run(call, python::check_signals); });
-    work->wait(kNoTimeout);
-    // Null, as from NCCL, saves a microsecond in Python. In this mode torch would wait on it.
-    return c10d::allow_inflight_collective_as_graph_input() ? work : nullptr;
-  }
-  python::translate_errors([&] { group_->submit(call); });
-  if (coalescing_) {
+  if (coalescing_ && work) {
     const std::scoped_lock lock(mutex_);
-    batch_.push_back(call);
+    batch_.push_back(work);
   }
   return work;
+}
+
+WorkPtr Backend::post_on_cpu(Steps steps, const Request& request) {
+  const CallKind kind = steps.front().signature.kind;
+  TORCH_CHECK_VALUE(carries_cpu_tensors_ || kind == CallKind::Barrier, call_name(kind),
+                    ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
+  auto custody = request.async ? std::make_unique<Custody>(steps) : nullptr;
+  const TensorCallPtr call = is_message(kind)
+                                 ? make_cpu_message(std::move(steps.front()), request.tag)
+                                 : make_cpu_collective(std::move(steps), rank_, size_);
+  call->set_custody(std::move(custody));
+  return start_call(group_, call, request);
 }
 
 // Calls never wait for each other's posting, so a batch only collects them.
@@ -128,11 +123,35 @@ void Backend::startCoalescing() {
   device_.start_batch();
 }
 
-Backend::WorkPtr Backend::endCoalescing() {
+WorkPtr Backend::endCoalescing() {
   const std::scoped_lock lock(mutex_);
   coalescing_ = false;
   device_.end_batch();
-  return c10::make_intrusive<Work>(group_, std::exchange(batch_, {}));
+  return c10::make_intrusive<BatchWork>(std::exchange(batch_, {}));
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  eager_device_ = device;
+  python::translate_errors([&] { device_.connect(device, request_for({}, 0).timeout); });
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::vendor_backend() {
+  return python::translate_errors(
+      [&] { return device_.vendor_backend(true, request_for({}, 0).timeout); });
+}
+
+std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
+  return python::translate_errors(
+      [&] { return device_.vendor_backend(false, request_for({}, 0).timeout)->getMemAllocator(); });
+}
+
+bool Backend::supportsTensorAlloc(c10::DeviceIndex index) {
+  const auto vendor = device_.connected_backend(index);
+  return vendor && vendor->supportsTensorAlloc(index);
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  return vendor_backend()->allocateTensor(size, options);
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {
@@ -170,6 +189,20 @@ Charter Backend::charter_for(const std::vector<int>& ranks, const Options* optio
   return charter;
 }
 
+// torch connects a group that it makes itself to its `device_id`, but leaves that to us here.
+c10::intrusive_ptr<Backend> Backend::make_child(const StorePtr& store, Charter charter,
+                                                const c10::intrusive_ptr<Options>& options) {
+  const bool is_for_vendor = options && options->backend == "nccl";
+  auto child = c10::make_intrusive<Backend>(store, std::move(charter),
+                                            is_for_vendor ? options : device_.options());
+  if (eager_device_) {
+    child->eager_device_ = eager_device_;
+    python::translate_errors(
+        [&] { child->device_.connect(*eager_device_, seconds_of(child->timeout_)); });
+  }
+  return child;
+}
+
 c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
@@ -185,7 +218,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
   charter.party.name = options ? options->group_name : "split";
   // The splits of one call may share a name, and so a store.
   auto own_store = c10::make_intrusive<c10d::PrefixStore>(cat("split", ranks.front()), store);
-  auto child = c10::make_intrusive<Backend>(own_store, std::move(charter));
+  auto child = make_child(own_store, std::move(charter), options);
   lock.lock();
   last_split_store_ = store;
   last_split_ = c10::intrusive_ptr<c10d::Backend>(child);
@@ -217,7 +250,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   auto store = c10::make_intrusive<c10d::PrefixStore>("shrunk", store_);
   lock.unlock();
   try {
-    return c10::make_intrusive<Backend>(store, charter);
+    return make_child(store, charter, options);
   } catch (...) {
     if (charter.is_world) {
       charter.job->set_world(group_->members());

@@ -13,16 +13,16 @@ namespace ucc_safe {
 // without the GIL.
 class Backend final : public BackendBase {
  public:
-  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-  using StorePtr = c10::intrusive_ptr<c10d::Store>;
   using TensorLists = std::vector<Tensors>;
 
   // All members construct it together. The charter's store is taken from `store`.
-  Backend(StorePtr store, Charter charter);
+  Backend(StorePtr store, Charter charter, VendorOptions vendor_options);
   ~Backend() override;
 
   Group& group() const { return *group_; }
-  const DeviceDispatch& device() const { return device_; }
+  DeviceDispatch& device() { return device_; }
+  // torch's NCCL backend beneath this one, connected.
+  c10::intrusive_ptr<c10d::Backend> vendor_backend();
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -72,7 +72,12 @@ class Backend final : public BackendBase {
   std::uint64_t getSequenceNumberForGroup() override { return group_->calls_made(); }
   c10d::ErrorType getError() override;
   void shutdown() override;
-  void abort() override { group_->abort(); }
+  void abort() override;
+
+  void eagerConnectSingleDevice(at::Device device) override;
+  std::shared_ptr<c10::Allocator> getMemAllocator() override;
+  bool supportsTensorAlloc(c10::DeviceIndex index) override;
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
 
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const StorePtr& store, const std::vector<int>& ranks,
@@ -94,24 +99,27 @@ class Backend final : public BackendBase {
                       const c10d::GatherOptions& options) override;
 
   Lowering lower() const { return Lowering(group_->party()); }
-  TensorCallPtr make_call(Steps steps, int tag);
+  Request request_for(Timing timing, int tag);
+  WorkPtr post_on_cpu(Steps steps, const Request& request);
   WorkPtr post(Step step, Timing timing, int tag = 0);
   WorkPtr post(Steps steps, Timing timing, int tag = 0);
-  WorkPtr post(const TensorCallPtr& call, Timing timing);
   Charter charter_for(const std::vector<int>& ranks, const Options* options) const;
+  c10::intrusive_ptr<Backend> make_child(const StorePtr& store, Charter charter,
+                                         const c10::intrusive_ptr<Options>& options);
 
   const bool is_world_;
   const int world_size_;
   std::atomic<std::chrono::milliseconds> timeout_;
-  std::shared_ptr<Group> group_;
+  const std::shared_ptr<Group> group_;
   bool carries_cpu_tensors_ = true;
   DeviceDispatch device_;
   std::once_flag named_;
   std::atomic<bool> coalescing_{false};
+  std::optional<c10::Device> eager_device_;  // torch sets it before anyone else has the backend
 
   std::mutex mutex_;
   StorePtr store_;
-  Work::Calls batch_;
+  std::vector<WorkPtr> batch_;
   // Up to 2.13, torch asks for the same split once for each device type.
   c10::weak_intrusive_ptr<c10d::Store> last_split_store_{StorePtr()};
   c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};

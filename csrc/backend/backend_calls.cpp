@@ -1,5 +1,6 @@
 // The shapes in which c10d hands us its calls.
 #include "backend/backend.h"
+#include "backend/cpu_calls.h"
 #include "backend/python.h"
 
 namespace ucc_safe {
@@ -18,6 +19,8 @@ Steps for_each_tensor(CallKind call, const Tensors& inputs, std::size_t outputs,
   Steps steps;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     steps.push_back(lower(i));
+    steps.back().signature.part = i;
+    steps.back().signature.parts = inputs.size();
   }
   return steps;
 }
@@ -42,48 +45,47 @@ std::string in_words_of_gloo(const Failure& failure, const Party& party, bool wa
 
 }  // namespace
 
-Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   return post(lower().all_reduce(only(tensors, {CallKind::AllReduce, "tensors"}), options.reduceOp),
               timing(options));
 }
 
-Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
-                                           const c10d::AllreduceOptions& options) {
+WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
   return allreduce(tensors, options);
 }
 
-Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
-                                              const c10d::AllreduceCoalescedOptions& options) {
+WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                     const c10d::AllreduceCoalescedOptions& options) {
   const auto step = [&](std::size_t i) { return lower().all_reduce(tensors[i], options.reduceOp); };
   return post(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), step), timing(options));
 }
 
-Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   return post(lower().reduce(only(tensors, {CallKind::Reduce, "tensors"}), options.reduceOp,
                              options.rootRank),
               timing(options));
 }
 
-Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   return post(lower().broadcast(only(tensors, {CallKind::Broadcast, "tensors"}), options.rootRank),
               timing(options));
 }
 
-Backend::WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
-                                    const c10d::AllgatherOptions& options) {
+WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                           const c10d::AllgatherOptions& options) {
   return post(lower().all_gather(Divided::list(only(outputs, {CallKind::AllGather, "outputs"})),
                                  only(inputs, {CallKind::AllGather, "inputs"})),
               timing(options));
 }
 
-Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
-                                          const c10d::AllgatherOptions& options) {
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                 const c10d::AllgatherOptions& options) {
   return post(lower().all_gather(Divided::evenly(output), input), timing(options));
 }
 
 // Here the outer list goes by rank, and the inner ones by tensor.
-Backend::WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
-                                              const c10d::AllgatherOptions& options) {
+WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                     const c10d::AllgatherOptions& options) {
   check_length(outputs.size(), {CallKind::AllGather, "output_tensor_lists"}, size_, "rank");
   const auto step = [&](std::size_t i) {
     Tensors parts;
@@ -97,36 +99,35 @@ Backend::WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inp
   return post(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), step), timing(options));
 }
 
-Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                                          const c10d::AllgatherOptions& options) {
+WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& options) {
   const auto step = [&](std::size_t i) {
     return lower().all_gather(Divided::evenly(outputs[i]), inputs[i]);
   };
   return post(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), step), timing(options));
 }
 
-Backend::WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs,
-                                 const c10d::GatherOptions& options) {
+WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
   return post(lower().gather(Divided::list(list_of_root(outputs, {CallKind::Gather, "outputs"})),
                              only(inputs, {CallKind::Gather, "inputs"}), options.rootRank),
               timing(options));
 }
 
-Backend::WorkPtr Backend::gather_flat(at::Tensor& output, at::Tensor& input,
-                                      const c10d::GatherOptions& options) {
+WorkPtr Backend::gather_flat(at::Tensor& output, at::Tensor& input,
+                             const c10d::GatherOptions& options) {
   return post(lower().gather(Divided::evenly(output), input, options.rootRank), timing(options));
 }
 
-Backend::WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
-                                  const c10d::ScatterOptions& options) {
+WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ScatterOptions& options) {
   return post(lower().scatter(only(outputs, {CallKind::Scatter, "outputs"}),
                               Divided::list(list_of_root(inputs, {CallKind::Scatter, "inputs"})),
                               options.rootRank),
               timing(options));
 }
 
-Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
-                                         const c10d::ReduceScatterOptions& options) {
+WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                const c10d::ReduceScatterOptions& options) {
   return post(
       lower().reduce_scatter(only(outputs, {CallKind::ReduceScatter, "outputs"}),
                              Divided::list(only(inputs, {CallKind::ReduceScatter, "inputs"})),
@@ -134,14 +135,14 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
       timing(options));
 }
 
-Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                                               const c10d::ReduceScatterOptions& options) {
+WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                      const c10d::ReduceScatterOptions& options) {
   return post(lower().reduce_scatter(output, Divided::evenly(input), options.reduceOp),
               timing(options));
 }
 
-Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
-    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::ReduceScatterOptions& options) {
   const auto step = [&](std::size_t i) {
     return lower().reduce_scatter(outputs[i], Divided::evenly(inputs[i]), options.reduceOp);
   };
@@ -149,23 +150,21 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
               timing(options));
 }
 
-Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
-                                   const c10d::AllToAllOptions& options) {
+WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
   return post(lower().all_to_all(Divided::list(outputs), Divided::list(inputs)), timing(options));
 }
 
-Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
-                                        std::vector<std::int64_t>& output_splits,
-                                        std::vector<std::int64_t>& input_splits,
-                                        const c10d::AllToAllOptions& options) {
+WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                               std::vector<std::int64_t>& output_splits,
+                               std::vector<std::int64_t>& input_splits,
+                               const c10d::AllToAllOptions& options) {
   return post(lower().all_to_all(Divided::by_rows(output, output_splits),
                                  Divided::by_rows(input, input_splits)),
               timing(options));
 }
 
-Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  const TensorCallPtr on_device = device_.make_barrier();
-  return on_device ? post(on_device, timing(options)) : post(Step(), timing(options));
+WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  return post(Step(), timing(options));
 }
 
 // Every barrier of ours names who is missing.
@@ -175,8 +174,8 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_al
       throw Error(Failure::Kind::Timeout, {},
                   cat("Rank ", rank_, " timed out in monitoredBarrier after 0 ms"));
     }
-    const TensorCallPtr call = make_call(Steps(1), 0);
-    post(call, Timing{options.timeout, true});
+    const TensorCallPtr call = make_cpu_collective(Steps(1), rank_, size_);
+    start_call(group_, call, request_for({options.timeout, true}, 0));
     group_->wait(*call, kForever, python::check_signals);
     if (auto failure = call->failure()) {
       failure->message += "\n" + in_words_of_gloo(*failure, group_->party(), wait_all_ranks);
@@ -185,15 +184,15 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_al
   });
 }
 
-Backend::WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
+WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
   return post(lower().send(only(tensors, {CallKind::Send, "tensors"}), peer), {}, tag);
 }
 
-Backend::WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
+WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
   return post(lower().recv(only(tensors, {CallKind::Recv, "tensors"}), peer), {}, tag);
 }
 
-Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
   return post(lower().recv(only(tensors, {CallKind::Recv, "tensors"}), std::nullopt), {}, tag);
 }
 

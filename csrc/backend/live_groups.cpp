@@ -1,7 +1,7 @@
 #include "backend/live_groups.h"
 
 #include "backend/callbacks.h"
-#include "backend/device/dispatch.h"
+#include "backend/device/device_watchdog.h"
 #include "backend/python.h"
 #include "backend/stacks.h"
 #include "base/census.h"
@@ -36,6 +36,7 @@ void publish_last_words(const std::string& words) {
 }
 
 void fail_groups(const std::shared_ptr<Job>& job) {
+  python::note_failure_known();
   const Failure cause = job->begin_shrink();
   for (const auto& group : live_groups()) {
     if (group->job() == job) {
@@ -45,6 +46,7 @@ void fail_groups(const std::shared_ptr<Job>& job) {
 }
 
 void interrupt_busy_groups() {
+  DeviceWatchdog::instance().interrupt_busy_groups();
   for (const auto& group : live_groups()) {
     if (group->busy()) {
       group->interrupt();
@@ -54,7 +56,7 @@ void interrupt_busy_groups() {
 
 void close_all_groups() {
   const auto close_all = [](const Watch& watch) {
-    DeviceDispatch::close_all(watch);
+    DeviceWatchdog::instance().close_all(watch);
     for (const auto& group : live_groups()) {
       group->close("", watch);
     }
@@ -66,7 +68,6 @@ void close_all_groups() {
     close_all([] {});
   }
   Progress::instance().stop_lingering();
-  DeviceDispatch::stop_threads();
   Callbacks::instance().stop();
   python::retire();
 }

@@ -36,4 +36,13 @@ struct Step {
 // A coalesced call has several steps.
 using Steps = c10::SmallVector<Step, 1>;
 
+// Of a call in place, these are its tensors.
+inline Tensors outputs_of(const Steps& steps) {
+  Tensors outputs;
+  for (const Step& step : steps) {
+    outputs.insert(outputs.end(), step.out.tensors.begin(), step.out.tensors.end());
+  }
+  return outputs;
+}
+
 }  // namespace ucc_safe

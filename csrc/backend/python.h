@@ -40,10 +40,28 @@ std::string departure_remark();
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const std::string& address);
 
-// torch's own backend for this device, and what tells the device from the host's others. Throws
-// EngineError.
-std::pair<c10::intrusive_ptr<c10d::Backend>, std::string> make_delegate(
-    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, c10::Device device);
+struct VendorSpec {
+  std::string name;
+  int rank = 0;
+  std::vector<int> ranks;  // global
+  c10::Device device;
+  c10::intrusive_ptr<c10d::Backend::Options> options;  // the user's; may be null
+  bool is_pair = false;
+  bool is_nonblocking = false;
+};
+
+// torch's own backend for the device. These two throw EngineError.
+c10::intrusive_ptr<c10d::Backend> make_vendor_backend(const c10::intrusive_ptr<c10d::Store>& store,
+                                                      const VendorSpec& spec);
+// What tells the device from the host's others.
+std::string identify_device(c10::Device device);
+bool wants_high_priority(const c10::intrusive_ptr<c10d::Backend::Options>& options);
+
+// Raises the failure, at their next line of Python, in the threads that have made a call on a
+// device and have not learnt of a failure since. The first two need no GIL.
+void note_device_call();
+void note_failure_known();
+void raise_in_callers(const Failure& failure);
 
 // At exit. From then on, threads other than the main one leave the interpreter alone.
 void retire();

@@ -5,37 +5,13 @@
 #include "core/progress.h"
 
 namespace ucc_safe {
-namespace {
-
-Steps numbered(Steps steps) {
-  for (std::uint32_t part = 0; part < steps.size(); ++part) {
-    steps[part].signature.part = part;
-    steps[part].signature.parts = steps.size();
-  }
-  return steps;
-}
-
-}  // namespace
 
 TensorCall::TensorCall(Steps steps)
-    : steps_(numbered(std::move(steps))), callback_depth_(Callbacks::depth()) {
+    : steps_(std::move(steps)), callback_depth_(Callbacks::depth()) {
   signature = steps_.front().signature;
 }
 
-Tensors TensorCall::results() const {
-  Tensors results;
-  for (const Step& step : custody_ ? custody_->given() : steps_) {
-    results.insert(results.end(), step.out.tensors.begin(), step.out.tensors.end());
-  }
-  return results;
-}
-
-void TensorCall::set_custody(std::unique_ptr<Custody> custody) {
-  custody_ = std::move(custody);
-  if (done()) {
-    on_settling();
-  }
-}
+Tensors TensorCall::results() const { return outputs_of(custody_ ? custody_->given() : steps_); }
 
 void TensorCall::on_settling() noexcept {
   if (custody_) {
@@ -95,8 +71,11 @@ void TensorCall::on_settled(std::shared_ptr<Call> self) noexcept {
   const bool awaited = future_ || profiler_end_;
   lock.unlock();
   if (awaited || Progress::on_its_thread()) {
-    Callbacks::instance().post([this, self = std::move(self)] { publish(); }, callback_depth_,
-                               group());
+    auto job = [this, self = std::move(self)] {
+      prepare_thread();
+      publish();
+    };
+    Callbacks::instance().post(std::move(job), callback_depth_, group());
   }
 }
 

@@ -16,12 +16,12 @@ class TensorCall : public Call {
   explicit TensorCall(Steps steps);
 
   const Steps& steps() const { return steps_; }
-  Tensors results() const;  // the outputs; of a call in place, its tensors
+  Tensors results() const;
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future();
   // These two come before the call is submitted.
-  void set_custody(std::unique_ptr<Custody> custody);
+  void set_custody(std::unique_ptr<Custody> custody) { custody_ = std::move(custody); }
   void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
 
   // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
@@ -35,11 +35,15 @@ class TensorCall : public Call {
   virtual void order_stream() {}  // puts the current stream behind the call
   virtual bool has_landed() { return true; }
 
+ protected:
+  void on_settling() noexcept override;
+
  private:
+  // For a thread of ours that is about to complete the future, or to let go of the call.
+  virtual void prepare_thread() const noexcept {}
   virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
     future.markCompleted(std::move(value));
   }
-  void on_settling() noexcept final;
   void on_settled(std::shared_ptr<Call> self) noexcept final;
 
   const Steps steps_;

@@ -7,7 +7,7 @@
 namespace ucc_safe {
 
 enum class Level : std::uint8_t {
-  Error,    // nothing but crash reports
+  Error,    // the process, or its GPU, cannot go on
   Warning,  // the job goes on, but slower or later than it should
   Info,     // decisions: the network, each group's engines
   Debug,    // what UCC and UCX say

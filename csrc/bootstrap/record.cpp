@@ -8,7 +8,7 @@ namespace ucc_safe {
 namespace {
 
 // Covers all that ranks exchange: records, monitor frames, fingerprints and shared memory.
-constexpr std::uint32_t kProtocolVersion = 1;
+constexpr std::uint32_t kProtocolVersion = 2;
 
 struct Envelope {
   std::uint32_t version = 0;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "base/bytes.h"
 #include "base/clock.h"
@@ -26,10 +27,12 @@ class Call {
     int peer = kAnyPeer;  // in the group; a recv from any peer gets the sender's here
     int tag = 0;
     Bytes data;
-    bool may_bypass = false;  // until that is decided
-    // Once the bypass is taken: the same at both ends, and above that of every message for which
-    // either had taken it before the reservation.
-    std::uint64_t stamp = 0;
+
+    // The rest is for the DirectPath, which only messages with tag 0 take.
+    std::uint64_t device = 0;        // DirectPath::device(), if this end would like to take it
+    bool launched = false;           // this end has taken it already, so the other must follow
+    bool connects = false;           // no message, but a receiver's request to connect
+    std::vector<std::byte> relay{};  // stands in for a CPU tensor, which only the driver may touch
   };
 
   virtual ~Call() = default;
@@ -47,19 +50,19 @@ class Call {
   Seconds timeout{};
   Envelope envelope;
   bool moved = false;  // set by its driver on any progress, which restarts the timeout
-  // A send whose data is not there yet, or a message that has not yet taken its bypass. Any thread
-  // may clear it.
+  bool polls = false;  // it waits for a device, which rings no Doorbell
+  // A message that the DirectPath has not launched yet. Any thread may clear it.
   std::atomic<bool> held{false};
 
  protected:
-  // Instead of submitting it.
-  void settle_without_group() { done_ = true; }
   // The body of a collective.
   virtual Task run(Collectives& /*collectives*/) { co_return; }
-  // A message's data may have a way that does not lead through the mailbox. It goes there if both
-  // ends reserve that. Either way, they are then told.
-  virtual bool reserve_bypass() { return false; }
-  virtual void on_bypass_decided(bool /*taken*/) {}
+  // A launched recv has met a send of the right size.
+  virtual void on_matched() {}
+  // A send's data is wanted in host memory. It may be told more than once.
+  virtual void on_granted() {}
+  // Where that data is, or null while it is on its way there.
+  virtual const std::byte* payload() { return envelope.data.data(); }
   // A recv has all its data.
   virtual void on_received() {}
   // Just before done() turns true. Must not block.

@@ -83,4 +83,14 @@ void Backoff::pause(bool will_ring) {
   rings_seen_ = armed_->rings_.load(std::memory_order_acquire);
 }
 
+void poll_until(const std::function<bool()>& done, const Watch& watch) {
+  Backoff backoff(Backoff::Role::Caller);
+  for (auto last_watch = Clock::now(); !done(); backoff.pause(false)) {
+    if (const auto now = Clock::now(); now - last_watch >= kWatchInterval) {
+      last_watch = now;
+      watch();
+    }
+  }
+}
+
 }  // namespace ucc_safe

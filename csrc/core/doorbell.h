@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/segment.h"
 
 namespace ucc_safe {
@@ -53,5 +54,8 @@ class Backoff {
   std::uint32_t rings_seen_ = 0;
   Clock::time_point idle_since_{};
 };
+
+// For what rings no doorbell, such as a device. Only `watch` sets a deadline.
+void poll_until(const std::function<bool()>& done, const Watch& watch);
 
 }  // namespace ucc_safe

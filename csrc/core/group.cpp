@@ -9,14 +9,8 @@ namespace {
 
 constexpr auto kSupervisionInterval = 10ms;
 constexpr Seconds kPatienceAtClose = 5s;
-
-// A mismatch or a timeout describes its own call. Other causes are told for the call at hand.
-Failure failure_of(const Call& call, const Party& party, Failure cause) {
-  if (cause.kind != Failure::Kind::Mismatch && cause.kind != Failure::Kind::Timeout) {
-    cause.message = cat(name_call(call, party), " cannot finish: ", cause.message);
-  }
-  return cause;
-}
+// After so long, the rank that this one waits for may itself be waiting to connect to it.
+constexpr Seconds kStalled = 1s;
 
 Failure aborted_by(const Party& party, std::string_view deed) {
   const int self = party.own_global_rank();
@@ -57,27 +51,70 @@ void Group::refuse_if_forked() const {
 void Group::enqueue(const CallPtr& call) {
   refuse_if_forked();
   const std::scoped_lock lock(inbox_mutex_);
+  add_to_inbox(call);
+}
+
+void Group::add_to_inbox(const CallPtr& call) {
   call->number_ = call->is_message() ? ++messages_made_ : ++*calls_made_;
   call->group_ = this;
   call->ticket_ = History::instance().record(party_.name, call->number_, call->signature);
   inbox_.push_back(call);
   ++unsettled_;
+  if (call->polls) {
+    ++polling_;
+  }
   has_mail_ = true;
 }
 
-void Group::submit(const CallPtr& call) {
+void Group::submit(const CallPtr& call, bool eager) {
   enqueue(call);
+  start(*call, eager);
+}
+
+bool Group::submit_launched(const CallPtr& message) {
+  refuse_if_forked();
+  const auto comes_first = [&](const CallPtr& other) {
+    const Call::Envelope& envelope = other->envelope;
+    return other->signature.kind == message->signature.kind && envelope.tag == 0 &&
+           !envelope.launched &&
+           (envelope.peer == message->envelope.peer || envelope.peer == Call::kAnyPeer);
+  };
+  {
+    const std::scoped_lock driving(drive_mutex_);
+    const std::scoped_lock posting(inbox_mutex_);
+    if (std::ranges::any_of(inbox_, comes_first) ||
+        (machinery_ && std::ranges::any_of(machinery_->mailbox.pending(), [&](const auto& entry) {
+           return comes_first(entry.second);
+         }))) {
+      return false;
+    }
+    add_to_inbox(message);
+  }
+  start(*message, true);
+  return true;
+}
+
+void Group::start(const Call& call, bool eager) {
   if (driven()) {
     Doorbell::own().ring();  // its driver may be asleep
   }
+  eager = eager || party_.size() == 1;
   // A message gets its first step here, since its maker usually waits for it at once.
-  const bool eager = call->is_message() || party_.size() == 1;
-  if (eager && unsettled_ == 1) {
-    while (poll() && party_.size() == 1 && !call->done()) {
+  const bool steps = eager || call.is_message();
+  if (steps && unsettled_ == 1) {
+    while (poll() && eager && !call.done()) {
     }
   }
-  if (!call->done()) {
-    Progress::instance().attend(shared_from_this(), !eager);
+  if (!call.done()) {
+    Progress::instance().attend(shared_from_this(), !steps);
+  }
+}
+
+void Group::hurry(const Call& call) {
+  while (!call.done() && unsettled_ == 1 && poll()) {
+  }
+  if (!call.done()) {
+    Progress::instance().attend(shared_from_this(), true);
   }
 }
 
@@ -122,7 +159,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
       if (elapsed >= limit) {
         return false;
       }
-      advanced ? backoff.reset() : backoff.pause(will_ring_ && limit - elapsed > kWatchInterval);
+      advanced ? backoff.reset() : backoff.pause(will_ring() && limit - elapsed > kWatchInterval);
       if (elapsed >= next_watch) {
         next_watch = elapsed + kWatchInterval;
         turn.reset();  // a signal handler may take long, or wait for a future
@@ -170,7 +207,9 @@ bool Group::advance() try {
     return advanced;
   }
   advanced |= advance_collective();
-  if (Mailbox& mailbox = machinery_->mailbox; !mailbox.empty() && mailbox.poll()) {
+  Mailbox& mailbox = machinery_->mailbox;
+  const bool check_due = mail_check_due_ && mail_check_due_.exchange(false);
+  if ((check_due || !mailbox.empty()) && mailbox.poll(quiet_for_.load() > kStalled)) {
     advanced = true;
     for (CallPtr& call : mailbox.take_finished()) {
       ++(mailbox.is_near(call->envelope.peer) ? near_calls_ : wide_calls_);
@@ -245,6 +284,9 @@ void Group::supervise() {
     since_advance_.emplace();
   }
   quiet_for_ = since_advance_->elapsed(now);
+  if (quiet_for_.load() > kStalled) {
+    mail_check_due_ = true;
+  }
   std::vector<Call*> calls;
   if (!queue_.empty()) {
     calls.push_back(queue_.front().get());
@@ -278,7 +320,7 @@ void Group::end_calls(const Failure& cause, bool tell_others) {
   queue_.clear();
   arrivals_.clear();
   for (CallPtr& call : ended) {
-    call->failure_ = failure_of(*call, party_, cause);
+    call->failure_ = failure_of(name_call(*call, party_), cause);
     if (&call == ended.data()) {
       report({error_name(cause.kind), call->failure_->message, "", cause.ranks, false});
     }
@@ -291,6 +333,9 @@ void Group::settle(CallPtr call) {
     History::instance().finish(call->ticket_);
   }
   call->on_settling();
+  if (call->polls) {
+    --polling_;
+  }
   --unsettled_;
   call->done_.store(true, std::memory_order_release);
   settled_.push_back(std::move(call));
@@ -309,6 +354,8 @@ void Group::fail(const Failure& cause) {
 }
 
 void Group::abort() { fail(aborted_by(party_, "aborted the group")); }
+
+Failure Group::destroyed() const { return aborted_by(party_, "has destroyed the group"); }
 
 void Group::interrupt() {
   fail(aborted_by(party_, "was interrupted by a signal, and aborted the group"));
@@ -338,7 +385,7 @@ void Group::close(const std::string& remark, const Watch& watch) {
                               failure_.value_or(Failure{Failure::Kind::Other, {}, remark}), true};
     if (!failure_) {
       route = std::move(machinery_->route);
-      end_calls(aborted_by(party_, "has destroyed the group"), false);
+      end_calls(destroyed(), false);
     }
     if (attendance_) {
       attendance_->depart(departure);
@@ -367,6 +414,30 @@ Group::Status Group::status() {
   status.calls[status.engines.back()] = wide_calls_;
   status.failure = failure_ || !attendance_ ? failure_ : attendance_->first_loss();
   return status;
+}
+
+bool Group::others_are_absent() {
+  const std::scoped_lock lock(drive_mutex_);
+  for (int rank = 0; attendance_ && rank < party_.size(); ++rank) {
+    if (rank != party_.rank && !attendance_->is_absent(rank)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Group::set_direct_path(DirectPath* path) {
+  const std::scoped_lock lock(drive_mutex_);
+  if (machinery_) {
+    machinery_->mailbox.set_direct_path(path);
+  }
+}
+
+void Group::check_mail() {
+  mail_check_due_ = true;
+  if (!busy()) {
+    poll();
+  }
 }
 
 std::shared_ptr<Job> Group::job() const {

@@ -35,8 +35,13 @@ class Group : public std::enable_shared_from_this<Group> {
   bool forked() const { return origin_.forked(); }
   void refuse_if_forked() const;
 
-  // Starts the call in the background.
-  void submit(const CallPtr& call);
+  // Starts the call in the background. An `eager` one is cheap, and goes as far as it can at once.
+  void submit(const CallPtr& call, bool eager = false);
+  // The same for a message that is about to be launched. Returns false, and does nothing, if it
+  // would overtake one that has not been.
+  bool submit_launched(const CallPtr& message);
+  // An eager call may get its next step a millisecond late. After this, it does not.
+  void hurry(const Call& call);
   // Submits it and waits, without waking another thread.
   void run(const CallPtr& call, const Watch& watch);
   // Returns false if `limit` passes first, and the call goes on. If `watch` throws, the group
@@ -46,12 +51,15 @@ class Group : public std::enable_shared_from_this<Group> {
   // When it returns, no call is in progress.
   void fail(const Failure& cause);
   void abort();
-  void interrupt();  // aborts because of a signal
+  Failure destroyed() const;  // what calls fail with after close()
+  void interrupt();           // aborts because of a signal
   // Lets calls finish while they advance, and tells the others how far this rank got. `remark`
   // continues the sentence "rank 2 left the group after call 7".
   void close(const std::string& remark, const Watch& watch);
 
   Status status();
+  // Whether every other member has failed the group, left it or been lost.
+  bool others_are_absent();
   // Null for a group of one, and once closed.
   std::shared_ptr<Job> job() const;
   const std::vector<int>& members() const { return members_; }
@@ -61,11 +69,16 @@ class Group : public std::enable_shared_from_this<Group> {
     machinery_->route.lingerers.push_back(std::move(engine));
   }
 
+  // `path` must live until it is replaced.
+  void set_direct_path(DirectPath* path);
+  // Answers the receivers that ask to connect, even if this rank has no call in progress.
+  void check_mail();
+
   // For the progress thread.
   bool poll();  // returns whether anything advanced
   bool busy() const { return unsettled_.load() > 0; }
   bool driven() const { return drivers_.load() > 0; }
-  bool will_ring() const { return will_ring_; }
+  bool will_ring() const { return will_ring_ && polling_ == 0; }
 
  private:
   // All that a failure throws away at once.
@@ -79,6 +92,8 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   void enqueue(const CallPtr& call);
+  void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
+  void start(const Call& call, bool eager);
   template <typename Done>
   bool drive(Done done, Seconds limit, const Watch& watch);
 
@@ -97,6 +112,8 @@ class Group : public std::enable_shared_from_this<Group> {
   const CallCount calls_made_;
   const bool will_ring_;
   std::atomic<std::size_t> unsettled_{0};
+  std::atomic<std::size_t> polling_{0};  // of those, the ones that poll a device
+  std::atomic<bool> mail_check_due_{false};
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
   std::atomic<Seconds> quiet_for_{};  // how long calls have been pending with no advance

@@ -14,13 +14,8 @@ bool matches(const Call& recv, int peer, int tag) {
          (recv.envelope.peer == peer || recv.envelope.peer == Call::kAnyPeer);
 }
 
-// A Lamport clock, for all groups of the process. Returns a time above `seen` and all earlier ones.
-std::uint64_t tick(std::uint64_t seen) {
-  static std::atomic<std::uint64_t> clock{0};
-  std::uint64_t now = clock;
-  while (!clock.compare_exchange_weak(now, std::max(now, seen) + 1)) {
-  }
-  return std::max(now, seen) + 1;
+bool can_connect(std::uint64_t device, std::uint64_t other) {
+  return device != 0 && other != 0 && device != other;
 }
 
 void require(bool condition) {
@@ -52,8 +47,11 @@ void Mailbox::post(CallPtr owned) {
   Call& call = *owned;
   pending_.emplace(call.number(), std::move(owned));
   if (call.signature.kind == CallKind::Send) {
-    call.held || !held_.empty() ? held_.push_back(&call) : offer(call);
-    return;
+    return announce(call,
+                    call.envelope.launched ? Header::Kind::LaunchedOffer : Header::Kind::Offer);
+  }
+  if (call.envelope.connects) {
+    return announce(call, Header::Kind::Connect);
   }
   const auto offer = std::ranges::find_if(
       unexpected_, [&](const Unexpected& one) { return matches(call, one.peer, one.header.tag); });
@@ -65,21 +63,18 @@ void Mailbox::post(CallPtr owned) {
   }
 }
 
-void Mailbox::offer(Call& send) {
-  const Call::Envelope& envelope = send.envelope;
-  notes_[envelope.peer].push_back(
-      {{envelope.may_bypass ? Header::Kind::OfferWithBypass : Header::Kind::Offer, envelope.tag,
-        send.number(), envelope.data.size(), send.signature.count, send.signature.dtype},
-       &send});
+void Mailbox::announce(Call& call, Header::Kind kind) {
+  const Call::Envelope& envelope = call.envelope;
+  notes_[envelope.peer].push_back({{kind, envelope.tag, call.number(), envelope.data.size(),
+                                    call.signature.count, call.signature.dtype, envelope.device},
+                                   &call});
 }
 
-bool Mailbox::poll() {
-  for (; !held_.empty() && !held_.front()->held; held_.pop_front()) {
-    offer(*held_.front());
-  }
-  collect_bypassed();
+bool Mailbox::poll(bool stalled) {
   bool advanced = wide_.channel->poll(wide_);
   advanced |= near_.channel != nullptr && near_.channel->poll(near_);
+  answer_requests(stalled);
+  collect_launched();
   advanced |= send_notes();
   advanced |= send_data();
   collect_receipts();
@@ -98,10 +93,11 @@ void Mailbox::receive(int peer, ConstBytes frame) {
 void Mailbox::absorb(int peer, const Header& header, ConstBytes body) {
   switch (header.kind) {
     case Header::Kind::Offer:
-    case Header::Kind::OfferWithBypass: break;
-    case Header::Kind::Accept:
-    case Header::Kind::Refuse:
+    case Header::Kind::LaunchedOffer: break;
     case Header::Kind::Data: return hear_sender(peer, header, body);
+    case Header::Kind::Connect: return requests_.push_back({peer, header, {}});
+    case Header::Kind::Accept:
+    case Header::Kind::Decline: return hear_answer(peer, header);
     default: return hear_receiver(peer, header);
   }
   const auto recv = std::ranges::find_if(
@@ -119,13 +115,15 @@ void Mailbox::match(Call& recv, int peer, const Header& offer, ConstBytes body) 
     throw Error(mismatch(recv, peer, offer));
   }
   recv.envelope.peer = peer;
-  receiving_[{peer, offer.message}] = {&recv};
-  if (offer.kind == Header::Kind::OfferWithBypass && recv.envelope.may_bypass &&
-      recv.reserve_bypass()) {
-    note(recv, Header::Kind::Propose, offer.message, tick(0));
-  } else {
-    hear_sender(peer, {Header::Kind::Data, 0, offer.message, 0, 0, {}}, body);
+  if (offer.kind != Header::Kind::LaunchedOffer) {
+    if (!recv.envelope.launched && !can_connect(recv.envelope.device, offer.device)) {
+      receiving_[{peer, offer.message}] = {&recv};
+      return hear_sender(peer, {Header::Kind::Data, 0, offer.message}, body);
+    }
+    note(recv, Header::Kind::Direct, offer.message);
   }
+  recv.envelope.launched ? recv.on_matched() : go_direct(recv);
+  held_.push_back({&recv, offer.message});
 }
 
 void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
@@ -134,14 +132,6 @@ void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
   Transfer& transfer = found->second;
   Call& recv = *transfer.call;
   recv.moved = true;
-  if (header.kind == Header::Kind::Accept) {
-    tick(recv.envelope.stamp = header.bytes);
-    decide_bypass(recv, true);
-    bypassing_.push_back({&recv, header.message});
-    receiving_.erase(found);
-    return;
-  }
-  decide_bypass(recv, false);  // a refusal then counts as a frame without data
   const Bytes data = recv.envelope.data;
   require(header.bytes == transfer.moved && body.size() <= data.size() - transfer.moved);
   copy_bytes(data.data() + transfer.moved, body);
@@ -155,36 +145,70 @@ void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
   }
 }
 
-void Mailbox::hear_receiver(int peer, const Header& header) {
+Call& Mailbox::addressee(int peer, const Header& header, CallKind kind) {
   const auto found = pending_.find(header.message);
-  require(found != pending_.end() && found->second->signature.kind == CallKind::Send &&
+  require(found != pending_.end() && found->second->signature.kind == kind &&
           found->second->envelope.peer == peer);
-  Call& send = *found->second;
-  if (header.kind == Header::Kind::Propose) {
-    require(send.envelope.may_bypass);
-    const bool taken = send.reserve_bypass();
-    send.envelope.stamp = taken ? tick(header.bytes) : 0;
-    decide_bypass(send, taken);
-    note(send, taken ? Header::Kind::Accept : Header::Kind::Refuse, header.message,
-         send.envelope.stamp);
+  return *found->second;
+}
+
+void Mailbox::hear_receiver(int peer, const Header& header) {
+  Call& send = addressee(peer, header, CallKind::Send);
+  if (header.kind == Header::Kind::Direct) {
+    go_direct(send);
   } else if (header.kind == Header::Kind::Done) {
     sending_.erase(header.message);
-    send.held ? bypassing_.push_back({&send, header.message}) : finish(send);
+    send.held ? held_.push_back({&send, header.message}) : finish(send);
   } else {
     require(header.kind == Header::Kind::Grant && header.bytes <= send.envelope.data.size());
-    decide_bypass(send, false);
+    send.on_granted();
     sending_.try_emplace(header.message, Transfer{&send}).first->second.granted = header.bytes;
   }
 }
 
-void Mailbox::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
-  notes_[call.envelope.peer].push_back({{kind, 0, message, bytes, 0, {}}, &call});
+void Mailbox::hear_answer(int peer, const Header& header) {
+  Call& request = addressee(peer, header, CallKind::Recv);
+  require(request.envelope.connects);
+  if (header.kind == Header::Kind::Accept) {
+    go_direct(request);
+  }
+  held_.push_back({&request, header.message});
 }
 
-void Mailbox::decide_bypass(Call& call, bool taken) {
-  if (std::exchange(call.envelope.may_bypass, false)) {
-    call.on_bypass_decided(taken);
+void Mailbox::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
+  notes_[call.envelope.peer].push_back({{kind, 0, message, bytes}, &call});
+}
+
+void Mailbox::go_direct(Call& call) {
+  if (direct_path_ == nullptr) {
+    const int self = party_.own_global_rank();
+    throw Error(Failure::Kind::Aborted, {self},
+                cat("rank ", self, " destroyed the group before a message had reached its GPU"));
   }
+  if (call.signature.device == DeviceKind::Cpu) {
+    call.envelope.relay.assign(call.envelope.data.begin(), call.envelope.data.end());
+  }
+  call.held = true;
+  direct_path_->carry(pending_.at(call.number()));
+}
+
+void Mailbox::answer_requests(bool stalled) {
+  std::erase_if(requests_, [&](const Unexpected& request) {
+    const auto is_for_it = [&](const auto& one) {
+      return one.second->envelope.peer == request.peer;
+    };
+    if (direct_path_ == nullptr && !stalled && std::ranges::none_of(pending_, is_for_it)) {
+      return false;
+    }
+    const bool accepted =
+        direct_path_ != nullptr && can_connect(direct_path_->device(), request.header.device);
+    if (accepted) {
+      direct_path_->accept(request.peer);
+    }
+    notes_[request.peer].push_back(
+        {{accepted ? Header::Kind::Accept : Header::Kind::Decline, 0, request.header.message}});
+    return true;
+  });
 }
 
 bool Mailbox::transmit(int peer, const Header& header, ConstBytes body) {
@@ -203,9 +227,10 @@ bool Mailbox::send_notes() {
   for (auto& [peer, notes] : notes_) {
     for (; !notes.empty(); notes.pop_front()) {
       const Note next = notes.front();
-      const bool with_body = next.header.kind == Header::Kind::Offer &&
-                             next.header.bytes <= std::min(kWithOffer, max_body(peer));
-      if (!transmit(peer, next.header, with_body ? next.call->envelope.data : Bytes())) {
+      const bool is_small = next.header.kind == Header::Kind::Offer &&
+                            next.header.bytes <= std::min(kWithOffer, max_body(peer));
+      const std::byte* const body = is_small ? next.call->payload() : nullptr;
+      if (!transmit(peer, next.header, {body, body != nullptr ? next.header.bytes : 0})) {
         break;
       }
       advanced = true;
@@ -222,10 +247,14 @@ bool Mailbox::send_data() {
   bool advanced = false;
   for (auto& [message, transfer] : sending_) {
     const Call::Envelope& envelope = transfer.call->envelope;
+    const std::byte* const data = transfer.call->payload();
+    if (data == nullptr) {
+      continue;
+    }
     const ConstBytes piece =
-        window(envelope.data.first(transfer.granted), transfer.moved, max_body(envelope.peer));
-    if (!piece.empty() && !transfer.call->held &&
-        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved, 0, {}}, piece)) {
+        window(ConstBytes(data, transfer.granted), transfer.moved, max_body(envelope.peer));
+    if (!piece.empty() &&
+        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved}, piece)) {
       transfer.moved += piece.size();
       transfer.call->moved = advanced = true;
     }
@@ -233,13 +262,18 @@ bool Mailbox::send_data() {
   return advanced;
 }
 
-void Mailbox::collect_bypassed() {
-  std::erase_if(bypassing_, [&](const Bypassing& one) {
-    if (one.call->held) {
+void Mailbox::collect_launched() {
+  std::erase_if(held_, [&](const Held& one) {
+    Call& call = *one.call;
+    if (call.held) {
       return false;
     }
-    one.call->signature.kind == CallKind::Send ? finish(*one.call)
-                                               : note(*one.call, Header::Kind::Done, one.message);
+    if (call.signature.kind == CallKind::Send || call.envelope.connects) {
+      finish(call);
+    } else {
+      copy_bytes(call.envelope.data.data(), call.envelope.relay);
+      note(call, Header::Kind::Done, one.message);
+    }
     return true;
   });
 }

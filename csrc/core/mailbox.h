@@ -6,7 +6,7 @@
 #include <map>
 
 #include "bootstrap/meeting.h"
-#include "core/call.h"
+#include "core/direct_path.h"
 #include "core/route.h"
 
 namespace ucc_safe {
@@ -15,16 +15,19 @@ namespace ucc_safe {
 // it grants room for the rest, a window at a time, and at last says that it is done. Only then does
 // the send finish, so a send that returned has been delivered. For one thread at a time.
 //
-// If both ends have a bypass, the receiver proposes that in place of a grant, and the sender
-// accepts or refuses at once.
+// The data takes the DirectPath instead if both ends would like that, or either has launched there.
 class Mailbox {
  public:
   Mailbox(const Party& party, const Route& route);
 
   // These two throw Error on a mismatch.
   void post(CallPtr owned);
-  bool poll();  // returns whether anything happened
+  // Returns whether anything happened. A rank without a DirectPath may yet get one, so it declines
+  // to connect only if it has a message for the receiver, or is `stalled`.
+  bool poll(bool stalled);
   std::vector<CallPtr> take_finished();
+
+  void set_direct_path(DirectPath* path) { direct_path_ = path; }
 
   bool empty() const { return pending_.empty(); }
   const std::map<std::uint64_t, CallPtr>& pending() const { return pending_; }
@@ -34,22 +37,23 @@ class Mailbox {
   struct Header {
     enum class Kind : std::uint32_t {
       Offer,
-      OfferWithBypass,
-      Propose,
-      Accept,
-      Refuse,
+      LaunchedOffer,
       Grant,
       Data,
-      Done
+      Direct,  // in place of a grant
+      Done,
+      Connect,
+      Accept,
+      Decline
     };
 
     Kind kind = Kind::Offer;
     std::int32_t tag = 0;
-    std::uint64_t message = 0;  // the sender's number for it
-    // Offer: in all; Grant: allowed so far; Data: before this frame; Propose, Accept: a stamp
-    std::uint64_t bytes = 0;
+    std::uint64_t message = 0;  // its number on the rank that offered it, or asked to connect
+    std::uint64_t bytes = 0;    // Offer: in all; Grant: allowed so far; Data: before this frame
     std::uint64_t count = 0;
-    DtypeName dtype;
+    DtypeName dtype{};
+    std::uint64_t device = 0;
   };
 
   // One engine's channel, whose peers may be numbered differently.
@@ -84,7 +88,7 @@ class Mailbox {
     std::vector<std::byte> body;
   };
 
-  struct Bypassing {
+  struct Held {
     Call* call = nullptr;
     std::uint64_t message = 0;
   };
@@ -94,18 +98,21 @@ class Mailbox {
     std::uint64_t frame = 0;  // its peer's frames_sent, once the Done was sent
   };
 
-  void offer(Call& send);
+  void announce(Call& call, Header::Kind kind);
   void receive(int peer, ConstBytes frame);
   void match(Call& recv, int peer, const Header& offer, ConstBytes body);
   void absorb(int peer, const Header& header, ConstBytes body);
   void hear_sender(int peer, const Header& header, ConstBytes body);
   void hear_receiver(int peer, const Header& header);
+  void hear_answer(int peer, const Header& header);
+  Call& addressee(int peer, const Header& header, CallKind kind);
   void note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes = 0);
-  static void decide_bypass(Call& call, bool taken);
+  void go_direct(Call& call);
+  void answer_requests(bool stalled);
   bool transmit(int peer, const Header& header, ConstBytes body);
   bool send_notes();
   bool send_data();
-  void collect_bypassed();
+  void collect_launched();
   void collect_receipts();
   void finish(Call& call);
   std::size_t max_body(int peer) const;
@@ -117,12 +124,13 @@ class Mailbox {
   std::vector<Peer> peers_;
   std::map<std::uint64_t, CallPtr> pending_;  // by number; owns the calls named below
   std::map<int, std::deque<Note>> notes_;     // to be sent, by peer
-  std::deque<Call*> held_;                    // sends, from the first one that is held
   std::list<Call*> unmatched_;
   std::list<Unexpected> unexpected_;
   std::map<std::uint64_t, Transfer> sending_;
   std::map<std::pair<int, std::uint64_t>, Transfer> receiving_;
-  std::list<Bypassing> bypassing_;  // until they are no longer held
+  DirectPath* direct_path_ = nullptr;
+  std::list<Unexpected> requests_;  // to connect
+  std::list<Held> held_;
   std::list<Receipt> receipts_;
   std::vector<CallPtr> finished_;
 };

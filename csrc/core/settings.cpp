@@ -9,7 +9,7 @@ namespace ucc_safe {
 namespace {
 
 constexpr std::size_t kLongestValue = 4000;
-constexpr const char* kEngines = "shm,ucc,nccl,xccl,gloo";
+constexpr const char* kEngines = "shm,nccl,xccl,ucc,gloo";
 
 // Thrown with a description of the good values.
 struct BadValue : std::runtime_error {
@@ -77,11 +77,13 @@ struct Definition {
   void (*parse)(Settings&, std::string&);
 };
 
-constexpr std::array<Definition, 8> kDefinitions{{
+constexpr std::array<Definition, 9> kDefinitions{{
     {"UCC_SAFE_ENGINES", kEngines, true,
      [](Settings& s, std::string& text) { s.engines = parse_engines(text); }},
     {"UCC_SAFE_CHECKS", "1", true,
      [](Settings& s, std::string& text) { s.checks = parse_switch(text); }},
+    {"UCC_SAFE_KEEP_GPU", "0", true,
+     [](Settings& s, std::string& text) { s.keep_gpu = parse_switch(text); }},
     {"UCC_SAFE_PEER_TIMEOUT", "60", false,
      [](Settings& s, std::string& text) { s.peer_timeout = parse_seconds(text); }},
     {"UCC_SAFE_STALL_WARNING", "120", false,

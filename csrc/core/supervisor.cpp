@@ -18,6 +18,13 @@ std::string name_call(CallKind kind, std::uint64_t number, const Party& party) {
              party.name, "\"");
 }
 
+Failure failure_of(const std::string& call, Failure cause) {
+  if (cause.kind != Failure::Kind::Mismatch && cause.kind != Failure::Kind::Timeout) {
+    cause.message = cat(call, " cannot finish: ", cause.message);
+  }
+  return cause;
+}
+
 Supervisor::Supervisor(const Party& party, Attendance* attendance)
     : party_(party), attendance_(attendance) {
   if (attendance != nullptr) {

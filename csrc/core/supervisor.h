@@ -47,4 +47,7 @@ inline std::string name_call(const Call& call, const Party& party) {
   return name_call(call.signature.kind, call.number(), party);
 }
 
+// A mismatch or a timeout describes its own call. Other causes are told for the `call` at hand.
+Failure failure_of(const std::string& call, Failure cause);
+
 }  // namespace ucc_safe

@@ -36,6 +36,7 @@ struct State {
   Path error_file;
   Path temporary;
   bool reported = false;
+  bool explained = false;
   History* history = nullptr;
   History::Snapshot calls;
   FixedText<512 * kKiB> json;
@@ -216,7 +217,7 @@ void configure_reports(const Reporter& reporter) {
   state.pid = getpid();
   state.rank = reporter.rank;
   state.world_size = reporter.world_size;
-  state.reported = false;
+  state.reported = state.explained = false;
   state.history = &History::instance();
   shared_state = &state;
 }
@@ -227,6 +228,10 @@ void report(const Incident& incident) {
     return;
   }
   const Hold hold(*state);
+  if (state->explained) {
+    return;
+  }
+  state->explained = incident.explains_rest;
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   const bool own_cause = incident.fatal && incident.ranks.empty();

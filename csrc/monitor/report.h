@@ -23,6 +23,7 @@ struct Incident {
   std::string_view traceback;
   std::span<const int> ranks;  // at fault; empty means this rank
   bool fatal = false;          // the process is ending
+  bool explains_rest = false;  // what goes wrong after it is a consequence, and is not reported
 };
 
 // Called whenever a default group is made.

@@ -54,6 +54,7 @@ def create(options: Any, pg_options: object) -> object:
             job=job,
             members=[world[rank] for rank in ranks] if world else [],
             device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
+            vendor_options=_delegates.copy_nccl_options(pg_options),
         )
     except BaseException:
         if is_world:

@@ -2,12 +2,18 @@
 
 import functools
 import sys
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
+
+
+def _is_before_2_14() -> bool:
+    major, minor = torch.version.__version__.split(".")[:2]
+    return (int(major), int(minor)) < (2, 14)
 
 
 def hide_plugin_from_other_jobs(name: str) -> None:
@@ -21,9 +27,27 @@ def hide_plugin_from_other_jobs(name: str) -> None:
                 return {name: None}.keys()
             return {key: None for key in self if key != name.upper()}.keys()
 
-    major, minor = torch.version.__version__.split(".")[:2]
-    if (int(major), int(minor)) < (2, 14):
+    if _is_before_2_14():
         dist.Backend._plugins = Plugins(dist.Backend._plugins)
+
+
+def reach_us_in_set_pg_timeout(name: str) -> None:
+    """Up to 2.13, _set_pg_timeout skips every backend but NCCL's and Gloo's."""
+    if not _is_before_2_14():
+        return
+    original = distributed_c10d._set_pg_timeout
+
+    @functools.wraps(original)
+    def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
+        chosen = group or dist.group.WORLD
+        backends = backends_of(chosen) if isinstance(chosen, dist.ProcessGroup) else []
+        ours = [backend for backend in backends if backend.name() == name]
+        for backend in ours:
+            backend._set_default_timeout(timeout)
+        if not ours or len(ours) < len(backends):
+            original(timeout, group)
+
+    distributed_c10d._set_pg_timeout = set_pg_timeout
 
 
 @functools.cache

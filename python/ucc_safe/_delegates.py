@@ -45,25 +45,52 @@ def _environment(name: str, value: str) -> Iterator[None]:
             os.environ[name] = before
 
 
-def _make_nccl(store: Store, rank: int, size: int) -> object:
+class Communicator(NamedTuple):
+    """What is wanted of a device's backend."""
+
+    name: str
+    rank: int
+    ranks: list[int]  # global
+    options: Any  # from copy_nccl_options
+    is_pair: bool
+    is_nonblocking: bool
+
+
+def copy_nccl_options(options: Any) -> Any:
+    """Returns None for any other options. Programs reuse theirs, and NCCL may start much later."""
+    if not dist.is_nccl_available() or not isinstance(options, dist.ProcessGroupNCCL.Options):
+        return None
+    copy: Any = dist.ProcessGroupNCCL.Options(options.is_high_priority_stream)
+    copy.config = options.config
+    return copy
+
+
+def wants_high_priority(options: Any) -> bool:
+    asked = os.environ.get("TORCH_NCCL_HIGH_PRIORITY", "").lower() in ("1", "y", "yes", "t", "true")
+    return asked or getattr(options, "is_high_priority_stream", False)
+
+
+def _make_nccl(store: Store, wanted: Communicator) -> object:
     nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
+    options = copy_nccl_options(wanted.options) or nccl.Options()
     options._timeout = _NEVER
+    options.group_name = wanted.name
+    options.global_ranks_in_group = wanted.ranks
+    # Futures go through the pool of ordinary streams, so two pairs might get the same one there.
+    options.is_high_priority_stream |= wanted.is_pair
+    if wanted.is_nonblocking:
+        options.config.blocking = 0
     # Only the constructor reads this, and then starts no watchdog, which would end the process on
     # an error. Nothing blocks, because we never call wait() on its work.
     with _changing_environment, _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
-        return nccl(store, rank, size, options)
+        return nccl(store, wanted.rank, len(wanted.ranks), options)
 
 
-def _make_xccl(store: Store, rank: int, size: int) -> object:
+def _make_xccl(store: Store, wanted: Communicator) -> object:
     xccl: Any = dist.ProcessGroupXCCL
     options = xccl.Options()
     options._timeout = _NEVER
-    return xccl(store, rank, size, options)
-
-
-def _uuid(device: torch.device) -> str:
-    return str(torch.get_device_module(device).get_device_properties(device).uuid)
+    return xccl(store, wanted.rank, len(wanted.ranks), options)
 
 
 def _unless_built(library: str) -> Callable[[], str]:
@@ -74,8 +101,7 @@ def _unless_built(library: str) -> Callable[[], str]:
 class Delegate(NamedTuple):
     name: str  # as in UCC_SAFE_ENGINES
     why_missing: Callable[[], str]
-    make: Callable[[Store, int, int], object]  # must not wait for other ranks
-    identify: Callable[[torch.device], str] = _uuid
+    make: Callable[[Store, Communicator], object]  # must not wait for other ranks
 
 
 BY_DEVICE_TYPE = {
@@ -95,7 +121,12 @@ def device_engines() -> Iterator[tuple[str, str, str]]:
         yield kind, delegate.name, delegate.why_missing()
 
 
-def make_for(store: Store, rank: int, size: int, device: torch.device) -> tuple[object, str]:
-    delegate = BY_DEVICE_TYPE[device.type]
-    identity = delegate.identify(device)
-    return delegate.make(store, rank, size), identity
+def make_vendor_backend(device: torch.device, store: Store, *wanted: Any) -> object:
+    return BY_DEVICE_TYPE[device.type].make(store, Communicator(*wanted))
+
+
+def identify(device: torch.device) -> str:
+    """Two ranks of one host may share a communicator only if this differs."""
+    uuid = torch.get_device_module(device).get_device_properties(device).uuid
+    may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    return f"{uuid} {os.environ.get('NCCL_HOSTID')} {may_share and os.getpid()}"

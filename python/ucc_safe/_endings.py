@@ -53,11 +53,11 @@ def _lend_stack_printer() -> None:
     number = next(filter(_native.load().is_signal_unused, spare), None)
     try:
         if number is not None:
-            file = os.memfd_create("ucc_safe-stacks")
+            file = _native.load().create_memory_file("ucc_safe-stacks")
             faulthandler.unregister(number)  # Or in a forked child, registering does nothing.
             faulthandler.register(number, file, all_threads=True)
             _native.load().take_stack_printer(number, file)
-    except OSError:
+    except RuntimeError:
         pass  # Reports then lack their stacks.
 
 

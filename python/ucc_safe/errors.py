@@ -41,3 +41,13 @@ for _kind in _KINDS:
 
 def from_native(name: str, message: bytes, ranks: list[int]) -> Error:
     return _BY_NAME[name](message.decode(errors="replace"), ranks)
+
+
+def class_for(error: Error) -> type[Error]:
+    """One thread can raise only a class in another, and that gets no arguments."""
+    kind = type(error)
+
+    def initialize(self: Error, *_: object) -> None:
+        kind.__init__(self, str(error), error.ranks)
+
+    return type(kind.__name__, (kind,), {"__init__": initialize, "__module__": kind.__module__})

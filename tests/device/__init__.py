@@ -1,8 +1,6 @@
 """Builds and installs the test device. See fake_device.cpp."""
 
-import fcntl
 import importlib.util
-import itertools
 import os
 import subprocess
 import sysconfig
@@ -31,14 +29,11 @@ def build(folder):
     ]
     command += [f"-isystem{path}" for path in includes]
     command += [SOURCE, "-o", library, f"-L{root / 'lib'}"]
-    with open(folder / "fake_device.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            subprocess.run([*command, "-lc10", "-ltorch_cpu", "-ltorch_python"], check=True)
+    subprocess.run([*command, "-lc10", "-ltorch_cpu", "-ltorch_python"], check=True)
     return library
 
 
-def install(library):
+def install(library, why_no_ucc):
     """Once for each process, so call it in a rank. Returns the device's controls."""
     torch.utils.rename_privateuse1_backend(NAME)
     module = types.ModuleType(NAME)
@@ -50,32 +45,8 @@ def install(library):
     controls = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(controls)
     torch.library.impl(
-        "aten::sparse_dim", "SparsePrivateUse1", lambda x: controls.sparse_parts(x)[0].size(0)
-    )
-    torch.library.impl(
         "aten::view_as_real", "PrivateUse1", lambda x: x.unsqueeze(-1).view(x.dtype.to_real())
     )
     dist.Backend.backend_capability["ucc_safe"].append(NAME)
+    _delegates.WHY_UCC_IS_MISSING[NAME] = lambda: why_no_ucc
     return controls
-
-
-def use_stand_in(controls, me, flaw="", identity=None):
-    """Makes the stand-in this device's NCCL."""
-    numbers = itertools.count()
-
-    def make(store, rank, size):
-        if flaw == "cannot be made":
-            raise RuntimeError("the driver is too old")
-        wire = dist.FileStore(str(me.folder / f"wire{next(numbers)}"), -1)
-        return controls.stand_in(wire, rank, size, flaw)
-
-    identity = identity or f"card {me.rank}"
-    missing = "this torch was built without NCCL" if flaw == "missing" else ""
-    _delegates.BY_DEVICE_TYPE[NAME] = _delegates.Delegate(
-        "nccl", lambda: missing, make, lambda device: identity
-    )
-
-
-def use_ucc(missing=""):
-    """Real UCC can move this device's memory, since that is the host's."""
-    _delegates.WHY_UCC_IS_MISSING[NAME] = lambda: missing

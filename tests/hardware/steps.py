@@ -43,8 +43,7 @@ def plan(folder: Path, slower: float) -> Iterator[Step]:
     quoted = r"ucc_safe: (using|building) .*|.*error:.*"
     yield Step("build", 150, [*pip.split(), str(SITE), "."], quoted, needs=("machine",))
 
-    tests = "tests/gpu" if (ROOT / "tests/gpu").is_dir() else "tests/test_gpu.py"
-    pytest = f"-m pytest {tests} -m gpu -v -rfE -p no:cacheprovider"
+    pytest = "-m pytest tests/gpu -m gpu -v -rfE -p no:cacheprovider"
     if importlib.util.find_spec("pytest_timeout"):
         pytest += f" --timeout {90 * slower:g}"
     if importlib.util.find_spec("xdist"):

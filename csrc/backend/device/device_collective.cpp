@@ -1,242 +1,326 @@
-// A collective on device tensors: moved by UCC, launched on the delegate, or staged through the
-// host.
-#include "backend/device/device_call.h"
+#include "backend/device/device_collective.h"
+
+#include <ATen/ATen.h>
+
+#include "backend/device/device_work.h"
+#include "backend/device/host_calls.h"
 #include "backend/device/host_copy.h"
 #include "backend/device/transfer.h"
-#include "backend/sparse.h"
+#include "backend/python.h"
 #include "backend/staging.h"
 #include "core/doorbell.h"
 
 namespace ucc_safe {
 namespace {
 
-using Way = Lane::Way;
+using Path = EngineSelection::Path;
 
-// For Collectives::compare, which reads nothing but sizes.
-Op outline_of(const Step& step) {
-  static std::byte nowhere;
-  Op op{step.signature, {}, {}, c10::elementSize(step.dtype), step.root, step.reduction};
-  if (is_pairwise(step.signature.kind)) {
-    for (std::size_t member = 0; member < step.in.counts.size(); ++member) {
-      op.in.emplace_back(&nowhere, step.in.counts[member] * op.element_size);
-      op.out.emplace_back(&nowhere, step.out.counts[member] * op.element_size);
-    }
+// Calls that NCCL serves with the same algorithm, and so over the same connections.
+std::uint64_t kind_of(const Steps& steps) {
+  std::uint64_t count = 0;
+  for (const Step& step : steps) {
+    count += step.signature.count;
   }
-  return op;
+  const Step& first = steps.front();
+  return mix(mix(mix(mix(0, static_cast<int>(first.signature.kind)), static_cast<int>(first.dtype)),
+                 static_cast<int>(first.signature.op)),
+             std::bit_width(count));
 }
 
-// Its task runs on the thread that drives the group, and hands all work on the device to the
-// attendants. Only one of them has the call at a time.
-class DeviceCollective final : public DeviceCall {
- public:
-  DeviceCollective(Steps steps, std::shared_ptr<Lane> lane, bool suits_engines)
-      : DeviceCall(std::move(steps), std::move(lane)), suits_engines_(suits_engines) {}
+bool is_sparse(const Step& step) { return step.signature.kind == CallKind::SparseAllReduce; }
 
-  // Takes a place in the device's order of launches, which is thus the caller's.
-  void queue_up() {
-    ++lane_->unlaunched;
-    lane_->launcher().add_collective(
-        [weak = weak_from_this(), lane = lane_] {
-          const auto self = std::static_pointer_cast<DeviceCollective>(weak.lock());
-          const bool over = !self || self->take_turn();
-          lane->unlaunched -= over ? 1 : 0;
-          return over;
-        },
-        lane_.get());
+// One collective, from the caller's first step to its last. Only one of a group exists at a time.
+class Launch {
+ public:
+  Launch(const ContextPtr& context, const Request& request)
+      : context_(context),
+        group_(context->group()),
+        state_(context->launch_state()),
+        request_(request),
+        stream_(current_stream(context->device())),
+        is_captured_(is_capturing(stream_)) {
+    TORCH_CHECK(state_.owner != std::this_thread::get_id(),
+                "a signal handler cannot make a collective on a GPU while another is starting");
+    if (!state_.mutex.try_lock()) {
+      context->wait_until([&] { return state_.mutex.try_lock(); });
+    }
+    state_.owner = std::this_thread::get_id();
+  }
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch() {
+    state_.owner = std::thread::id();
+    state_.mutex.unlock();
+  }
+
+  PendingWorkPtr run(Steps steps) {
+    steps_ = std::move(steps);
+    if (context_->party().size() == 1 && std::ranges::none_of(steps_, is_sparse)) {
+      return copy_to_self();
+    }
+    const bool suits_engines = std::ranges::all_of(steps_, FlatCall::can_express);
+    if (is_captured_) {
+      return capture(suits_engines);
+    }
+    const std::shared_ptr<CheckCall> checked = suits_engines ? decide(steps_) : nullptr;
+    const Path path = suits_engines ? context_->engines().path() : Path::Host;
+    return path == Path::Vendor ? through_vendor(checked)
+           : path == Path::Ucc  ? through_ucc()
+                                : through_host();
+  }
+
+  // Returns the check that it took, or null if the engines were known.
+  std::shared_ptr<CheckCall> decide(const Steps& steps) {
+    if (context_->engines().path() != Path::Undecided) {
+      return nullptr;
+    }
+    auto check = std::make_shared<CheckCall>(steps, request_.timeout);
+    check->decides_for = context_.get();
+    run_on_host(check);
+    return check;
+  }
+
+  TensorCallPtr make_barrier() {
+    TORCH_CHECK_VALUE(!is_captured_, "barrier cannot be captured in a graph: it needs the host");
+    const c10::Stream stream = context_->barrier_stream();
+    Event(stream_).block(stream);
+    if (state_.last_end) {
+      state_.last_end->block(stream);
+    }
+    return std::make_shared<DeviceBarrier>(stream);
   }
 
  private:
-  enum class Launch : std::uint8_t { Undecided, Cleared, Withdrawn };
+  void run_on_host(const CallPtr& call) {
+    group_.run(call, python::check_signals);
+    raise_if_failed(*call);
+  }
 
-  Task run(Collectives& collectives) override {
-    if (suits_engines_ && lane_->way() != Way::Host) {
-      if (lane_->way() != Way::Ucc && lane_->launcher().has_reservations()) {
-        co_await until([&] { return !lane_->launcher().has_reservations(); });
-      }
-      for (const Step& step : steps()) {
-        const Op outline = outline_of(step);
-        co_await collectives.compare(outline);
-      }
-      co_await lane_->elect(collectives, has_turn_);
-    }
-    const Way way = suits_engines_ ? lane_->way() : Way::Host;
-    attended_ = way == Way::Delegate;
-    launch_ = way == Way::Delegate ? Launch::Cleared : Launch::Withdrawn;
-    Doorbell::own().ring();
-    if (way == Way::Delegate) {
-      co_await await_attendant();
-    } else if (way == Way::Ucc) {
-      co_await transfer(collectives);
-    } else {
-      co_await stage(collectives);
+  static void raise_if_failed(const Call& call) {
+    if (call.done() && call.failure()) {
+      throw Error(*call.failure());
     }
   }
 
-  bool take_turn() {
-    if (done() || launch_ == Launch::Withdrawn) {
-      return true;
+  // An async call runs on our stream. The caching allocator is not told of that: the tensors are
+  // held until the caller's stream is behind the call, so their memory can be reused at once.
+  void choose_stream(bool is_async) {
+    if (is_async) {
+      tensors_ = std::make_unique<Custody>(steps_);
+      Event(stream_).block(context_->stream());
+      stream_ = context_->stream();
     }
-    if (!has_turn_.exchange(true) && lane_->way() == Way::Open) {
-      Doorbell::own().ring();
+    if (state_.last_end) {
+      state_.last_end->block(stream_);
     }
-    return launch_ == Launch::Cleared && attempt(&DeviceCollective::launch);
+    guard_.emplace(stream_);
   }
 
-  bool launch() {
-    lane_->flights().check();
-    start_on(lane_->collective_stream());
-    DeviceDelegate::WorkPtr work;
-    for (const Step& step : steps()) {
-      work = lane_->delegate().launch(step);
+  std::shared_ptr<const Event> record_end() {
+    auto end = std::make_shared<const Event>(stream_);
+    if (!is_captured_) {
+      state_.last_end = end;
     }
-    flight_ = take_off(std::move(work));
-    lane_->count_launch();
-    return true;
+    return end;
   }
 
-  // UCC can report success with wrong data when a rank has failed, and that rank never confirms.
-  Task transfer(Collectives& collectives) {
-    co_await on_copier(&DeviceCollective::move_data);
-    Task polling = on_copier(&DeviceCollective::poll_until_confirmed);
-    const Op barrier;
-    co_await collectives.run(barrier);
-    confirmed_ = true;
-    co_await std::move(polling);
-    lane_->count_transfer();
+  // For work that waits for no other rank.
+  PendingWorkPtr finish_unwatched(const Call& call) {
+    auto work = std::make_shared<PendingWork>(call, nullptr);
+    work->set_end(record_end());
+    return work;
   }
 
-  bool move_data() try {
-    if (!transfer_) {
-      start_on(lane_->collective_stream());
-      transfer_.emplace(lane_->mover(), lane_->group().party(), steps());
-    }
-    if (!transfer_->advance()) {
-      progress_ = transfer_->progress();
-      if (transfer_->exchanging()) {
-        lane_->copier().stay_awake();  // UCC may move data only while it is polled
-      }
-      return false;
-    }
-    transfer_.reset();
-    end_ = std::make_shared<Mark>(lane_->collective_stream());
-    return true;
-  } catch (const EngineError& error) {
-    throw std::runtime_error(cat("ucc on ", lane_->device(), ": ", error.what()));
+  // A gate would keep a pair's thread from connecting, if both shared a queue of the hardware.
+  bool may_use_device_gate() const {
+    return context_->has_gates() && !context_->keeps_gpu() && !context_->has_failed &&
+           context_->deferred_sends == 0;
   }
 
-  // Peers may still need this rank's last answers.
-  bool poll_until_confirmed() {
-    lane_->mover()->poll_quietly();
-    return confirmed_;
-  }
-
-  // Inputs are read only now, behind the earlier calls that write them.
-  Task stage(Collectives& collectives) {
-    const Party& party = lane_->group().party();
-    co_await on_copier(&DeviceCollective::reach_start);
-    for (const Step& step : steps()) {
-      step_ = &step;
-      co_await on_copier(&DeviceCollective::download);
-      if (step.signature.kind == CallKind::SparseAllReduce) {
-        co_await sparse_all_reduce(collectives, *host_, party.rank, party.size());
-      } else {
-        const Staging staging(*host_, party.rank);
-        co_await collectives.run(staging.op());
-      }
-      co_await on_copier(&DeviceCollective::upload);
-    }
-  }
-
-  // A sparse tensor's copies block, so they must find the stream idle.
-  bool reach_start() {
-    if (!end_) {
-      start_on(lane_->collective_stream());
-      end_ = std::make_shared<Mark>(lane_->collective_stream());
-    }
-    return signature.kind != CallKind::SparseAllReduce || end_->passed();
-  }
-
-  bool download() {
-    if (!host_) {
-      host_ = std::make_unique<Step>(make_twin(*step_));
-      copy_to_host(*step_, *host_);
-      end_ = std::make_shared<Mark>(lane_->collective_stream());
-    }
-    return end_->passed();
-  }
-
-  bool upload() {
-    copy_from_host(*host_, *step_);
-    host_.reset();  // torch keeps pinned memory until its copies are over
-    end_ = std::make_shared<Mark>(lane_->collective_stream());
-    return true;
-  }
-
-  using Action = bool (DeviceCollective::*)();  // polled until it returns true
-
-  Task on_copier(Action action) {
-    attended_ = true;
-    lane_->copier().post([this, self = shared_from_this(), action] { return attempt(action); });
-    return await_attendant();
-  }
-
-  bool attempt(Action action) {
+  // Enqueues `kernels` so that they run only if `call`, which has been submitted, succeeds.
+  PendingWorkPtr launch_after(const CallPtr& call, Gate::Ticket ticket, const auto& kernels) {
+    const bool is_gated = !call->done();
+    raise_if_failed(*call);
+    auto work = std::make_shared<PendingWork>(*call, is_gated ? call : nullptr);
+    work->is_awaited = !request_.async;
+    work->hold(std::move(tensors_));
+    context_->pending().add(work);
     try {
-      const c10::StreamGuard guard(lane_->collective_stream());
-      if (!done() && !(this->*action)()) {
-        return false;
+      if (is_gated) {
+        Gate::block(stream_, ticket);
       }
-    } catch (const std::exception&) {
-      thrown_ = std::current_exception();
+      kernels();
+      work->set_end(record_end());
+    } catch (const std::exception& error) {
+      // The other ranks will launch, and wait for this one.
+      work->give_up();
+      throw Error(failure_of(work->name(context_->party()), context_->fail(error)));
     }
-    attended_ = false;
-    Doorbell::own().ring();
-    return true;
+    group_.hurry(*call);
+    return work;
   }
 
-  Task await_attendant() {
-    // Waking for each bit of progress tells the group that this call has not stalled.
-    do {
-      const std::uint64_t seen = progress_;
-      co_await until([&] { return !attended_ || progress_ != seen; });
-    } while (attended_);
-    if (thrown_) {
-      Stopwatch waited;
-      co_await until([&] { return waited.elapsed() > kDiagnosisTime; });
-      std::rethrow_exception(thrown_);
+  PendingWorkPtr through_vendor(std::shared_ptr<CheckCall> check) {
+    choose_stream(request_.async);
+    std::vector<FlatCall> calls = flatten_for_vendor();
+    // NCCL connects when it first uses an algorithm, and blocks the host until all ranks do.
+    const bool is_new = state_.kinds_seen.insert(kind_of(steps_)).second;
+    if (!check) {
+      check = std::make_shared<CheckCall>(steps_, request_.timeout);
+      if (!is_new && may_use_device_gate()) {
+        check->ticket = state_.gate.issue();
+        group_.submit(check, true);
+      } else {
+        run_on_host(check);
+      }
+    }
+    return launch_after(check, check->ticket, [&] { launch_on_vendor(calls); });
+  }
+
+  std::vector<FlatCall> flatten_for_vendor() const {
+    return flatten(steps_, context_->party().rank, context_->device().is_cuda());
+  }
+
+  void launch_on_vendor(std::vector<FlatCall>& calls) const {
+    context_->engines().vendor().backend->launch_collectives(calls);
+    std::ranges::for_each(calls, &FlatCall::copy_back);
+    ++context_->vendor_calls;
+  }
+
+  PendingWorkPtr capture(bool suits_engines) {
+    context_->check_may_capture(steps_.front().signature.kind);
+    TORCH_CHECK_VALUE(suits_engines, call_name(steps_.front().signature.kind),
+                      " cannot be captured in a graph: this call needs the host");
+    std::vector<FlatCall> calls = flatten_for_vendor();
+    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    run_on_host(check);
+    context_->has_unseen_kernels = true;
+    launch_on_vendor(calls);
+    return finish_unwatched(*check);
+  }
+
+  // Its rounds need the host to launch kernels, so no gate could stand for it, and the caller
+  // waits.
+  PendingWorkPtr through_ucc() {
+    choose_stream(false);
+    Transfer transfer(context_->engines().mover(), context_->party(), steps_);
+    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    check->confirms_transfer = true;
+    group_.submit(check, true);
+    try {
+      context_->wait_until([&] {
+        group_.poll();
+        drive(transfer, *check);
+        return check->done();
+      });
+    } catch (const std::exception& error) {
+      const std::runtime_error trouble(cat("ucc on ", context_->device(), ": ", first_line(error)));
+      throw Error(failure_of(name_call(*check, context_->party()), context_->fail(trouble)));
+    }
+    raise_if_failed(*check);
+    ++context_->ucc_calls;
+    return finish_unwatched(*check);
+  }
+
+  // UCC may move data only while it is polled, so there is no pause during an exchange.
+  void drive(Transfer& transfer, CheckCall& check) const {
+    if (check.is_transferred) {
+      context_->engines().mover()->poll_quietly();  // peers may still need this rank's last answers
+    } else if (check.is_compared && !check.done()) {
+      bool is_over = transfer.advance();
+      for (Stopwatch spent;
+           !is_over && transfer.exchanging() && spent.elapsed() < kWatchInterval;) {
+        std::this_thread::yield();
+        is_over = transfer.advance();
+      }
+      check.transfer_progress = transfer.progress();
+      check.is_transferred = is_over;
+      group_.poll();
     }
   }
 
-  const Mark& end() override { return flight_ ? end_of_flight() : *end_; }
+  PendingWorkPtr through_host() {
+    context_->check_may_stage(steps_.front().signature.kind);
+    // The size of a sparse result is not known before the call is over.
+    const bool is_gated =
+        request_.async && may_use_device_gate() && std::ranges::none_of(steps_, is_sparse);
+    choose_stream(is_gated);
+    Steps host;
+    std::ranges::transform(steps_, std::back_inserter(host), copy_to_host);
+    const auto upload = [&] {
+      for (std::size_t i = 0; i < host.size(); ++i) {
+        copy_from_host(host[i], steps_[i]);
+      }
+    };
+    const auto call = std::make_shared<StagedCall>(host, *context_, stream_, request_.timeout);
+    if (is_gated) {
+      call->ticket = state_.gate.issue();
+      group_.submit(call);
+      return launch_after(call, call->ticket, upload);
+    }
+    run_on_host(call);
+    upload();
+    return finish_unwatched(*call);
+  }
 
-  const bool suits_engines_;
-  std::atomic<Launch> launch_{Launch::Undecided};
-  std::atomic<bool> has_turn_{false};
-  std::atomic<bool> confirmed_{false};
-  std::atomic<std::uint64_t> progress_{0};  // of the transfer
+  PendingWorkPtr copy_to_self() {
+    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    run_on_host(check);
+    if (!is_captured_) {
+      choose_stream(false);
+    }
+    const BelowAutograd guard;
+    const bool entangled = steps_.size() > 1 && are_entangled(steps_);
+    Tensors inputs;
+    for (const Step& step : steps_) {
+      const at::Tensor& output = step.out.tensors[0];
+      const at::Tensor& input = step.in.tensors.empty() ? output : step.in.tensors[0];
+      const bool is_overwritten =
+          entangled || (!input.is_same(output) && input.is_alias_of(output));
+      inputs.push_back(is_overwritten ? input.clone() : input);
+    }
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      const at::Tensor& output = steps_[i].out.tensors[0];
+      if (steps_[i].writes_out && !inputs[i].is_same(output)) {
+        output.copy_(inputs[i].reshape(output.sizes()));
+      }
+      if (steps_[i].factor != 1) {
+        output.mul_(steps_[i].factor);
+      }
+    }
+    return finish_unwatched(*check);
+  }
 
-  std::atomic<bool> attended_{false};  // while true, the members below are an attendant's
-  std::exception_ptr thrown_;
-  const Step* step_ = nullptr;
-  std::unique_ptr<Step> host_;
-  std::shared_ptr<const Mark> end_;
-  std::optional<Transfer> transfer_;
+  const ContextPtr& context_;
+  Group& group_;
+  DeviceContext::LaunchState& state_;
+  const Request& request_;
+  c10::Stream stream_;
+  const bool is_captured_;
+  Steps steps_;
+  std::unique_ptr<Custody> tensors_;
+  std::optional<c10::StreamGuard> guard_;
 };
 
 }  // namespace
 
-TensorCallPtr make_device_collective(Steps steps, std::shared_ptr<Lane> lane) {
-  const bool suits_engines = std::ranges::all_of(steps, FlatCall::can_express);
-  const Way way = suits_engines ? lane->way() : Way::Host;
-  if (const CallKind kind = steps.front().signature.kind;
-      way == Way::Host && kind != CallKind::Barrier) {
-    check_may_stage(*lane, kind, "this call");
-  }
-  auto call = std::make_shared<DeviceCollective>(std::move(steps), std::move(lane), suits_engines);
-  if (way == Way::Open || way == Way::Delegate) {
-    call->queue_up();
-  }
-  return call;
+WorkPtr launch_collective(const ContextPtr& context, Steps steps, const Request& request) {
+  const bool has_work = needs_work(request.async);
+  Tensors outputs = has_work ? outputs_of(steps) : Tensors();
+  PendingWorkPtr work = Launch(context, request).run(std::move(steps));
+  return has_work ? c10::make_intrusive<DeviceWork>(context, std::move(work), std::move(outputs))
+                  : nullptr;
+}
+
+WorkPtr launch_barrier(const ContextPtr& context, const Request& request) {
+  return start_call(context->shared_group(), Launch(context, request).make_barrier(), request);
+}
+
+void connect(const ContextPtr& context, Seconds timeout) {
+  Steps steps(1);
+  steps[0].signature.device = DeviceKind::Other;  // so that it does not pass for a barrier
+  const Request request{timeout};
+  Launch(context, request).decide(steps);
 }
 
 }  // namespace ucc_safe

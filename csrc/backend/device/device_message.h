@@ -1,38 +1,32 @@
-// A send or recv of a device tensor.
+// Sends and recvs of device tensors.
 #pragma once
 
-#include "backend/device/device_call.h"
+#include "backend/device/device_collective.h"
 
 namespace ucc_safe {
 
-// The group's mailbox matches it and compares its size. Its data then goes through the delegate if
-// both ends can launch it now, and otherwise through host memory and the mailbox.
-class DeviceMessage final : public DeviceCall {
- public:
-  DeviceMessage(Step step, int tag, std::shared_ptr<Lane> lane);
-  // As far as this end can. Once it has an owner, and before it is submitted.
-  void choose_way();
+// The group's mailbox matches every message and compares its size. The data of one with tag 0
+// between two GPUs takes their PairCommunicator, and that of any other goes through host memory.
+//
+// Once the pair is connected, a message is launched at once, a recv behind a gate that the match
+// opens. Otherwise, or if an earlier message is still undecided, it is deferred: the pair's thread
+// launches it after the match.
+WorkPtr launch_message(const ContextPtr& context, Step step, const Request& request);
 
-  // For the Launcher. The batch's messages have one lane, and those that are agreed on are
-  // launched.
-  bool is_decided() const { return way_ != Way::Open || done(); }
-  static void launch(std::vector<std::shared_ptr<DeviceMessage>> batch);
+// For a graph: launches them as one on the group's communicator, without a check.
+WorkPtr capture_messages(const ContextPtr& context, const Steps& steps);
+
+// The mailbox's way to the pairs of a context.
+class DeviceDirectPath final : public DirectPath {
+ public:
+  explicit DeviceDirectPath(ContextPtr context) : context_(std::move(context)) {}
+
+  std::uint64_t device() const override;
+  void accept(int receiver) override;
+  void carry(CallPtr message) override;
 
  private:
-  enum class Way : std::uint8_t { Open, Delegate, Host };
-
-  bool reserve_bypass() override;
-  void on_bypass_decided(bool taken) override;
-  bool download();  // polled on the copier's thread
-  void launch_alone();
-  void fail_group(const std::exception& error) const;
-  const Mark& end() override;
-
-  Step host_;
-  std::atomic<Way> way_{Way::Open};
-
-  std::mutex mutex_;
-  std::optional<Mark> end_;
+  const ContextPtr context_;
 };
 
 }  // namespace ucc_safe

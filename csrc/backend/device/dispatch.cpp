@@ -2,8 +2,10 @@
 
 #include <ATen/DeviceAccelerator.h>
 
-#include "backend/device/inline_calls.h"
-#include "backend/validation.h"
+#include "backend/batch_work.h"
+#include "backend/device/device_watchdog.h"
+#include "backend/profiler.h"
+#include "backend/python.h"
 
 namespace ucc_safe {
 namespace {
@@ -12,62 +14,151 @@ c10::Device device_of(const Step& step) {
   return (step.out.tensors.empty() ? step.in : step.out).tensors[0].device();
 }
 
-// The steps run one after another, so an output that came twice would be reduced twice.
-void check_apart(const Steps& steps) {
-  Tensors outputs;
+c10::Device device_of(const Steps& steps) {
+  const std::string_view call = call_name(steps.front().signature.kind);
+  const c10::Device device = device_of(steps.front());
   for (const Step& step : steps) {
-    std::ranges::copy_if(step.out.tensors, std::back_inserter(outputs), &at::Tensor::has_storage);
+    TORCH_CHECK_VALUE(device_of(step) == device, call, ": one tensor is on ", device,
+                      " and another on ", device_of(step));
   }
-  check_writable(outputs, {steps.front().signature.kind, "the list of outputs"});
+  return device;
 }
 
 }  // namespace
 
-TensorCallPtr DeviceDispatch::make_call(Steps steps, int tag, const std::shared_ptr<Group>& group,
-                                        const c10::intrusive_ptr<c10d::Store>& store) {
-  const CallKind kind = steps.front().signature.kind;
-  const c10::Device device = device_of(steps.front());
-  for (const Step& step : steps) {
-    TORCH_CHECK_VALUE(device_of(step) == device, call_name(kind), ": one tensor is on ", device,
-                      " and another on ", device_of(step));
-  }
-  TORCH_CHECK_VALUE(at::accelerator::isAccelerator(device.type()), call_name(kind),
-                    ": no engine serves tensors on ", device);
-  if (steps.size() > 1) {
-    check_apart(steps);
-  }
-  group->refuse_if_forked();
-  std::call_once(opening_, [&] {
-    lane_ = Lane::open(group, device, store);
-    is_open_ = true;
-  });
-  TORCH_CHECK_VALUE(device == lane_->device(), call_name(kind), ": the tensor is on ", device,
-                    ", but this rank uses group \"", group->party().name, "\" on ", lane_->device(),
-                    "; make a group for each device");
+DeviceDispatch::DeviceDispatch(std::shared_ptr<Group> group, StorePtr store, VendorOptions options)
+    : group_(std::move(group)), options_(std::move(options)), store_(std::move(store)) {}
 
-  const bool is_dense = std::ranges::none_of(
-      steps, [](const Step& step) { return step.signature.kind == CallKind::SparseAllReduce; });
-  if (group->party().size() == 1 && !is_message(kind) && is_dense) {
-    return make_local_call(std::move(steps), lane_);
+DeviceDispatch::~DeviceDispatch() {
+  if (group_->forked()) {
+    leak(group_);
+    leak(context_);
   }
-  if (is_capturing()) {
-    return make_captured_call(std::move(steps), tag, lane_, batch_ ? &*batch_ : nullptr);
-  }
-  return is_message(kind) ? make_device_message(std::move(steps.front()), tag, lane_)
-                          : make_device_collective(std::move(steps), lane_);
 }
 
-TensorCallPtr DeviceDispatch::make_barrier() {
-  if (!is_open_ || lane_->group().forked()) {
-    return nullptr;
+const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call) {
+  if (!is_open_) {
+    TORCH_CHECK_VALUE(at::accelerator::isAccelerator(device.type()), call,
+                      ": no engine serves tensors on ", device);
+    const bool is_alone = group_->party().size() == 1;
+    TORCH_CHECK_VALUE(is_alone || !ucc_safe::is_capturing(current_stream(device)), call,
+                      " cannot be captured in a graph: run one collective on this group and device "
+                      "before the capture");
+    const std::scoped_lock lock(mutex_);
+    if (!store_) {
+      throw Error(group_->destroyed());
+    }
+    if (!is_open_) {
+      const auto context = std::make_shared<DeviceContext>(group_, device, store_, options_);
+      if (!is_alone) {
+        DeviceWatchdog::instance().watch(context);
+      }
+      context_ = context;
+      group_->set_direct_path(&direct_path_.emplace(context));
+      is_open_ = true;
+    }
   }
-  TORCH_CHECK_VALUE(!is_capturing(), "barrier cannot be captured in a graph: it needs the host");
-  return make_device_collective(Steps(1), lane_);
+  TORCH_CHECK_VALUE(device == context_->device(), call, ": the tensor is on ", device,
+                    ", but this rank uses group \"", group_->party().name, "\" on ",
+                    context_->device(), "; make a group for each device");
+  return context_;
+}
+
+std::optional<Failure> DeviceDispatch::failure_on(c10::Device device) const {
+  group_->refuse_if_forked();
+  return is_open_ ? context_->pending().failure() : DeviceWatchdog::instance().stop_of(device);
+}
+
+// The group fails the call, as it would any other, and so tells the other ranks.
+WorkPtr DeviceDispatch::refuse(Steps steps, const Failure& cause, const Request& request) {
+  group_->fail(cause);
+  return start_call(group_, std::make_shared<TensorCall>(std::move(steps)), request);
+}
+
+WorkPtr DeviceDispatch::post(Steps steps, const Request& request) {
+  const c10::Device device = device_of(steps);
+  if (const auto cause = failure_on(device)) {
+    return refuse(std::move(steps), *cause, request);
+  }
+  const ContextPtr& context = open(device, call_name(steps.front().signature.kind));
+  python::note_device_call();
+  try {
+    return context->explain([&] { return launch(context, std::move(steps), request); });
+  } catch (const Error& error) {
+    if (!request.async) {
+      throw;
+    }
+    return c10::make_intrusive<FailedWork>(python::make_error(error.failure()));
+  }
+}
+
+WorkPtr DeviceDispatch::launch(const ContextPtr& context, Steps steps, const Request& request) {
+  const Signature& signature = steps.front().signature;
+  if (!is_message(signature.kind)) {
+    const ProfiledLaunch profiled(steps);
+    return launch_collective(context, std::move(steps), request);
+  }
+  if (!is_capturing()) {
+    return launch_message(context, std::move(steps.front()), request);
+  }
+  context->check_may_capture(signature.kind);
+  TORCH_CHECK_VALUE(
+      request.tag == 0 && signature.rank != Signature::kNoRank, call_name(signature.kind),
+      " cannot be captured in a graph: there, a message needs its peer and has no tag");
+  if (!batch_) {
+    return capture_messages(context, steps);
+  }
+  batch_->push_back(std::move(steps.front()));
+  return c10::make_intrusive<BatchWork>(std::vector<WorkPtr>());
+}
+
+WorkPtr DeviceDispatch::post_barrier(const Request& request) {
+  if (const auto cause = failure_on(context_->device())) {
+    return refuse(Steps(1), *cause, request);
+  }
+  return context_->explain([&] { return launch_barrier(context_, request); });
+}
+
+void DeviceDispatch::connect(c10::Device device, Seconds timeout) {
+  if (const auto cause = failure_on(device)) {
+    group_->fail(*cause);
+    throw Error(*cause);
+  }
+  ucc_safe::connect(open(device, "device_id"), timeout);
+}
+
+c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, Seconds timeout) {
+  const c10::Device device =
+      is_open_ ? context_->device()
+               : c10::Device(*at::getAccelerator(true), at::accelerator::getDeviceIndex());
+  const ContextPtr& context = open(device, "NCCL");
+  if (connects) {
+    connect(device, timeout);
+  }
+  if (group_->party().size() == 1) {
+    const std::scoped_lock lock(mutex_);
+    if (!own_vendor_) {
+      const auto vendor = context->make_vendor(group_->party().ranks, false);
+      vendor->torch_backend()->eagerConnectSingleDevice(device);
+      own_vendor_ = vendor;
+    }
+    return own_vendor_->torch_backend();
+  }
+  const EngineSelection& engines = context->engines();
+  TORCH_CHECK_VALUE(engines.vendor_takes_messages(), "group \"", group_->party().name,
+                    "\" does not use NCCL on ", device, "; see ucc_safe.status()");
+  return engines.vendor().backend->torch_backend();
+}
+
+c10::intrusive_ptr<c10d::Backend> DeviceDispatch::connected_backend(c10::DeviceIndex index) const {
+  const bool has_it =
+      is_open() && context_->device().index() == index && context_->engines().vendor_is_connected();
+  return has_it ? context_->engines().vendor().backend->torch_backend() : nullptr;
 }
 
 bool DeviceDispatch::is_capturing() const {
-  return is_open_ && !lane_->group().forked() &&
-         ucc_safe::is_capturing(current_stream(lane_->device()));
+  return is_open() && !context_->pending().failure() &&
+         ucc_safe::is_capturing(current_stream(context_->device()));
 }
 
 void DeviceDispatch::start_batch() {
@@ -77,13 +168,8 @@ void DeviceDispatch::start_batch() {
 }
 
 void DeviceDispatch::end_batch() {
-  if (!batch_) {
-    return;
-  }
-  const Steps messages = std::move(*batch_);
-  batch_.reset();
-  if (!messages.empty()) {
-    lane_->delegate().exchange(messages);
+  if (const auto messages = std::exchange(batch_, std::nullopt); messages && !messages->empty()) {
+    capture_messages(context_, *messages);
   }
 }
 
@@ -91,23 +177,39 @@ std::optional<DeviceDispatch::Status> DeviceDispatch::describe(Group::Status& st
   if (!is_open_) {
     return std::nullopt;
   }
-  return Status{c10::DeviceTypeName(lane_->device().type(), true), lane_->describe(status)};
+  const EngineSelection& selection = context_->engines();
+  const std::string type = c10::DeviceTypeName(context_->device().type(), true);
+  const std::string ucc = "ucc on " + type;  // UCC may serve the CPU as well
+  std::vector<std::string> engines =
+      selection.may_stage() ? status.engines : std::vector<std::string>();
+  if (selection.vendor_is_connected() || context_->vendor_calls > 0) {
+    engines.insert(engines.begin(), selection.vendor_name());
+    status.calls[selection.vendor_name()] = context_->vendor_calls;
+  }
+  if (selection.path() == EngineSelection::Path::Ucc) {
+    std::erase(engines, "ucc");
+    engines.emplace(engines.begin(), "ucc");
+    status.calls[ucc] = context_->ucc_calls;
+  }
+  for (const auto& [name, reason] : selection.refusals()) {
+    status.declined[name == "ucc" ? ucc : name] = reason;
+  }
+  return Status{type, engines};
 }
+
+void DeviceDispatch::abort() { is_open() ? context_->abort() : group_->abort(); }
 
 void DeviceDispatch::close(const Watch& watch) {
+  if (group_->forked()) {
+    return;
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    store_.reset();
+  }
   if (is_open_) {
-    lane_->close(watch);
+    context_->close(watch);
   }
 }
-
-DeviceDispatch::~DeviceDispatch() {
-  if (is_open_ && lane_->group().forked()) {
-    leak(std::move(lane_));
-  }
-}
-
-void DeviceDispatch::close_all(const Watch& watch) { Lane::close_all(watch); }
-
-void DeviceDispatch::stop_threads() { Attendant::stop_all(); }
 
 }  // namespace ucc_safe

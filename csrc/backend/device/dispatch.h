@@ -1,14 +1,9 @@
 // A backend's way to its device.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
-#include "backend/tensor_call.h"
-#include "core/group.h"
+#include "backend/device/device_message.h"
 
 namespace ucc_safe {
-
-class Lane;
 
 // Costs nothing until the first device tensor, which chooses the device. Any thread may call,
 // without the GIL.
@@ -19,11 +14,26 @@ class DeviceDispatch {
     std::vector<std::string> engines;
   };
 
-  TensorCallPtr make_call(Steps steps, int tag, const std::shared_ptr<Group>& group,
-                          const c10::intrusive_ptr<c10d::Store>& store);
-  // As on NCCL, it also waits for the current stream and for the group's calls on the device. Null
-  // if no device is in use.
-  TensorCallPtr make_barrier();
+  DeviceDispatch(std::shared_ptr<Group> group, StorePtr store, VendorOptions options);
+  DeviceDispatch(const DeviceDispatch&) = delete;
+  DeviceDispatch& operator=(const DeviceDispatch&) = delete;
+  ~DeviceDispatch();
+
+  bool is_open() const { return is_open_ && !group_->forked(); }
+  const VendorOptions& options() const { return options_; }
+
+  WorkPtr post(Steps steps, const Request& request);
+  WorkPtr post_barrier(const Request& request);  // only if is_open()
+  // For `device_id=`. All members call it.
+  void connect(c10::Device device, Seconds timeout);
+
+  // torch's own backend beneath this one, on the group's device or else the current one. If it
+  // `connects`, and the group has made no collective there, all members must call.
+  c10::intrusive_ptr<c10d::Backend> vendor_backend(bool connects, Seconds timeout);
+  // Null unless that is connected on this device.
+  c10::intrusive_ptr<c10d::Backend> connected_backend(c10::DeviceIndex index) const;
+  // Others will launch kernels on its communicator.
+  void lend_communicator() { context_->has_unseen_kernels = true; }
 
   // Captured messages must be launched together, or they can deadlock.
   bool is_capturing() const;
@@ -33,18 +43,28 @@ class DeviceDispatch {
   // Adds to `status`. Nothing if no device is in use.
   std::optional<Status> describe(Group::Status& status) const;
 
+  void abort();
   // Before the group's own close.
   void close(const Watch& watch);
-  ~DeviceDispatch();
-
-  // At exit: before the groups are closed, and after.
-  static void close_all(const Watch& watch);
-  static void stop_threads();
 
  private:
-  std::once_flag opening_;
+  const ContextPtr& open(c10::Device device, std::string_view call);
+  std::optional<Failure> failure_on(c10::Device device) const;
+  WorkPtr launch(const ContextPtr& context, Steps steps, const Request& request);
+  WorkPtr refuse(Steps steps, const Failure& cause, const Request& request);
+
+  const std::shared_ptr<Group> group_;
+  const VendorOptions options_;
+
+  std::mutex mutex_;
+  StorePtr store_;                             // null once closed
+  std::shared_ptr<VendorBackend> own_vendor_;  // of a group of one, which needs none for its calls
+
+  // Set once, under the mutex.
+  ContextPtr context_;
+  std::optional<DeviceDirectPath> direct_path_;
   std::atomic<bool> is_open_{false};
-  std::shared_ptr<Lane> lane_;
+
   std::optional<Steps> batch_;  // for the thread that captures
 };
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "backend/compat.h"
 #include "backend/staging.h"
 
 namespace ucc_safe {
@@ -23,13 +24,21 @@ c10d::ReduceOp operator_for(const kernels::Reduction& reduction) {
   }
 }
 
+at::Tensor as_flat(const at::Tensor& plain) {
+  const bool is_flat = plain.dim() == 1 && plain.stride(0) == 1;
+  return is_flat ? plain : plain.as_strided({plain.numel()}, {1});
+}
+
 // These take flat tensors.
 
-at::Tensor as_bytes(const at::Tensor& flat) { return flat.view(at::kByte); }
+at::Tensor as_bytes(const at::Tensor& flat) {
+  return flat.scalar_type() == at::kByte ? flat : flat.view(at::kByte);
+}
 
 at::Tensor as_numbers(const at::Tensor& flat) {
   const at::ScalarType dtype = flat.scalar_type();
-  return flat.view(dtype == at::kBool ? at::kByte : c10::toRealValueType(dtype));
+  const at::ScalarType real = dtype == at::kBool ? at::kByte : c10::toRealValueType(dtype);
+  return real == dtype ? flat : flat.view(real);
 }
 
 std::uintptr_t address_of(const at::Tensor& flat) {
@@ -73,9 +82,23 @@ bool FlatCall::can_express(const Step& step) {
   }
 }
 
-FlatCall::FlatCall(const Step& step, int rank)
-    : kind(step.signature.kind), root(step.root), op(operator_for(step.reduction)) {
+FlatCall::FlatCall(CallKind kind, const at::Tensor& tensor, int peer)
+    : kind(kind), root(peer), out{as_bytes(as_flat(tensor))} {}
+
+FlatCall::FlatCall(const Step& step, int rank, Options options)
+    : kind(step.signature.kind),
+      root(step.root),
+      op(operator_for(step.reduction)),
+      copies_(options.copies),
+      factor_(step.factor) {
   const BelowAutograd guard;
+  const Scalar scalar = step.reduction.scalar;
+  if (options.premultiplies && step.reduction.op == Operator::PremulSum &&
+      (scalar == Scalar::Float32 || scalar == Scalar::Float64)) {
+    op.op_ = c10d::ReduceOp::PREMUL_SUM;
+    op.supplement_ = c10::make_intrusive<PremulSupplement>(std::exchange(factor_, 1));
+  }
+  copies_ = copies_ || factor_ != 1;
   switch (kind) {
     case CallKind::AllReduce:
     case CallKind::Reduce: flatten_reduce(step); break;
@@ -99,16 +122,16 @@ void FlatCall::copy_back() const {
 
 void FlatCall::flatten_reduce(const Step& step) {
   out = {as_numbers(flat(step.out.tensors[0], step.reads_out, step.writes_out))};
-  if (step.factor != 1) {
-    out[0] = (step.writes_out ? out[0] : out[0].clone()).mul_(step.factor);
+  if (factor_ != 1) {
+    out[0].mul_(factor_);
   }
 }
 
 void FlatCall::flatten_reduce_scatter(const Step& step, int rank) {
   in = {as_numbers(joined(step.in, false))};
   out = {as_numbers(padded(step.out.tensors[0], std::ranges::max(step.in.counts), true))};
-  if (step.factor != 1) {
-    in[0] = in[0].clone().mul_(step.factor);
+  if (factor_ != 1) {
+    in[0].mul_(factor_);
   } else if (collide(out[0], in[0], rank)) {
     in[0] = in[0].clone();
   }
@@ -136,8 +159,8 @@ void FlatCall::flatten_all_to_all(const Step& step) {
 
 // A view, or a copy where strides or conjugation need one.
 at::Tensor FlatCall::flat(const at::Tensor& tensor, bool reads, bool writes) {
-  if (is_plain(tensor)) {
-    return tensor.as_strided({tensor.numel()}, {1});
+  if (is_plain(tensor) && !copies_) {
+    return as_flat(tensor);
   }
   const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
   if (reads) {
@@ -146,7 +169,7 @@ at::Tensor FlatCall::flat(const at::Tensor& tensor, bool reads, bool writes) {
   if (writes) {
     outputs_.emplace_back(tensor, copy);
   }
-  return flat(copy, false, false);
+  return as_flat(copy);
 }
 
 // One for each rank.
@@ -189,6 +212,18 @@ at::Tensor FlatCall::link(const at::Tensor& tensor, at::Tensor room, bool is_out
     twin.copy_(tensor);
   }
   return room;
+}
+
+std::vector<FlatCall> flatten(const Steps& steps, int rank, bool premultiplies) {
+  // The steps run at the same time, so an output must not overlap an earlier input either.
+  const bool copies =
+      steps.size() > 1 && (are_entangled(steps) || are_entangled({steps.rbegin(), steps.rend()}));
+  std::vector<FlatCall> calls;
+  calls.reserve(steps.size());
+  for (const Step& step : steps) {
+    calls.emplace_back(step, rank, FlatCall::Options{copies, premultiplies});
+  }
+  return calls;
 }
 
 }  // namespace ucc_safe

@@ -15,13 +15,20 @@ class FlatCall {
   // Whether the engines have this call, dtype and operator. That follows from agreed facts alone.
   static bool can_express(const Step& step);
 
-  FlatCall(const Step& step, int rank);
+  struct Options {
+    bool copies = false;         // of all tensors, even of those that could be used where they lie
+    bool premultiplies = false;  // the engine has PREMUL_SUM for float32 and float64
+  };
+
+  FlatCall(const Step& step, int rank, Options options);
+  // A message, which is contiguous.
+  FlatCall(CallKind kind, const at::Tensor& tensor, int peer);
   // After the engine.
   void copy_back() const;
 
-  const CallKind kind;
-  const int root;           // of a message, the peer
-  const c10d::ReduceOp op;  // SUM, AVG, PRODUCT, MIN or MAX
+  CallKind kind;
+  int root;           // of a message, the peer
+  c10d::ReduceOp op;  // SUM, AVG, PRODUCT, MIN, MAX or PREMUL_SUM
   // One tensor, or one for each rank in an all-to-all, a gather or a scatter. A call that works in
   // place has no `in`.
   Tensors in;
@@ -39,7 +46,12 @@ class FlatCall {
   at::Tensor padded(const at::Tensor& tensor, std::int64_t length, bool is_output);
   at::Tensor link(const at::Tensor& tensor, at::Tensor room, bool is_output);
 
+  bool copies_ = false;
+  double factor_ = 1;                                       // what the engine does not apply itself
   std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;  // and the copy of each
 };
+
+// The steps of one call. All read their inputs as they were before it, even if they overlap.
+std::vector<FlatCall> flatten(const Steps& steps, int rank, bool premultiplies);
 
 }  // namespace ucc_safe

@@ -40,7 +40,7 @@ void upload(const at::Tensor& host, const at::Tensor& tensor) {
 
 }  // namespace
 
-Step make_twin(const Step& step) {
+Step copy_to_host(const Step& step) {
   const BelowAutograd guard;
   Step host = step;
   for (Side* side : {&host.in, &host.out}) {
@@ -50,17 +50,13 @@ Step make_twin(const Step& step) {
                    : at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
     }
   }
-  return host;
-}
-
-void copy_to_host(const Step& step, Step& host) {
-  const BelowAutograd guard;
   for (std::size_t i = 0; i < step.in.tensors.size(); ++i) {
     download(step.in.tensors[i], host.in.tensors[i]);
   }
   for (std::size_t i = 0; step.reads_out && i < step.out.tensors.size(); ++i) {
     download(step.out.tensors[i], host.out.tensors[i]);
   }
+  return host;
 }
 
 void copy_from_host(const Step& host, const Step& step) {

@@ -1,4 +1,4 @@
-// Between a step on a device and its twin in pinned host memory. The copies are enqueued on the
+// Between a step on a device and its copy in pinned host memory. The copies are enqueued on the
 // current stream.
 #pragma once
 
@@ -6,9 +6,8 @@
 
 namespace ucc_safe {
 
-Step make_twin(const Step& step);
-// The twin's inputs are good once the stream has got this far. A sparse step waits for that.
-void copy_to_host(const Step& step, Step& host);
+// The inputs are good once the stream has got this far. A sparse step waits for that.
+Step copy_to_host(const Step& step);
 void copy_from_host(const Step& host, const Step& step);
 
 }  // namespace ucc_safe

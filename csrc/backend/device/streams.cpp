@@ -1,8 +1,10 @@
 #include "backend/device/streams.h"
 
-#include <ATen/SparseTensorImpl.h>
 #include <c10/core/DeviceGuard.h>
-#include <dlfcn.h>
+
+#include "backend/compat.h"
+#include "backend/device/cuda_driver.h"
+#include "base/log.h"
 
 namespace ucc_safe {
 namespace {
@@ -11,73 +13,71 @@ const c10::impl::DeviceGuardImplInterface& runtime_of(c10::Device device) {
   return *c10::impl::getDeviceGuardImpl(device.type());
 }
 
-// Older releases of torch cannot tell.
-bool capturing_if_known(const auto& stream) {
-  if constexpr (requires { stream.is_capturing(); }) {
-    return stream.is_capturing();
-  } else {
-    return false;
-  }
-}
-
 }  // namespace
 
 // Without the guards, c10 switches back to the thread's own device after each of these. On a thread
 // that never chose one, that creates a context on device 0.
 
-Mark::Mark(c10::Stream stream) : device_(stream.device()), event_(stream.device_type()) {
-  const c10::DeviceGuard guard(device_);
+Event::Event(c10::Stream stream) : stream_(stream), event_(stream.device_type()) {
+  const c10::DeviceGuard guard(stream_.device());
   event_.record(stream);
 }
 
-Mark::~Mark() {
+Event::~Event() {
   try {
-    const c10::DeviceGuard guard(device_);
+    const c10::DeviceGuard guard(stream_.device());
     const c10::Event dying(std::move(event_));
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a broken device is reported by use
   }
 }
 
-bool Mark::passed() const {
-  const c10::DeviceGuard guard(device_);
+bool Event::query() const {
+  const c10::DeviceGuard guard(stream_.device());
   return event_.query();
 }
 
-void Mark::precede(c10::Stream stream) const {
-  const c10::DeviceGuard guard(device_);
-  event_.block(stream);
+void Event::block(c10::Stream stream) const {
+  if (stream != stream_) {
+    const c10::DeviceGuard guard(stream_.device());
+    event_.block(stream);
+  }
 }
 
 c10::Stream current_stream(c10::Device device) { return runtime_of(device).getStream(device); }
 
-c10::Stream pooled_stream(c10::Device device, bool high_priority) {
+c10::Stream pooled_stream(c10::Device device, Priority priority) {
   const c10::DeviceGuard guard(device);
-  return runtime_of(device).getStreamFromGlobalPool(device, high_priority);
+  return runtime_of(device).getNewStream(device, static_cast<int>(priority));
 }
 
 bool is_capturing(c10::Stream stream) {
   const c10::DeviceGuard guard(stream.device());
-  return capturing_if_known(stream);
+#if UCC_SAFE_TORCH_AT_LEAST(2, 12)
+  return stream.is_capturing();
+#else
+  const CudaDriver* driver = CudaDriver::of(stream.device());
+  int status = 0;
+  return driver != nullptr && driver->is_capturing(stream.native_handle(), &status) == 0 &&
+         status != 0;
+#endif
 }
 
-void keep_for(const at::Tensor& tensor, c10::Stream stream) {
-  if (tensor.is_sparse()) {
-    const auto& sparse = *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
-    keep_for(sparse.indices(), stream);
-    keep_for(sparse.values(), stream);
-  } else if (tensor.has_storage() && tensor.storage().data() != nullptr) {
+void record_stream(const at::Tensor& tensor, c10::Stream stream) {
+  if (tensor.has_storage() && tensor.storage().data() != nullptr) {
     runtime_of(stream.device()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
   }
 }
 
-void dedicate_thread_to(c10::Device device) {
-  runtime_of(device).setDevice(device);
-  // By default, a query on any thread invalidates a capture. c10 has no call to change that.
-  if (void* driver = device.is_cuda() ? dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) : nullptr) {
+void dedicate_thread_to(c10::Device device) noexcept {
+  try {
+    runtime_of(device).setDevice(device);
+  } catch (const std::exception& error) {
+    log(Level::Debug, error.what());  // the thread's next use of the device fails too, and says why
+  }
+  // By default, a query on any thread invalidates a capture.
+  if (const CudaDriver* driver = CudaDriver::of(device)) {
     int mode = 1;  // CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-    if (void* exchange = dlsym(driver, "cuThreadExchangeStreamCaptureMode")) {
-      reinterpret_cast<int (*)(int*)>(exchange)(&mode);
-    }
+    driver->exchange_capture_mode(&mode);
   }
 }
 

@@ -1,4 +1,4 @@
-// Streams and events of any accelerator, through c10 alone, so that the build needs no toolkit.
+// Streams and events of any accelerator, through c10, so that the build needs no toolkit.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,32 +7,37 @@
 
 namespace ucc_safe {
 
-// A point in a stream. It is recorded when it is made, since waiting on an event that is not yet
-// recorded does nothing. Any thread may call.
-class Mark {
+// It is recorded when it is made, since waiting on an event that is not yet recorded does nothing.
+// Any thread may call the const methods.
+class Event {
  public:
-  explicit Mark(c10::Stream stream);
-  Mark(const Mark&) = delete;
-  Mark& operator=(const Mark&) = delete;
-  ~Mark();
+  explicit Event(c10::Stream stream);
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event();
 
-  bool passed() const;
-  // Later work on `stream` runs after this point. The host does not wait.
-  void precede(c10::Stream stream) const;
+  c10::Stream stream() const { return stream_; }
+  bool query() const;
+  // Later work on `stream` runs after this event. The host does not wait.
+  void block(c10::Stream stream) const;
 
  private:
-  const c10::Device device_;
+  const c10::Stream stream_;
   c10::Event event_;
 };
 
+// torch hands out the 32 streams of each priority in turn, so two users may get the same one. Our
+// streams that must not wait behind another's work come from the priorities that few others use.
+enum class Priority : std::int8_t { Normal = 0, High = -1, Messages = -2, Assert = -3 };
+
 c10::Stream current_stream(c10::Device device);
-c10::Stream pooled_stream(c10::Device device, bool high_priority);
+c10::Stream pooled_stream(c10::Device device, Priority priority);
 bool is_capturing(c10::Stream stream);
 
 // Keeps the caching allocator from reusing the tensor's memory before `stream` is done with it.
-void keep_for(const at::Tensor& tensor, c10::Stream stream);
+void record_stream(const at::Tensor& tensor, c10::Stream stream);
 
-// For a thread of ours: it uses this device alone, and does not disturb another's graph capture.
-void dedicate_thread_to(c10::Device device);
+// For a thread of ours: it opens no other device, and does not disturb another's graph capture.
+void dedicate_thread_to(c10::Device device) noexcept;
 
 }  // namespace ucc_safe

@@ -30,12 +30,10 @@ void fold_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor resu
 
 }  // namespace
 
-Transfer::Transfer(std::shared_ptr<Mover> mover, const Party& party, Steps steps)
-    : mover_(std::move(mover)),
-      rank_(party.rank),
-      size_(party.size()),
-      steps_(std::move(steps)),
-      task_(run()) {}
+Transfer::Transfer(std::shared_ptr<Mover> mover, const Party& party, const Steps& steps)
+    : mover_(std::move(mover)), rank_(party.rank), size_(party.size()), task_(run()) {
+  buffers_->calls = flatten(steps, rank_, false);
+}
 
 Transfer::~Transfer() {
   if (!finished_) {
@@ -53,9 +51,7 @@ bool Transfer::advance() {
 }
 
 Task Transfer::run() {
-  for (const Step& step : steps_) {
-    const FlatCall& call = buffers_->call.emplace(step, rank_);
-    device_ = call.out[0].device();
+  for (const FlatCall& call : buffers_->calls) {
     if (call.kind == CallKind::AllReduce || call.kind == CallKind::Reduce) {
       co_await reduce(call);
     } else if (call.kind == CallKind::ReduceScatter) {
@@ -125,7 +121,7 @@ Task Transfer::fold(const Tensors& shares, const at::Tensor& result, const c10d:
 }
 
 Task Transfer::swap() {
-  const Mark ready(current_stream(device_));
+  const Event ready(current_stream(buffers_->calls[0].out[0].device()));
   if (const Bytes own = memory_of(from_[rank_]);
       !own.empty() && own.data() != memory_of(to_[rank_]).data()) {
     from_[rank_].copy_(to_[rank_]);
@@ -136,7 +132,7 @@ Task Transfer::swap() {
     round.out.emplace_back(member == rank_ ? Bytes() : memory_of(to_[member]));
     round.in.push_back({into.size(), into.data()});
   }
-  co_await until([&] { return ready.passed(); });
+  co_await until([&] { return ready.query(); });
   exchanging_ = true;
   co_await mover_->exchange(round);
   exchanging_ = false;

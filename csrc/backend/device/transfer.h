@@ -12,7 +12,7 @@ namespace ucc_safe {
 // nothing waiting on the device. For one thread, with the same stream current at every call.
 class Transfer {
  public:
-  Transfer(std::shared_ptr<Mover> mover, const Party& party, Steps steps);
+  Transfer(std::shared_ptr<Mover> mover, const Party& party, const Steps& steps);
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
   // Unless it has finished, peers may still reach its buffers, so those are leaked.
@@ -27,7 +27,7 @@ class Transfer {
 
  private:
   struct Buffers {
-    std::optional<FlatCall> call;
+    std::vector<FlatCall> calls;
     at::Tensor result;
     at::Tensor rows;
   };
@@ -41,9 +41,7 @@ class Transfer {
   const std::shared_ptr<Mover> mover_;
   const int rank_;
   const int size_;
-  const Steps steps_;
   const std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
-  c10::Device device_{c10::kCPU};  // of the step at hand
   // What swap() sends to each member, and where it puts what each sends. Undefined means nothing.
   Tensors to_;
   Tensors from_;

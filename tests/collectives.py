@@ -1,36 +1,25 @@
-"""What the tests of devices do on their ranks."""
+"""Programs whose results on a device are compared with those on the CPU.
 
-import pytest
+`place` puts a tensor where it is wanted. Each returns all tensors that it has used, inputs included.
+"""
+
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
-
-import device
-import ucc_safe
-
-routes = pytest.mark.parametrize("route", ["staged", "nccl", "ucc"])
-
-
-def up(values, dtype=None):
-    return torch.as_tensor(values, dtype=dtype).to(device.NAME)
 
 
 def down(tensor):
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
 
-def warm_up(me, group=None):
-    x = up([1.0])
-    dist.all_reduce(x, group=group)
-    assert down(x).item() == me.size
-
-
-def engines():
-    return ucc_safe.status()["engines"][device.NAME]
+def assert_same(program, me, place, *arguments):
+    """torch.testing would import half of torch anew in every rank."""
+    on_cpu, on_device = (program(me, where, *arguments) for where in (torch.clone, place))
+    for wanted, got in zip(on_cpu, on_device, strict=True):
+        assert got.allclose(wanted), f"{got} is not {wanted}"
 
 
 def every_collective(me, place, strided):
-    """Returns all tensors that it has used, inputs included."""
     rank, size, last = me.rank, me.size, me.size - 1
     used = []
 
@@ -49,10 +38,13 @@ def every_collective(me, place, strided):
     for op in [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR, ReduceOp.AVG]:
         dist.all_reduce(make(6, torch.int32), op)
     dist.all_reduce(make(6), ReduceOp.AVG)
+    dist.all_reduce(make(6), async_op=True).wait()
+    dist.all_reduce(make(6, torch.int16), async_op=True).wait()
     dist.all_reduce(make(0))
     dist.all_reduce(make(6, torch.complex64))
     premul = dist._make_nccl_premul_sum(rank + 0.5)
     dist.all_reduce(make(6), premul)
+    dist.all_reduce(make(6, torch.float16), premul)
     dist.reduce(make(6), last, premul)
     dist.reduce_scatter_tensor(make(2), make(2 * size), premul)
     dist.reduce(make(6), last)
@@ -87,3 +79,24 @@ def every_collective(me, place, strided):
             work.wait()
     dist.barrier()
     return [down(tensor) for tensor in used]
+
+
+def overlapping_coalesced_calls(me, place):
+    def make(count):
+        return place(torch.arange(count) + 100.0 * me.rank)
+
+    tied, halved, shifted, chain = make(4), make(4), make(6), make(4 * me.size)
+    for op, tensors in [
+        (ReduceOp.SUM, [tied, tied]),
+        (dist._make_nccl_premul_sum(0.5), [halved, halved]),
+        (ReduceOp.SUM, [shifted[:4], shifted[2:]]),
+    ]:
+        with dist._coalescing_manager():
+            for tensor in tensors:
+                dist.all_reduce(tensor, op)
+    # Each output holds the other's input.
+    first, second = chain.chunk(2)
+    with dist._coalescing_manager():
+        dist.all_gather_into_tensor(first, second[:2])
+        dist.all_gather_into_tensor(second, first[:2])
+    return [down(tensor) for tensor in (tied, halved, shifted, chain)]

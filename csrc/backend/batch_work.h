@@ -1,0 +1,46 @@
+// Handles that stand for no single call.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+namespace ucc_safe {
+
+// Of the calls between startCoalescing() and endCoalescing(). Any thread may call.
+class BatchWork final : public c10d::Work {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+  explicit BatchWork(std::vector<WorkPtr> works)
+      : c10d::Work(-1, c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+  bool isCompleted() override { return std::ranges::all_of(works_, &Work::isCompleted); }
+  bool isSuccess() const override { return std::ranges::all_of(works_, &Work::isSuccess); }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override { std::ranges::for_each(works_, &Work::synchronize); }
+  void blockCurrentStream() override { std::ranges::for_each(works_, &Work::blockCurrentStream); }
+  void abort() override { std::ranges::for_each(works_, &Work::abort); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  std::uint64_t getSequencenumber() const override {
+    return works_.empty() ? 0 : works_.back()->getSequencenumber();
+  }
+
+ private:
+  const std::vector<WorkPtr> works_;
+};
+
+// Of an async call that failed before it returned.
+class FailedWork final : public c10d::Work {
+ public:
+  explicit FailedWork(const std::exception_ptr& error) { finish(error); }
+
+  std::vector<at::Tensor> result() override { std::rethrow_exception(exception()); }
+  void synchronize() override { std::rethrow_exception(exception()); }
+  void blockCurrentStream() override { std::rethrow_exception(exception()); }
+  void abort() override {}
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+};
+
+}  // namespace ucc_safe

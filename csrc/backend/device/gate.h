@@ -1,0 +1,57 @@
+// Words of pinned memory through which the host and a stream wait for each other. The host's side
+// is a plain load or store, so the progress thread needs no call to the device, which could block.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+namespace ucc_safe {
+
+// Holds a stream back until the host opens it. A gate can only delay: what is behind it cannot be
+// cancelled. Its owner numbers the tickets under a lock of its own, and they open in that order.
+class Gate {
+ public:
+  // It stays valid for the life of the process. Any thread may open it.
+  struct Ticket {
+    void open() const;
+
+    std::atomic<std::uint32_t>* word = nullptr;
+    std::uint32_t number = 0;
+  };
+
+  // Whether this stream's device can have gates.
+  static bool is_supported(c10::Stream stream);
+
+  // Without `supported`, its tickets do nothing.
+  explicit Gate(bool supported);
+
+  Ticket next() const { return {word_, issued_ + 1}; }
+  Ticket issue() { return {word_, ++issued_}; }
+  static void block(c10::Stream stream, Ticket ticket);
+  // For an abort. Any thread may call.
+  void open_all() const;
+
+ private:
+  std::atomic<std::uint32_t>* const word_;
+  std::uint32_t issued_ = 0;
+};
+
+// Tells the host that a stream has done all that it held when this was made. Any thread may call.
+class StreamFlag {
+ public:
+  // On a device without gates, it waits here, and calls `watch` meanwhile.
+  StreamFlag(c10::Stream stream, const std::function<void()>& watch);
+  StreamFlag(const StreamFlag&) = delete;
+  StreamFlag& operator=(const StreamFlag&) = delete;
+  ~StreamFlag();
+
+  bool is_set() const { return word_ == nullptr || word_->load(std::memory_order_acquire) != 0; }
+
+ private:
+  std::atomic<std::uint32_t>* word_ = nullptr;
+};
+
+}  // namespace ucc_safe
