@@ -1,6 +1,6 @@
 """Programs whose results on a device are compared with those on the CPU.
 
-`place` puts a tensor where it is wanted. Each returns all tensors that it has used, inputs included.
+`place` puts a tensor where it is wanted. Each returns all tensors that it has used.
 """
 
 import torch

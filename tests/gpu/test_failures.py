@@ -207,7 +207,7 @@ def test_error_of_nccl_is_named_on_all_ranks(on_gpus):
         if me.rank == 1:
             cudasim.set_nccl_error()
         assert_unreadable(x)
-        with pytest.raises(ucc_safe.Error, match="cuda:. failed on rank 1: NCCL"):
+        with pytest.raises(ucc_safe.Error, match=r"cuda:\d failed on rank 1: NCCL"):
             dist.barrier()
 
     on_gpus(body)

@@ -78,7 +78,7 @@ def test_bad_arguments_leave_the_group_usable(on_gpus):
     def body(me):
         with pytest.raises(ValueError, match=r"one tensor is on cuda:\d and another on cpu"):
             backend().allreduce_coalesced([torch.ones(1).cuda(), torch.ones(1)])
-        with pytest.raises(ValueError, match="tensors? (is )?on meta"):
+        with pytest.raises(ValueError, match="is on meta"):
             backend().allreduce([torch.ones(1, device="meta")])
         check_sum()
 
