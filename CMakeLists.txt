@@ -7,12 +7,13 @@ include(cmake/Dependencies.cmake)
 # Sets `variable` to the sources in the given folders of csrc/.
 function(ucc_safe_sources variable)
   list(TRANSFORM ARGN REPLACE "^.+$" "csrc/\\0/*.cpp")
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 
 # The core knows neither torch nor Python, so it compiles quickly and can be tested natively.
-ucc_safe_sources(core_sources base bootstrap monitor core engines/local engines/shm)
+ucc_safe_sources(core_sources common membership diagnostics bootstrap engines engines/local engines/shm
+                 collectives p2p runtime)
 ucc_safe_sources(ucc_sources engines/ucc)
 if(UCC_SAFE_UCC_INCLUDE)
   list(FILTER ucc_sources EXCLUDE REGEX "/absent\\.cpp$")
@@ -28,9 +29,8 @@ target_link_libraries(ucc_safe_core PUBLIC ucc_safe::ucc_headers Threads::Thread
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
 
 if(NOT UCC_SAFE_CORE_ONLY)
-  ucc_safe_sources(backend_sources backend engines/delegate)
-  Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp csrc/engines/factory.cpp
-                     ${backend_sources})
+  ucc_safe_sources(backend_sources engines/gloo tensors device c10d python)
+  Python_add_library(_C MODULE WITH_SOABI ${backend_sources})
   target_link_libraries(_C PRIVATE ucc_safe::torch ucc_safe_core)
   # torch's headers take longer to compile than any of these files, so several share them.
   set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12

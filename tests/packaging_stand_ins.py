@@ -187,10 +187,9 @@ def make_project(folder):
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     write(folder / "README.md")
-    write(folder / "csrc/module.cpp", _MODULE)
+    write(folder / "csrc/python/module.cpp", _MODULE)
     write(folder / "csrc/engines/ucc/version.cpp", _CORE)
     write(folder / "csrc/engines/ucc/absent.cpp", _ABSENT)
-    write(folder / "csrc/engines/factory.cpp")
     make_package(folder / "python")
     return folder
 

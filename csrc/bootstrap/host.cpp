@@ -7,11 +7,11 @@
 
 #include <fstream>
 
-#include "base/address.h"
-#include "base/codec.h"
-#include "base/error.h"
-#include "base/hash.h"
-#include "base/text.h"
+#include "common/address.h"
+#include "common/codec.h"
+#include "common/error.h"
+#include "common/hash.h"
+#include "common/text.h"
 
 namespace ucc_safe {
 namespace {

@@ -3,9 +3,9 @@
 #include <map>
 #include <set>
 
-#include "base/codec.h"
-#include "base/text.h"
 #include "bootstrap/probe.h"
+#include "common/codec.h"
+#include "common/text.h"
 
 namespace ucc_safe {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "bootstrap/host.h"
 #include "bootstrap/rendezvous.h"
-#include "monitor/link.h"
+#include "membership/link.h"
 
 namespace ucc_safe {
 

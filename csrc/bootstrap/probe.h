@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "base/error.h"
-#include "monitor/link.h"
+#include "common/error.h"
+#include "membership/link.h"
 
 namespace ucc_safe {
 

@@ -3,8 +3,8 @@
 #include <numeric>
 #include <utility>
 
-#include "base/codec.h"
-#include "base/text.h"
+#include "common/codec.h"
+#include "common/text.h"
 
 namespace ucc_safe {
 namespace {

@@ -1,8 +1,8 @@
 // The validated out-of-band allgather.
 #pragma once
 
-#include "bootstrap/meeting.h"
-#include "bootstrap/roll_call.h"
+#include "bootstrap/handshake.h"
+#include "bootstrap/store_client.h"
 
 namespace ucc_safe {
 

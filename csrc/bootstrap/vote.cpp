@@ -1,7 +1,7 @@
 #include "bootstrap/vote.h"
 
-#include "base/codec.h"
-#include "base/text.h"
+#include "common/codec.h"
+#include "common/text.h"
 
 namespace ucc_safe {
 

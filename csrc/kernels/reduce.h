@@ -6,6 +6,8 @@
 #include <span>
 #include <string_view>
 
+#include "common/operator.h"
+
 namespace ucc_safe::kernels {
 
 // Complex numbers are reduced as pairs of their real type.
@@ -24,8 +26,6 @@ enum class Scalar : std::uint8_t {
   Float32,
   Float64,
 };
-
-enum class Operator : std::uint8_t { Sum, Avg, Product, Min, Max, And, Or, Xor, PremulSum };
 
 // A reduction runs whole, or in two stages joined by partial results that are not yet rounded.
 enum class Stage : std::uint8_t {

@@ -121,7 +121,7 @@ def _source() -> list[str] | None:
     from urllib.parse import unquote
 
     checkout = os.path.dirname(os.path.dirname(_PACKAGE_DIR))
-    if os.path.isfile(os.path.join(checkout, "csrc", "module.cpp")):
+    if os.path.isfile(os.path.join(checkout, "csrc", "python", "module.cpp")):
         return ["--editable", checkout]
     try:
         recorded = importlib.metadata.distribution("ucc_safe").read_text("direct_url.json")

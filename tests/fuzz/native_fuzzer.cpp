@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include "../native/check.h"
-#include "base/codec.h"
 #include "bootstrap/network.h"
 #include "bootstrap/probe.h"
-#include "core/settings.h"
-#include "monitor/board.h"
+#include "common/codec.h"
+#include "common/settings.h"
+#include "membership/membership_view.h"
 
 namespace ucc_safe {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "base/clock.h"
+#include "common/clock.h"
 
 #define CHECK(condition)                                                           \
   do {                                                                             \

@@ -2,11 +2,11 @@
 // group_test [the paths of libucs, libuct, libucp and libucc].
 
 #include "check.h"
-#include "core/founding.h"
-#include "core/progress.h"
 #include "engines/local/local_engine.h"
 #include "engines/shm/shm_engine.h"
 #include "engines/ucc/ucc_engine.h"
+#include "runtime/group_builder.h"
+#include "runtime/progress.h"
 
 namespace ucc_safe {
 namespace {

@@ -7,7 +7,7 @@
 #include <csignal>
 
 #include "check.h"
-#include "monitor/board.h"
+#include "membership/membership_view.h"
 
 namespace ucc_safe {
 namespace {

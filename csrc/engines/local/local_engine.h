@@ -1,7 +1,7 @@
 // The engine of a group of one, which has nobody to send to.
 #pragma once
 
-#include "core/engine.h"
+#include "engines/engine.h"
 
 namespace ucc_safe {
 

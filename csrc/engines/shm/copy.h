@@ -1,7 +1,7 @@
 // Writing to memory that another core has read last.
 #pragma once
 
-#include "base/bytes.h"
+#include "common/bytes.h"
 
 #if defined(__x86_64__)
 #include <emmintrin.h>

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <vector>
 
-#include "base/segment.h"
-#include "core/doorbell.h"
-#include "core/fingerprint.h"
+#include "common/doorbell.h"
+#include "common/segment.h"
+#include "engines/fingerprint.h"
 
 namespace ucc_safe::shm {
 

@@ -1,7 +1,7 @@
 // Frames through a ring for each ordered pair, so that a sender killed in mid-write blocks nobody.
 #pragma once
 
-#include "core/engine.h"
+#include "engines/engine.h"
 #include "engines/shm/layout.h"
 
 namespace ucc_safe::shm {

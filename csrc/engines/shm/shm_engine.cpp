@@ -1,6 +1,6 @@
 #include "engines/shm/shm_engine.h"
 
-#include "base/codec.h"
+#include "common/codec.h"
 #include "engines/shm/copy.h"
 #include "engines/shm/ring_channel.h"
 

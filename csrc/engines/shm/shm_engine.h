@@ -1,7 +1,7 @@
 // The engine for ranks that share memory.
 #pragma once
 
-#include "core/route.h"
+#include "engines/topology.h"
 
 namespace ucc_safe {
 

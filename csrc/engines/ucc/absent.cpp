@@ -1,5 +1,5 @@
 // Takes the place of this folder's other sources in a build without UCC.
-#include "base/error.h"
+#include "common/error.h"
 #include "engines/ucc/ucc_engine.h"
 
 namespace ucc_safe {

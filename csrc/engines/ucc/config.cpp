@@ -7,10 +7,10 @@
 #include <map>
 #include <mutex>
 
-#include "base/address.h"
-#include "base/error.h"
-#include "base/log.h"
-#include "base/text.h"
+#include "common/address.h"
+#include "common/error.h"
+#include "common/log.h"
+#include "common/text.h"
 #include "engines/ucc/log_hook.h"
 
 namespace ucc_safe::ucc {

@@ -1,7 +1,7 @@
 #include "engines/ucc/context.h"
 
-#include "base/process.h"
-#include "base/text.h"
+#include "common/process.h"
+#include "common/text.h"
 
 namespace ucc_safe::ucc {
 

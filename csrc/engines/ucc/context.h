@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bootstrap/vote.h"
-#include "core/task.h"
+#include "common/task.h"
 #include "engines/ucc/config.h"
 #include "engines/ucc/log_hook.h"
 

@@ -8,9 +8,9 @@
 #include <mutex>
 #include <optional>
 
-#include "base/error.h"
-#include "base/process.h"
-#include "base/text.h"
+#include "common/error.h"
+#include "common/process.h"
+#include "common/text.h"
 #include "engines/ucc/log_hook.h"
 
 namespace ucc_safe::ucc {

@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <utility>
 
-#include "base/error.h"
-#include "base/log.h"
-#include "base/text.h"
+#include "common/error.h"
+#include "common/log.h"
+#include "common/text.h"
 
 namespace ucc_safe::ucc {
 namespace {

@@ -1,6 +1,6 @@
 #include "engines/ucc/ucc_engine.h"
 
-#include "core/network_engine.h"
+#include "engines/network_engine.h"
 #include "engines/ucc/context.h"
 #include "engines/ucc/worker.h"
 

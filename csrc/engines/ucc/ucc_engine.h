@@ -1,7 +1,7 @@
 // The engine that moves bytes with UCC.
 #pragma once
 
-#include "core/route.h"
+#include "engines/topology.h"
 
 namespace ucc_safe {
 

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "base/hash.h"
+#include "common/hash.h"
 
 namespace ucc_safe::ucc {
 namespace {

@@ -6,10 +6,10 @@
 #include <map>
 #include <mutex>
 
-#include "core/engine.h"
+#include "engines/engine.h"
 #include "engines/ucc/config.h"
 #include "engines/ucc/log_hook.h"
-#include "monitor/board.h"
+#include "membership/membership_view.h"
 
 namespace ucc_safe::ucc {
 

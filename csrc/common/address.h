@@ -1,0 +1,39 @@
+// IP addresses and non-blocking TCP sockets.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <string>
+
+#include "common/process.h"
+
+namespace ucc_safe {
+
+struct Endpoint {
+  std::string address;  // numeric, IPv4 or IPv6
+  std::uint16_t port = 0;
+  void fields(auto& io) { io(address, port); }
+};
+
+inline bool is_ipv6(const std::string& address) { return address.find(':') != std::string::npos; }
+
+std::string address_text(const sockaddr& address);
+
+// Starts to connect. Returns no descriptor, with errno set, if that fails at once.
+Descriptor dial(const Endpoint& endpoint);
+
+// Listens on a free port of every interface, since the one that works is not yet known.
+class Listener {
+ public:
+  Listener();
+  std::uint16_t port() const { return port_; }
+  int fd() const { return socket_.get(); }
+  Descriptor accept() const;  // no descriptor if nobody waits
+
+ private:
+  Descriptor socket_;
+  std::uint16_t port_ = 0;
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,51 @@
+// The most recent calls of this process, in a ring. Any thread may call.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+#include "common/signature.h"
+
+namespace ucc_safe {
+
+class History {
+ public:
+  static constexpr std::size_t kLength = 32;
+
+  struct Entry {
+    FixedText<47> group;
+    std::uint64_t number = 0;  // among its group's collectives, or among its messages
+    Signature signature;
+    bool finished = false;
+  };
+
+  struct Snapshot {
+    std::array<Entry, kLength> entries;  // oldest first
+    std::size_t size = 0;
+  };
+
+  using Ticket = std::uint64_t;
+
+  static History& instance();
+
+  Ticket record(std::string_view group, std::uint64_t number, const Signature& signature);
+  void finish(Ticket ticket);
+
+  // Async-signal-safe: it does without the lock if the crashed thread holds that.
+  void copy_to(Snapshot& snapshot);
+
+ private:
+  void lock();
+  void unlock() { busy_.store(false, std::memory_order_release); }
+
+  std::atomic<bool> busy_{false};
+  std::array<Entry, kLength> ring_;
+  Ticket next_ = 0;
+};
+
+// `all_reduce(sum) of 4 x float32 (call 97 of group "tp")`. Async-signal-safe.
+FixedText<319> describe(const History::Entry& entry);
+
+}  // namespace ucc_safe

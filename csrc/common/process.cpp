@@ -1,0 +1,106 @@
+#include "common/process.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <mutex>
+#include <vector>
+
+namespace ucc_safe {
+namespace {
+
+class Registry {
+ public:
+  static Registry& get() {
+    static auto* registry = new Registry;
+    return *registry;
+  }
+
+  std::atomic<unsigned> generation{0};
+  std::mutex mutex;  // guards what follows, and is held across a fork
+  std::vector<int> descriptors;
+  std::vector<std::shared_ptr<void>> leaked;
+
+ private:
+  Registry() {
+    pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                   [] { get().enter_child(); });
+  }
+
+  void enter_child() {
+    ++generation;
+    for (const int fd : descriptors) {
+      close(fd);
+    }
+    descriptors.clear();
+    mutex.unlock();
+  }
+};
+
+// Threads inherit their mask, so it is set around their start.
+class BlockedSignals {
+ public:
+  BlockedSignals() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (const int synchronous : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS}) {
+      sigdelset(&blocked, synchronous);
+    }
+    pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
+  }
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
+  ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ private:
+  sigset_t previous_{};
+};
+
+}  // namespace
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  const BlockedSignals blocked;
+  return std::thread([name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+unsigned fork_generation() { return Registry::get().generation.load(std::memory_order_relaxed); }
+
+void leak(std::shared_ptr<void> object) {
+  Registry& registry = Registry::get();
+  const std::scoped_lock lock(registry.mutex);
+  registry.leaked.push_back(std::move(object));
+}
+
+Descriptor::Descriptor(const std::function<int()>& open) {
+  Registry& registry = Registry::get();
+  const std::scoped_lock lock(registry.mutex);
+  fd_ = open();
+  if (fd_ >= 0) {
+    registry.descriptors.push_back(fd_);
+  }
+}
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0 && !origin_.forked()) {
+    const int pending_error = errno;
+    Registry& registry = Registry::get();
+    const std::scoped_lock lock(registry.mutex);
+    std::erase(registry.descriptors, fd_);
+    close(fd_);
+    errno = pending_error;
+  }
+}
+
+}  // namespace ucc_safe

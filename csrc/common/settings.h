@@ -1,0 +1,37 @@
+// The UCC_SAFE_* settings.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/log.h"
+
+namespace ucc_safe {
+
+struct Settings {
+  struct Row {
+    std::string name;
+    std::string value;  // as in force
+    std::string fallback;
+    bool must_match = false;  // on all ranks
+  };
+
+  std::vector<std::string> engines;
+  bool checks = true;
+  bool keep_gpu = false;
+  Seconds peer_timeout{};   // kForever for never
+  Seconds stall_warning{};  // likewise
+  std::string interface;
+  std::string report_dir;
+  bool crash_handlers = true;
+  Level log_level = Level::Warning;
+  std::vector<Row> rows;
+};
+
+// Throws std::invalid_argument, listing the good values. `lookup` gives "" for what is unset.
+Settings parse_settings(const std::function<std::string(const char*)>& lookup);
+Settings read_settings();
+
+}  // namespace ucc_safe

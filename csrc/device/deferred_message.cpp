@@ -1,0 +1,147 @@
+#include "device/deferred_message.h"
+
+#include <ATen/ATen.h>
+
+#include "common/doorbell.h"
+#include "device/pair_launch.h"
+#include "tensors/interpreter.h"
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+at::Tensor host_buffer(const at::Tensor& bytes, bool pinned) {
+  const BelowAutograd guard;
+  return at::empty(bytes.sizes(), at::dtype(at::kByte).pinned_memory(pinned));
+}
+
+}  // namespace
+
+DeferredMessage::DeferredMessage(Step step, int tag, std::uint64_t device,
+                                 std::shared_ptr<DeviceContext> context)
+    : TensorCall({std::move(step)}),
+      context_(std::move(context)),
+      flat_(steps()[0], 0, {.copies = sends() && device != 0}),
+      start_(current_stream(context_->device())) {
+  const c10::DeviceGuard guard(context_->device());
+  const at::Tensor& bytes = flat_.out[0];
+  static std::byte nowhere;  // a send's data is asked for through payload()
+  envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : flat_.root, tag,
+              Bytes(&nowhere, bytes.nbytes()), device};
+  polls = sends();
+  if (!sends()) {
+    // Memory that is not pinned costs nothing until it is used.
+    host_ = host_buffer(bytes, device == 0);
+    envelope.data = {static_cast<std::byte*>(host_.data_ptr()), host_.nbytes()};
+  } else if (device == 0) {
+    is_granted_ = true;
+    download();
+  }
+  if (device != 0) {
+    ++(sends() ? context_->deferred_sends : context_->deferred_recvs);
+  }
+}
+
+// Freeing memory that a stream has used calls the device. On one that has been stopped, that would
+// end the process.
+DeferredMessage::~DeferredMessage() {
+  if (failure()) {
+    leak(std::make_shared<std::pair<at::Tensor, FlatCall>>(host_, flat_));
+  }
+}
+
+void DeferredMessage::on_settling() noexcept {
+  TensorCall::on_settling();
+  if (envelope.device != 0) {
+    --(sends() ? context_->deferred_sends : context_->deferred_recvs);
+  }
+}
+
+void DeferredMessage::download() {
+  const BelowAutograd guard;
+  host_ = host_buffer(flat_.out[0], true);
+  host_.copy_(flat_.out[0], /*non_blocking=*/true);
+  host_data_ = static_cast<const std::byte*>(host_.const_data_ptr());
+  downloaded_.emplace(current_stream(context_->device()), python::check_signals);
+  has_flag_ = true;
+}
+
+void DeferredMessage::on_granted() {
+  if (std::exchange(is_granted_, true)) {
+    return;
+  }
+  post_to_pair(context_, CallKind::Send, envelope.peer,
+               [this, self = shared_from_this()](PairCommunicator& pair) {
+                 context_->check_may_stage(CallKind::Send);
+                 start_.block(*pair.stream);
+                 record_stream(flat_.out[0], *pair.stream);
+                 download();
+               });
+}
+
+void DeferredMessage::launch(PairCommunicator& pair) {
+  start_.block(*pair.stream);
+  auto work = std::make_shared<PendingWork>(*this, nullptr);
+  const std::scoped_lock lock(pair.launch_mutex);
+  launch_on_pair(*context_, pair, flat_, work);
+  work_ = std::move(work);
+}
+
+void DeferredMessage::raise_if_lost() const {
+  if (const auto failure = work_ ? work_->failure() : std::nullopt) {
+    throw Error(*failure);
+  }
+}
+
+const Event& DeferredMessage::finish_recv() {
+  std::call_once(finishing_, [&] {
+    const c10::Stream stream = context_->copy_stream();
+    const c10::StreamGuard stream_guard(stream);
+    const BelowAutograd guard;
+    start_.block(stream);
+    record_stream(steps()[0].out.tensors[0], stream);
+    record_stream(flat_.out[0], stream);
+    if (work_) {
+      work_->block(stream);
+    } else {
+      flat_.out[0].copy_(host_, /*non_blocking=*/true);
+    }
+    flat_.copy_back();
+    end_.emplace(stream);
+  });
+  return *end_;
+}
+
+void DeferredMessage::order_stream() {
+  python::translate_errors([&] {
+    raise_if_lost();
+    if (!sends()) {
+      context_->explain([&] { finish_recv().block(current_stream(context_->device())); });
+    }
+  });
+}
+
+bool DeferredMessage::has_landed() {
+  return python::translate_errors([&] {
+    raise_if_lost();
+    const bool landed = context_->explain(
+        [&] { return sends() ? !work_ || work_->has_landed() : finish_recv().query(); });
+    raise_if_lost();  // an abort ends the kernel too
+    return landed;
+  });
+}
+
+// A future records its event on the current stream.
+void DeferredMessage::complete(c10::ivalue::Future& future, c10::IValue value) {
+  std::optional<c10::StreamGuard> guard;
+  try {
+    guard.emplace(pooled_stream(context_->device(), Priority::Normal));
+    order_stream();
+  } catch (const std::exception&) {
+    future.setError(std::current_exception());
+    return;
+  }
+  future.markCompleted(std::move(value));
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,57 @@
+// A send or recv of a device tensor that is not launched when it is made.
+#pragma once
+
+#include "device/device_context.h"
+#include "tensors/tensor_call.h"
+
+namespace ucc_safe {
+
+// It is done once it has been launched or its data has crossed host memory. A send works on a copy,
+// so the caller's stream may go on. A recv writes its tensor when someone first asks for the
+// result.
+class DeferredMessage final : public TensorCall,
+                              public std::enable_shared_from_this<DeferredMessage> {
+ public:
+  // `device` is for the envelope.
+  DeferredMessage(Step step, int tag, std::uint64_t device, std::shared_ptr<DeviceContext> context);
+  DeferredMessage(const DeferredMessage&) = delete;
+  DeferredMessage& operator=(const DeferredMessage&) = delete;
+  ~DeferredMessage() override;
+
+  // For the pair's thread.
+  void launch(PairCommunicator& pair);
+
+  std::vector<c10::Device> devices() const override { return {context_->device()}; }
+  void order_stream() override;
+  bool has_landed() override;
+
+ private:
+  bool sends() const { return signature.kind == CallKind::Send; }
+  void download();
+  void on_granted() override;
+  const std::byte* payload() override { return is_downloaded() ? host_data_ : nullptr; }
+  bool is_downloaded() const { return has_flag_ && downloaded_->is_set(); }
+  void on_settling() noexcept override;
+  void prepare_thread() const noexcept override { dedicate_thread_to(context_->device()); }
+  void complete(c10::ivalue::Future& future, c10::IValue value) override;
+  void raise_if_lost() const;
+  const Event& finish_recv();
+
+  const std::shared_ptr<DeviceContext> context_;
+  FlatCall flat_;
+  const Event start_;
+  at::Tensor host_;
+
+  // The pair's thread sets each of these once, before the flag that follows it, or before done().
+  PendingWorkPtr work_;
+  const std::byte* host_data_ = nullptr;
+  std::optional<StreamFlag> downloaded_;
+  std::atomic<bool> has_flag_{false};
+
+  bool is_granted_ = false;  // for the driving thread
+
+  std::once_flag finishing_;
+  std::optional<Event> end_;
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,326 @@
+#include "device/device_collective.h"
+
+#include <ATen/ATen.h>
+
+#include "common/doorbell.h"
+#include "device/device_work.h"
+#include "device/host_calls.h"
+#include "device/host_copy.h"
+#include "device/transfer.h"
+#include "tensors/interpreter.h"
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+using Path = EngineSelection::Path;
+
+// Calls that NCCL serves with the same algorithm, and so over the same connections.
+std::uint64_t kind_of(const Steps& steps) {
+  std::uint64_t count = 0;
+  for (const Step& step : steps) {
+    count += step.signature.count;
+  }
+  const Step& first = steps.front();
+  return mix(mix(mix(mix(0, static_cast<int>(first.signature.kind)), static_cast<int>(first.dtype)),
+                 static_cast<int>(first.signature.op)),
+             std::bit_width(count));
+}
+
+bool is_sparse(const Step& step) { return step.signature.kind == CallKind::SparseAllReduce; }
+
+// One collective, from the caller's first step to its last. Only one of a group exists at a time.
+class Launch {
+ public:
+  Launch(const ContextPtr& context, const Request& request)
+      : context_(context),
+        group_(context->group()),
+        state_(context->launch_state()),
+        request_(request),
+        stream_(current_stream(context->device())),
+        is_captured_(is_capturing(stream_)) {
+    TORCH_CHECK(state_.owner != std::this_thread::get_id(),
+                "a signal handler cannot make a collective on a GPU while another is starting");
+    if (!state_.mutex.try_lock()) {
+      context->wait_until([&] { return state_.mutex.try_lock(); });
+    }
+    state_.owner = std::this_thread::get_id();
+  }
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch() {
+    state_.owner = std::thread::id();
+    state_.mutex.unlock();
+  }
+
+  PendingWorkPtr run(Steps steps) {
+    steps_ = std::move(steps);
+    if (context_->party().size() == 1 && std::ranges::none_of(steps_, is_sparse)) {
+      return copy_to_self();
+    }
+    const bool suits_engines = std::ranges::all_of(steps_, FlatCall::can_express);
+    if (is_captured_) {
+      return capture(suits_engines);
+    }
+    const std::shared_ptr<CheckCall> checked = suits_engines ? decide(steps_) : nullptr;
+    const Path path = suits_engines ? context_->engines().path() : Path::Host;
+    return path == Path::Vendor ? through_vendor(checked)
+           : path == Path::Ucc  ? through_ucc()
+                                : through_host();
+  }
+
+  // Returns the check that it took, or null if the engines were known.
+  std::shared_ptr<CheckCall> decide(const Steps& steps) {
+    if (context_->engines().path() != Path::Undecided) {
+      return nullptr;
+    }
+    auto check = std::make_shared<CheckCall>(steps, request_.timeout);
+    check->decides_for = context_.get();
+    run_on_host(check);
+    return check;
+  }
+
+  TensorCallPtr make_barrier() {
+    TORCH_CHECK_VALUE(!is_captured_, "barrier cannot be captured in a graph: it needs the host");
+    const c10::Stream stream = context_->barrier_stream();
+    Event(stream_).block(stream);
+    if (state_.last_end) {
+      state_.last_end->block(stream);
+    }
+    return std::make_shared<DeviceBarrier>(stream);
+  }
+
+ private:
+  void run_on_host(const CallPtr& call) {
+    group_.run(call, python::check_signals);
+    raise_if_failed(*call);
+  }
+
+  static void raise_if_failed(const Call& call) {
+    if (call.done() && call.failure()) {
+      throw Error(*call.failure());
+    }
+  }
+
+  // An async call runs on our stream. The caching allocator is not told of that: the tensors are
+  // held until the caller's stream is behind the call, so their memory can be reused at once.
+  void choose_stream(bool is_async) {
+    if (is_async) {
+      tensors_ = std::make_unique<Custody>(steps_);
+      Event(stream_).block(context_->stream());
+      stream_ = context_->stream();
+    }
+    if (state_.last_end) {
+      state_.last_end->block(stream_);
+    }
+    guard_.emplace(stream_);
+  }
+
+  std::shared_ptr<const Event> record_end() {
+    auto end = std::make_shared<const Event>(stream_);
+    if (!is_captured_) {
+      state_.last_end = end;
+    }
+    return end;
+  }
+
+  // For work that waits for no other rank.
+  PendingWorkPtr finish_unwatched(const Call& call) {
+    auto work = std::make_shared<PendingWork>(call, nullptr);
+    work->set_end(record_end());
+    return work;
+  }
+
+  // A gate would keep a pair's thread from connecting, if both shared a queue of the hardware.
+  bool may_use_device_gate() const {
+    return context_->has_gates() && !context_->keeps_gpu() && !context_->has_failed &&
+           context_->deferred_sends == 0;
+  }
+
+  // Enqueues `kernels` so that they run only if `call`, which has been submitted, succeeds.
+  PendingWorkPtr launch_after(const CallPtr& call, Gate::Ticket ticket, const auto& kernels) {
+    const bool is_gated = !call->done();
+    raise_if_failed(*call);
+    auto work = std::make_shared<PendingWork>(*call, is_gated ? call : nullptr);
+    work->is_awaited = !request_.async;
+    work->hold(std::move(tensors_));
+    context_->pending().add(work);
+    try {
+      if (is_gated) {
+        Gate::block(stream_, ticket);
+      }
+      kernels();
+      work->set_end(record_end());
+    } catch (const std::exception& error) {
+      // The other ranks will launch, and wait for this one.
+      work->give_up();
+      throw Error(failure_of(work->name(context_->party()), context_->fail(error)));
+    }
+    group_.hurry(*call);
+    return work;
+  }
+
+  PendingWorkPtr through_vendor(std::shared_ptr<CheckCall> check) {
+    choose_stream(request_.async);
+    std::vector<FlatCall> calls = flatten_for_vendor();
+    // NCCL connects when it first uses an algorithm, and blocks the host until all ranks do.
+    const bool is_new = state_.kinds_seen.insert(kind_of(steps_)).second;
+    if (!check) {
+      check = std::make_shared<CheckCall>(steps_, request_.timeout);
+      if (!is_new && may_use_device_gate()) {
+        check->ticket = state_.gate.issue();
+        group_.submit(check, true);
+      } else {
+        run_on_host(check);
+      }
+    }
+    return launch_after(check, check->ticket, [&] { launch_on_vendor(calls); });
+  }
+
+  std::vector<FlatCall> flatten_for_vendor() const {
+    return flatten(steps_, context_->party().rank, context_->device().is_cuda());
+  }
+
+  void launch_on_vendor(std::vector<FlatCall>& calls) const {
+    context_->engines().vendor().backend->launch_collectives(calls);
+    std::ranges::for_each(calls, &FlatCall::copy_back);
+    ++context_->vendor_calls;
+  }
+
+  PendingWorkPtr capture(bool suits_engines) {
+    context_->check_may_capture(steps_.front().signature.kind);
+    TORCH_CHECK_VALUE(suits_engines, call_name(steps_.front().signature.kind),
+                      " cannot be captured in a graph: this call needs the host");
+    std::vector<FlatCall> calls = flatten_for_vendor();
+    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    run_on_host(check);
+    context_->has_unseen_kernels = true;
+    launch_on_vendor(calls);
+    return finish_unwatched(*check);
+  }
+
+  // Its rounds need the host to launch kernels, so no gate could stand for it, and the caller
+  // waits.
+  PendingWorkPtr through_ucc() {
+    choose_stream(false);
+    Transfer transfer(context_->engines().mover(), context_->party(), steps_);
+    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    check->confirms_transfer = true;
+    group_.submit(check, true);
+    try {
+      context_->wait_until([&] {
+        group_.poll();
+        drive(transfer, *check);
+        return check->done();
+      });
+    } catch (const std::exception& error) {
+      const std::runtime_error trouble(cat("ucc on ", context_->device(), ": ", first_line(error)));
+      throw Error(failure_of(name_call(*check, context_->party()), context_->fail(trouble)));
+    }
+    raise_if_failed(*check);
+    ++context_->ucc_calls;
+    return finish_unwatched(*check);
+  }
+
+  // UCC may move data only while it is polled, so there is no pause during an exchange.
+  void drive(Transfer& transfer, CheckCall& check) const {
+    if (check.is_transferred) {
+      context_->engines().mover()->poll_quietly();  // peers may still need this rank's last answers
+    } else if (check.is_compared && !check.done()) {
+      bool is_over = transfer.advance();
+      for (Stopwatch spent;
+           !is_over && transfer.exchanging() && spent.elapsed() < kWatchInterval;) {
+        std::this_thread::yield();
+        is_over = transfer.advance();
+      }
+      check.transfer_progress = transfer.progress();
+      check.is_transferred = is_over;
+      group_.poll();
+    }
+  }
+
+  PendingWorkPtr through_host() {
+    context_->check_may_stage(steps_.front().signature.kind);
+    // The size of a sparse result is not known before the call is over.
+    const bool is_gated =
+        request_.async && may_use_device_gate() && std::ranges::none_of(steps_, is_sparse);
+    choose_stream(is_gated);
+    Steps host;
+    std::ranges::transform(steps_, std::back_inserter(host), copy_to_host);
+    const auto upload = [&] {
+      for (std::size_t i = 0; i < host.size(); ++i) {
+        copy_from_host(host[i], steps_[i]);
+      }
+    };
+    const auto call = std::make_shared<StagedCall>(host, *context_, stream_, request_.timeout);
+    if (is_gated) {
+      call->ticket = state_.gate.issue();
+      group_.submit(call);
+      return launch_after(call, call->ticket, upload);
+    }
+    run_on_host(call);
+    upload();
+    return finish_unwatched(*call);
+  }
+
+  PendingWorkPtr copy_to_self() {
+    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    run_on_host(check);
+    if (!is_captured_) {
+      choose_stream(false);
+    }
+    const BelowAutograd guard;
+    const bool entangled = steps_.size() > 1 && are_entangled(steps_);
+    Tensors inputs;
+    for (const Step& step : steps_) {
+      const at::Tensor& output = step.out.tensors[0];
+      const at::Tensor& input = step.in.tensors.empty() ? output : step.in.tensors[0];
+      const bool is_overwritten =
+          entangled || (!input.is_same(output) && input.is_alias_of(output));
+      inputs.push_back(is_overwritten ? input.clone() : input);
+    }
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      const at::Tensor& output = steps_[i].out.tensors[0];
+      if (steps_[i].writes_out && !inputs[i].is_same(output)) {
+        output.copy_(inputs[i].reshape(output.sizes()));
+      }
+      if (steps_[i].factor != 1) {
+        output.mul_(steps_[i].factor);
+      }
+    }
+    return finish_unwatched(*check);
+  }
+
+  const ContextPtr& context_;
+  Group& group_;
+  DeviceContext::LaunchState& state_;
+  const Request& request_;
+  c10::Stream stream_;
+  const bool is_captured_;
+  Steps steps_;
+  std::unique_ptr<Custody> tensors_;
+  std::optional<c10::StreamGuard> guard_;
+};
+
+}  // namespace
+
+WorkPtr launch_collective(const ContextPtr& context, Steps steps, const Request& request) {
+  const bool has_work = needs_work(request.async);
+  Tensors outputs = has_work ? outputs_of(steps) : Tensors();
+  PendingWorkPtr work = Launch(context, request).run(std::move(steps));
+  return has_work ? c10::make_intrusive<DeviceWork>(context, std::move(work), std::move(outputs))
+                  : nullptr;
+}
+
+WorkPtr launch_barrier(const ContextPtr& context, const Request& request) {
+  return start_call(context->shared_group(), Launch(context, request).make_barrier(), request);
+}
+
+void connect(const ContextPtr& context, Seconds timeout) {
+  Steps steps(1);
+  steps[0].signature.device = DeviceKind::Other;  // so that it does not pass for a barrier
+  const Request request{timeout};
+  Launch(context, request).decide(steps);
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,20 @@
+// Collectives on device tensors. Each is put on a stream by the thread that calls it.
+#pragma once
+
+#include "device/device_context.h"
+#include "tensors/work.h"
+
+namespace ucc_safe {
+
+using ContextPtr = std::shared_ptr<DeviceContext>;
+
+// These may return null for a call that is not async. A call that the context cannot serve raises
+// ValueError.
+WorkPtr launch_collective(const ContextPtr& context, Steps steps, const Request& request);
+// As on NCCL, it also waits for the current stream and for the group's collectives on the device.
+WorkPtr launch_barrier(const ContextPtr& context, const Request& request);
+
+// Chooses and connects the engines now, unless that has been done. All members call it.
+void connect(const ContextPtr& context, Seconds timeout);
+
+}  // namespace ucc_safe

@@ -1,0 +1,240 @@
+#include "device/device_context.h"
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "common/doorbell.h"
+#include "tensors/callback_executor.h"
+#include "tensors/interpreter.h"
+#include "tensors/torch_store.h"
+
+namespace ucc_safe {
+namespace {
+
+// A rank may be gone with its part done, and a lost rank often shows first as an error of NCCL.
+constexpr Seconds kGraceForKernels = 500ms;
+// After a mismatch, all ranks have launched the calls before it, so those should finish.
+constexpr Seconds kGraceAfterMismatch = 5s;
+constexpr Seconds kPatienceWithUnawaited = 5s;
+constexpr Seconds kPatienceWithVendor = 2s;
+
+bool keeps_gpu_in(const Group& group) {
+  const auto job = group.job();
+  return job && job->settings().keep_gpu;
+}
+
+}  // namespace
+
+DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
+                             const StorePtr& store, VendorOptions options)
+    : group_(std::move(group)),
+      device_(device),
+      options_(std::move(options)),
+      keeps_gpu_(keeps_gpu_in(*group_)),
+      stream_(pooled_stream(
+          device, python::wants_high_priority(options_) ? Priority::High : Priority::Normal)),
+      copy_stream_(pooled_stream(device, Priority::Messages)),
+      barrier_stream_(pooled_stream(device, Priority::Messages)),
+      has_gates_(party().size() > 1 && Gate::is_supported(copy_stream_)),
+      store_(std::make_shared<TorchStore>(c10::make_intrusive<c10d::PrefixStore>("device", store))),
+      launch_state_(has_gates_),
+      pending_(party()),
+      engines_(group_, device, [this] { return make_group_vendor(); }) {}
+
+std::shared_ptr<Store> DeviceContext::store() const {
+  const std::scoped_lock lock(mutex_);
+  if (!store_) {
+    throw Error(pending_.failure().value_or(group_->destroyed()));
+  }
+  return store_;
+}
+
+EngineSelection::Vendor DeviceContext::make_group_vendor() try {
+  const auto job = group_->job();
+  const std::uint64_t identity =
+      mix(checksum(python::identify_device(device_)), job->member(job->self()).host.id) | 1;
+  return {make_vendor(party().ranks, false), "", identity};
+} catch (const EngineError& error) {
+  return {nullptr, error.what(), 0};
+}
+
+std::shared_ptr<VendorBackend> DeviceContext::make_vendor(const std::vector<int>& ranks,
+                                                          bool is_pair) {
+  const std::string suffix = is_pair ? cat(":", ranks[0], "->", ranks[1]) : "";
+  const auto sealed = c10::make_intrusive<SealedStore>(store(), group_->id(), "vendor" + suffix);
+  const int rank = std::ranges::find(ranks, party().own_global_rank()) - ranks.begin();
+  auto vendor = std::make_shared<VendorBackend>(
+      python::make_vendor_backend(
+          sealed, {party().name + suffix, rank, ranks, device_, options_, is_pair, keeps_gpu_}),
+      sealed);
+  const std::scoped_lock lock(mutex_);
+  if (!store_) {
+    sealed->close();  // so that it cannot connect
+  }
+  return vendors_.emplace_back(std::move(vendor));
+}
+
+PairCommunicator& DeviceContext::pair(CallKind kind, int peer) {
+  const std::scoped_lock lock(mutex_);
+  auto& pair = pairs_[{kind, peer}];
+  if (!pair) {
+    pair = std::make_shared<PairCommunicator>();
+  }
+  return *pair;
+}
+
+void DeviceContext::check_may_stage(CallKind call) const {
+  TORCH_CHECK_VALUE(engines_.may_stage(), call_name(call), ": this call on ", device_,
+                    " must go through host memory, but UCC_SAFE_ENGINES names no engine for that; "
+                    "add shm, ucc or gloo");
+}
+
+void DeviceContext::check_may_capture(CallKind call) const {
+  TORCH_CHECK_VALUE(engines_.path() != EngineSelection::Path::Undecided, call_name(call),
+                    " cannot be captured in a graph: run one collective on this group and device "
+                    "before the capture");
+  TORCH_CHECK_VALUE(engines_.vendor_is_connected(), call_name(call),
+                    " cannot be captured in a graph: only NCCL can be captured, and this group "
+                    "does not have it");
+}
+
+void DeviceContext::wait_until(const std::function<bool()>& done) {
+  try {
+    poll_until(done, python::check_signals);
+  } catch (const Interrupted&) {
+    group_->interrupt();
+    throw;
+  }
+}
+
+Failure DeviceContext::fail(const std::exception& error) {
+  Stopwatch waited;
+  poll_until([&] { return group_->status().failure || waited.elapsed() > kDiagnosisTime; }, [] {});
+  const Failure cause =
+      group_->status().failure.value_or(failure_on(party().own_global_rank(), error));
+  group_->fail(cause);
+  return cause;
+}
+
+void DeviceContext::abort() {
+  was_aborted_ = true;
+  group_->abort();
+}
+
+void DeviceContext::poll() try {
+  group_->check_mail();
+  if (!may_have_kernels()) {
+    return;
+  }
+  if (const auto& vendor = engines_.vendor().backend) {
+    vendor->check_health();
+  }
+  if (auto landed = pending_.retire(); !landed.empty()) {
+    // Their tensors may want the GIL, for which this thread must not wait.
+    Callbacks::instance().post(
+        [landed = std::move(landed), device = device_] {
+          dedicate_thread_to(device);
+          std::ranges::for_each(landed, &PendingWork::release_tensors);
+        },
+        0, this);
+  }
+} catch (const std::exception& error) {
+  const std::scoped_lock lock(mutex_);
+  device_error_ = device_error_.empty() ? first_line(error) : device_error_;
+}
+
+std::optional<Failure> DeviceContext::find_failure() {
+  std::optional<Failure> failure = group_->status().failure;
+  if (const std::scoped_lock lock(mutex_); !failure && !device_error_.empty()) {
+    const int self = party().own_global_rank();
+    failure = {
+        Failure::Kind::Other, {self}, cat(device_, " failed on rank ", self, ": ", device_error_)};
+  }
+  if (!failure) {
+    return pending_.find_timeout(device_);
+  }
+  has_failed = true;
+  if (!since_failure_) {
+    since_failure_.emplace();
+  }
+  const bool may_finish = failure->kind == Failure::Kind::Mismatch &&
+                          std::ranges::all_of(pending_.contents(), &PendingWork::is_checked);
+  const Seconds grace = may_finish && !pending_.empty() ? kGraceAfterMismatch : kGraceForKernels;
+  return !may_have_kernels() || since_failure_->elapsed() >= grace ? failure : std::nullopt;
+}
+
+void DeviceContext::end_communicators(bool healthy) {
+  const std::scoped_lock lock(mutex_);
+  store_.reset();
+  for (const auto& vendor : vendors_) {
+    end_in_background(vendor, device_, healthy);
+  }
+}
+
+bool DeviceContext::communicators_have_ended() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(vendors_, &VendorBackend::has_ended) &&
+         std::ranges::all_of(pairs_, [](const auto& entry) { return entry.second->is_idle(); });
+}
+
+void DeviceContext::open_gates() {
+  launch_state_.gate.open_all();
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, pair] : pairs_) {
+    if (const auto* connection = pair->connection()) {
+      connection->gate.open_all();
+    }
+  }
+}
+
+// A call that something depends on has its timeout. One that nothing does may never be matched.
+void DeviceContext::drain(const Watch& watch) {
+  Stopwatch waited;
+  poll_until(
+      [&] {
+        const bool is_overdue = waited.elapsed() > kPatienceWithUnawaited;
+        const auto works = pending_.contents();
+        const auto is_needed = [](const auto& work) {
+          return work->is_awaited || work->is_checked();
+        };
+        if (is_overdue && !has_failed && !works.empty() && std::ranges::none_of(works, is_needed)) {
+          abort();
+        }
+        const bool is_settled =
+            works.empty() && (deferred_sends + deferred_recvs == 0 || is_overdue);
+        return !is_watched || (is_settled && !group_->status().failure);
+      },
+      watch);
+}
+
+void DeviceContext::close(const Watch& watch) {
+  if (group_->forked() || is_closed_.exchange(true)) {
+    return;
+  }
+  std::exception_ptr interrupted;
+  try {
+    drain(watch);
+  } catch (const Interrupted&) {
+    interrupted = std::current_exception();
+    group_->interrupt();
+    drain([] {});
+  }
+  group_->set_direct_path(nullptr);
+  if (!pending_.failure()) {
+    has_unseen_kernels = false;
+    pending_.fail(group_->destroyed());
+    end_communicators(true);
+  }
+  is_watched = false;
+  Stopwatch waited;
+  poll_until(
+      [&] {
+        return may_have_kernels() || communicators_have_ended() ||
+               waited.elapsed() > kPatienceWithVendor;
+      },
+      watch);
+  if (interrupted) {
+    std::rethrow_exception(interrupted);
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,188 @@
+#include "device/device_message.h"
+
+#include <ATen/ATen.h>
+
+#include "common/doorbell.h"
+#include "device/deferred_message.h"
+#include "device/device_work.h"
+#include "device/pair_launch.h"
+#include "tensors/interpreter.h"
+#include "tensors/profiler.h"
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+std::uint64_t identity_for_messages(DeviceContext& context) {
+  const EngineSelection& engines = context.engines();
+  return engines.vendor_takes_messages() ? engines.vendor().identity : 0;
+}
+
+// What the mailbox has of a message that is launched at once. Like a CheckCall, it holds no tensor.
+class MessageCheck final : public Call {
+ public:
+  MessageCheck(const Step& step, std::uint64_t device, Seconds limit) {
+    static std::byte nowhere;
+    signature = step.signature;
+    timeout = limit;
+    envelope = {step.root, 0, Bytes(&nowhere, step.out.tensors[0].nbytes()), device};
+    demand();  // the device waits for it from now on
+  }
+
+  Gate::Ticket ticket;
+
+ private:
+  void on_matched() override { ticket.open(); }
+};
+
+// The sender's watchdog answers, whatever the sender itself is doing. A recv that is launched at
+// once is covered by every way of waiting, so this is worth blocking for.
+void request_connection(DeviceContext& context, const Step& recv, std::uint64_t device,
+                        Seconds timeout) {
+  const auto request = std::make_shared<MessageCheck>(recv, device, timeout);
+  request->envelope.connects = true;
+  context.group().run(request, python::check_signals);
+  if (request->failure()) {
+    throw Error(*request->failure());
+  }
+}
+
+// Null if the message has to be deferred.
+PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair, const Step& step,
+                              std::uint64_t device, Seconds timeout) {
+  PairCommunicator::Connection* const connection = pair.connection();
+  if (connection == nullptr || context.has_failed) {
+    return nullptr;
+  }
+  const bool sends = step.signature.kind == CallKind::Send;
+  FlatCall flat(step, 0, {});
+  const auto check = std::make_shared<MessageCheck>(step, device, timeout);
+  check->envelope.launched = true;
+
+  const std::scoped_lock lock(pair.launch_mutex);
+  check->ticket = connection->gate.next();
+  if (!context.group().submit_launched(check)) {
+    return nullptr;
+  }
+  connection->gate.issue();
+  const bool is_gated = !sends && !check->done();
+  if (check->done() && check->failure()) {
+    throw Error(*check->failure());
+  }
+  auto work = std::make_shared<PendingWork>(*check, check);
+  try {
+    const c10::Stream current = current_stream(context.device());
+    if (is_gated) {
+      Event(current).block(*pair.stream);
+    }
+    const c10::StreamGuard guard(is_gated ? *pair.stream : current);
+    launch_on_pair(context, pair, std::move(flat), work, is_gated ? check->ticket : Gate::Ticket());
+  } catch (const std::exception& error) {
+    throw Error(failure_of(work->name(context.party()), context.fail(error)));
+  }
+  if (is_gated) {
+    context.group().hurry(*check);
+  }
+  return work;
+}
+
+// The peer has launched its end, so this one's CPU tensor takes the same way, through the GPU.
+void relay(DeviceContext& context, PairCommunicator& pair, Call& message) {
+  const CallKind kind = message.signature.kind;
+  std::vector<std::byte>& data = message.envelope.relay;
+  const at::Tensor host = at::from_blob(data.data(), {std::ssize(data)}, at::kByte);
+  const at::Tensor bytes = host.to(context.device());
+  const auto work = std::make_shared<PendingWork>(message, nullptr);
+  {
+    const std::scoped_lock lock(pair.launch_mutex);
+    launch_on_pair(context, pair, FlatCall(kind, bytes, 0), work);
+  }
+  poll_until([&] { return message.done() || work->has_landed(); }, [] {});
+  if (const auto failure = work->failure()) {
+    throw Error(*failure);
+  }
+  if (kind == CallKind::Recv && !message.done()) {
+    host.copy_(bytes);
+  }
+}
+
+}  // namespace
+
+WorkPtr launch_message(const ContextPtr& context, Step step, const Request& request) {
+  const CallKind kind = step.signature.kind;
+  const at::Tensor& tensor = step.out.tensors[0];
+  const bool has_peer = step.signature.rank != Signature::kNoRank;
+  const bool is_direct =
+      request.tag == 0 && tensor.numel() > 0 && (!has_peer || step.root != context->party().rank);
+  const std::uint64_t device = is_direct ? identity_for_messages(*context) : 0;
+  if (device == 0) {
+    context->check_may_stage(kind);
+  } else if (kind == CallKind::Send || (has_peer && is_plain(tensor) && context->has_gates())) {
+    PairCommunicator& pair = context->pair(kind, step.root);
+    const bool is_first = kind == CallKind::Recv && !pair.was_requested.exchange(true);
+    if (is_first && pair.connection() == nullptr) {
+      request_connection(*context, step, device, request.timeout);
+    }
+    if (pair.connection() != nullptr) {
+      const ProfiledLaunch profiled({step});
+      if (auto work = launch_at_once(*context, pair, step, device, request.timeout)) {
+        // A first message is the likeliest to be wrong, and its own wait() should say so.
+        return c10::make_intrusive<DeviceWork>(context, std::move(work), Tensors{tensor}, is_first);
+      }
+    }
+  }
+  Steps steps{std::move(step)};
+  auto custody = std::make_unique<Custody>(steps);
+  const auto call =
+      std::make_shared<DeferredMessage>(std::move(steps[0]), request.tag, device, context);
+  call->set_custody(std::move(custody));
+  return start_call(context->shared_group(), call, request);
+}
+
+WorkPtr capture_messages(const ContextPtr& context, const Steps& steps) {
+  std::vector<FlatCall> calls;
+  for (const Step& step : steps) {
+    calls.emplace_back(step, 0, FlatCall::Options());
+  }
+  {
+    const std::scoped_lock lock(context->launch_state().mutex);
+    context->has_unseen_kernels = true;
+    context->engines().vendor().backend->launch_messages(calls)->synchronize();
+  }
+  std::ranges::for_each(calls, &FlatCall::copy_back);
+  context->vendor_calls += calls.size();
+  const auto work = std::make_shared<PendingWork>(MessageCheck(steps[0], 0, kForever), nullptr);
+  work->set_end(std::make_shared<const Event>(current_stream(context->device())));
+  return c10::make_intrusive<DeviceWork>(context, work, outputs_of(steps));
+}
+
+std::uint64_t DeviceDirectPath::device() const { return identity_for_messages(*context_); }
+
+void DeviceDirectPath::accept(int receiver) {
+  post_to_pair(context_, CallKind::Send, receiver,
+               [context = context_.get(), receiver](PairCommunicator& pair) {
+                 connect_pair(*context, pair, CallKind::Send, receiver);
+               });
+}
+
+void DeviceDirectPath::carry(CallPtr message) {
+  const CallKind kind = message->signature.kind;
+  const int peer = message->envelope.peer;
+  post_to_pair(
+      context_, kind, peer,
+      [context = context_.get(), message = std::move(message), kind, peer](PairCommunicator& pair) {
+        connect_pair(*context, pair, kind, peer);
+        if (message->done()) {
+          return;
+        }
+        if (auto* deferred = dynamic_cast<DeferredMessage*>(message.get())) {
+          deferred->launch(pair);
+        } else if (!message->envelope.connects) {
+          relay(*context, pair, *message);
+        }
+        message->held = false;
+        Doorbell::own().ring();
+      });
+}
+
+}  // namespace ucc_safe

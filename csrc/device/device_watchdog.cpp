@@ -1,0 +1,226 @@
+#include "device/device_watchdog.h"
+
+#include <unistd.h>
+
+#include "common/doorbell.h"
+#include "common/log.h"
+#include "diagnostics/report.h"
+#include "tensors/interpreter.h"
+
+namespace ucc_safe {
+namespace {
+
+using Contexts = std::vector<std::shared_ptr<DeviceContext>>;
+
+constexpr auto kTick = 10ms;
+constexpr Seconds kTimeToStop = 5s;
+// For a rank that has failed a group to stop its device, or to raise in its callers.
+constexpr Seconds kTimeToReact = 1500ms;
+constexpr Seconds kPatienceWithPeers = 10s;
+constexpr Seconds kTimeToSetAbortFlags = 100ms;
+
+void sleep_until(const std::function<bool()>& done, Seconds limit) {
+  for (Stopwatch waited; !done() && waited.elapsed() < limit;) {
+    std::this_thread::sleep_for(kTick);
+  }
+}
+
+// Letting go of a group's calls may need the GIL, which a stuck caller can hold.
+void fail_in_background(const std::shared_ptr<DeviceContext>& context, const Failure& cause) {
+  start_thread("ucc_safe:fail", [context, cause] {
+    dedicate_thread_to(context->device());
+    context->group().fail(cause);
+  }).detach();
+}
+
+std::string name_victim(DeviceContext& context) {
+  const auto works = context.pending().contents();
+  return works.empty()
+             ? cat("a graph or a borrowed communicator of group \"", context.party().name, "\"")
+             : works.front()->name(context.party());
+}
+
+void free_device(const Contexts& contexts, const Failure& cause) {
+  start_thread("ucc_safe:fail", [cause] { python::raise_in_callers(cause); }).detach();
+  for (const auto& context : contexts) {
+    fail_in_background(context, cause);
+  }
+  const auto all = [&](const auto& holds) {
+    return [&, holds] { return std::ranges::all_of(contexts, holds); };
+  };
+  sleep_until(all([](const auto& one) { return one->group().others_are_absent(); }),
+              kPatienceWithPeers);
+  std::this_thread::sleep_for(kTimeToReact + (contexts[0]->keeps_gpu() ? 0s : kTimeToStop));
+  for (const auto& context : contexts) {
+    context->end_communicators(false);
+  }
+  std::this_thread::sleep_for(kTimeToSetAbortFlags);
+  std::ranges::for_each(contexts, &DeviceContext::open_gates);
+  sleep_until(all(&DeviceContext::communicators_have_ended), kPatienceWithPeers);
+  for (const auto& context : contexts) {
+    context->is_watched = false;
+  }
+}
+
+}  // namespace
+
+std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  return devices_[device].stop;
+}
+
+void DeviceWatchdog::watch(const std::shared_ptr<DeviceContext>& context) {
+  std::call_once(started_, [&] {
+    start_thread("ucc_safe:device", [this] { poll_devices(); }).detach();
+    start_thread("ucc_safe:gpudog", [this] { supervise(); }).detach();
+  });
+  std::unique_lock lock(mutex_);
+  Device& device = devices_[context->device()];
+  if (!device.device_assert) {
+    lock.unlock();
+    auto prepared = std::make_shared<const DeviceAssert>(context->device());
+    lock.lock();
+    device.device_assert = std::move(prepared);
+  }
+  if (device.stop) {
+    throw Error(*device.stop);
+  }
+  context->is_watched = true;
+  contexts_.push_back(context);
+  added_.notify_all();
+}
+
+Contexts DeviceWatchdog::contexts() {
+  const std::scoped_lock lock(mutex_);
+  return contexts_;
+}
+
+Contexts DeviceWatchdog::await_contexts() {
+  std::this_thread::sleep_for(kTick);
+  std::unique_lock lock(mutex_);
+  added_.wait(lock, [&] { return !contexts_.empty(); });
+  return contexts_;
+}
+
+Contexts DeviceWatchdog::take(const std::function<bool(const DeviceContext&)>& matches) {
+  const std::scoped_lock lock(mutex_);
+  const auto taken =
+      std::ranges::stable_partition(contexts_, [&](auto& one) { return !matches(*one); });
+  Contexts contexts(taken.begin(), taken.end());
+  contexts_.erase(taken.begin(), taken.end());
+  return contexts;
+}
+
+void DeviceWatchdog::poll_devices() {
+  while (true) {
+    const Contexts contexts = await_contexts();
+    const std::scoped_lock polling(polling_);
+    for (const auto& context : contexts) {
+      if (context->is_watched) {
+        dedicate_thread_to(context->device());
+        context->poll();
+      }
+    }
+    take([](const DeviceContext& one) { return !one.is_watched; });
+  }
+}
+
+void DeviceWatchdog::supervise() {
+  while (true) {
+    for (const auto& context : await_contexts()) {
+      if (const auto cause =
+              context->pending().failure() ? std::nullopt : context->find_failure()) {
+        handle(context, *cause);
+      }
+    }
+  }
+}
+
+void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const Failure& cause) {
+  context->pending().fail(cause);
+  if (!context->may_have_kernels()) {
+    // After a loss, CPU messages between the other ranks may go on.
+    if (cause.kind != Failure::Kind::Peer || context->keeps_gpu()) {
+      fail_in_background(context, cause);
+    }
+    context->end_communicators(false);
+    context->is_watched = false;
+    return;
+  }
+  const c10::Device device = context->device();
+  const bool keeps_gpu =
+      context->keeps_gpu() || (context->was_aborted() && cause.kind == Failure::Kind::Aborted);
+  Failure told = cause;
+  told.message += keeps_gpu ? cat("\n  ", name_victim(*context), " is aborted on ", device,
+                                  ", so its results and all that follows from them are undefined.")
+                            : cat("\n  ", device, " is stopped, because ", name_victim(*context),
+                                  " cannot finish there and would leave garbage.");
+  if (!keeps_gpu) {
+    const std::scoped_lock lock(mutex_);
+    devices_[device].stop = told;
+  }
+  // Garbage would cross from one group to the others.
+  const Contexts contexts =
+      take([&](const DeviceContext& one) { return one.device() == device && one.is_watched; });
+  for (const auto& one : contexts) {
+    one->pending().fail(cause);
+    leak(one);
+  }
+  log(keeps_gpu ? Level::Warning : Level::Error, cat(error_name(cause.kind), ": ", told.message));
+  if (keeps_gpu) {
+    start_thread("ucc_safe:fail", [contexts, cause] { free_device(contexts, cause); }).detach();
+    return;
+  }
+  std::vector<char> stacks(64 * kKiB);
+  report(
+      {error_name(cause.kind), told.message, python::dump_stacks(stacks), cause.ranks, true, true});
+  stop_device(contexts, cause);
+}
+
+// The communicators are left as they are: an abort would pass garbage to the peers.
+void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause) {
+  const c10::Device device = contexts[0]->device();
+  const auto is_stopped = std::make_shared<std::atomic<bool>>(false);
+  std::unique_lock lock(mutex_);
+  const auto device_assert = devices_[device].device_assert;
+  lock.unlock();
+  start_thread("ucc_safe:fail", [device, device_assert, is_stopped, cause] {
+    dedicate_thread_to(device);
+    device_assert->fire("ucc_safe: " + cause.message);
+    sleep_until([&] { return *is_stopped = device_assert->has_taken_effect(); }, kTimeToStop);
+  }).detach();
+  for (const auto& context : contexts) {
+    fail_in_background(context, cause);
+    context->is_watched = false;
+  }
+  start_thread("ucc_safe:fail", [contexts, device, is_stopped] {
+    const auto is_over = [&] {
+      // A caller that is inside NCCL would wait there for ever.
+      return *is_stopped && std::ranges::none_of(
+                                contexts, [](auto& one) { return one->pending().is_launching(); });
+    };
+    sleep_until(is_over, kTimeToStop);
+    if (!is_over()) {
+      log(Level::Error, cat("ending the process, because it is still using ", device));
+      _exit(1);
+    }
+  }).detach();
+}
+
+void DeviceWatchdog::interrupt_busy_groups() {
+  for (const auto& context : contexts()) {
+    if (!context->pending().empty()) {
+      context->group().interrupt();
+    }
+  }
+}
+
+void DeviceWatchdog::close_all(const Watch& watch) {
+  const Contexts open = contexts();
+  for (auto context = open.rbegin(); context != open.rend(); ++context) {
+    (*context)->close(watch);
+  }
+  const std::unique_lock idle(polling_, std::chrono::system_clock::now() + 1s);
+}
+
+}  // namespace ucc_safe

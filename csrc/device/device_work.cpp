@@ -1,0 +1,111 @@
+#include "device/device_work.h"
+
+#include "common/doorbell.h"
+#include "tensors/interpreter.h"
+#include "tensors/profiler.h"
+
+namespace ucc_safe {
+
+DeviceWork::DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
+                       bool waits_for_check)
+    : c10d::Work(context->party().rank,
+                 label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
+      context_(std::move(context)),
+      work_(std::move(work)),
+      outputs_(std::move(outputs)),
+      waits_for_check_(waits_for_check) {}
+
+void DeviceWork::raise_if_failed() const {
+  context_->group().refuse_if_forked();
+  if (const auto failure = work_->failure()) {
+    throw Error(*failure);
+  }
+}
+
+bool DeviceWork::has_landed() const {
+  raise_if_failed();
+  const bool landed = work_->is_checked() && context_->explain([&] { return work_->has_landed(); });
+  raise_if_failed();  // an abort ends the kernel too
+  return landed;
+}
+
+bool DeviceWork::isCompleted() {
+  const bool landed = python::translate_errors([&] { return has_landed(); });
+  if (landed) {
+    work_->release_tensors();
+  }
+  return landed;
+}
+
+std::exception_ptr DeviceWork::exception() const {
+  const auto failure = work_->failure();
+  return failure ? python::make_error(*failure) : nullptr;
+}
+
+int DeviceWork::sourceRank() const {
+  TORCH_CHECK(work_->kind() == CallKind::Recv, "only a recv has a source");
+  return work_->check()->envelope.peer;
+}
+
+std::vector<at::Tensor> DeviceWork::result() {
+  wait(kNoTimeout);
+  return outputs_;
+}
+
+void DeviceWork::wait_on_host(Seconds limit) const {
+  Stopwatch waited;
+  context_->wait_until([&] { return has_landed() || waited.elapsed() >= limit; });
+  if (!has_landed()) {
+    throw Error(Failure::Kind::Timeout, {},
+                cat(work_->name(context_->party()),
+                    " had not finished when the timeout of this wait expired after ", limit.count(),
+                    " s; the call goes on"));
+  }
+}
+
+bool DeviceWork::wait(std::chrono::milliseconds timeout) {
+  python::translate_errors([&] {
+    if (timeout != kNoTimeout) {
+      wait_on_host(timeout);
+    } else if (waits_for_check_) {
+      context_->group().wait(*work_->check(), kForever, python::check_signals);
+    }
+    raise_if_failed();
+    work_->is_awaited = true;
+    context_->explain([&] { work_->block(current_stream(context_->device())); });
+  });
+  work_->release_tensors();
+  c10d::Work::synchronize();  // takes it off torch's list of unwaited functional collectives
+  return true;
+}
+
+void DeviceWork::abort() {
+  if (!work_->failure() && !isCompleted()) {
+    context_->abort();
+  }
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
+  std::call_once(making_future_, [&] {
+    const c10::Device device = context_->device();
+    future_ =
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device});
+    if (const std::exception_ptr error = exception()) {
+      future_->setError(error);
+      return;
+    }
+    // A future records its event on the current stream, which must not wait for the call unless
+    // it has to join a capture.
+    const c10::Stream current = current_stream(device);
+    const c10::Stream stream =
+        is_capturing(current) ? current : pooled_stream(device, Priority::Normal);
+    const c10::StreamGuard guard(stream);
+    work_->is_awaited = true;
+    work_->allow_resizing();
+    work_->block(stream);
+    future_->markCompleted(outputs_);
+  });
+  return future_;
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,44 @@
+// The handle of a call that is on a stream when it returns.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "device/device_context.h"
+
+namespace ucc_safe {
+
+// As with torch's NCCL backend, waiting orders the current stream and does not block the host, and
+// the future is complete from the start. Any thread may call.
+class DeviceWork final : public c10d::Work {
+ public:
+  // With `waits_for_check`, wait() also blocks the host until the peer has made a matching call.
+  DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
+             bool waits_for_check = false);
+
+  bool isCompleted() override;
+  bool isSuccess() const override { return !work_->failure(); }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  // With a timeout, it blocks the host until the device has finished.
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override { wait(kNoTimeout); }
+  void blockCurrentStream() override { wait(kNoTimeout); }
+  void abort() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  std::uint64_t getSequencenumber() const override { return work_->number(); }
+
+ private:
+  void raise_if_failed() const;
+  bool has_landed() const;
+  void wait_on_host(Seconds limit) const;
+
+  const std::shared_ptr<DeviceContext> context_;
+  const PendingWorkPtr work_;
+  const Tensors outputs_;
+  const bool waits_for_check_;
+  std::once_flag making_future_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+}  // namespace ucc_safe

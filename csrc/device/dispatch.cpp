@@ -1,0 +1,215 @@
+#include "device/dispatch.h"
+
+#include <ATen/DeviceAccelerator.h>
+
+#include "device/device_watchdog.h"
+#include "tensors/batch_work.h"
+#include "tensors/interpreter.h"
+#include "tensors/profiler.h"
+
+namespace ucc_safe {
+namespace {
+
+c10::Device device_of(const Step& step) {
+  return (step.out.tensors.empty() ? step.in : step.out).tensors[0].device();
+}
+
+c10::Device device_of(const Steps& steps) {
+  const std::string_view call = call_name(steps.front().signature.kind);
+  const c10::Device device = device_of(steps.front());
+  for (const Step& step : steps) {
+    TORCH_CHECK_VALUE(device_of(step) == device, call, ": one tensor is on ", device,
+                      " and another on ", device_of(step));
+  }
+  return device;
+}
+
+}  // namespace
+
+DeviceDispatch::DeviceDispatch(std::shared_ptr<Group> group, StorePtr store, VendorOptions options)
+    : group_(std::move(group)), options_(std::move(options)), store_(std::move(store)) {}
+
+DeviceDispatch::~DeviceDispatch() {
+  if (group_->forked()) {
+    leak(group_);
+    leak(context_);
+  }
+}
+
+const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call) {
+  if (!is_open_) {
+    TORCH_CHECK_VALUE(at::accelerator::isAccelerator(device.type()), call,
+                      ": no engine serves tensors on ", device);
+    const bool is_alone = group_->party().size() == 1;
+    TORCH_CHECK_VALUE(is_alone || !ucc_safe::is_capturing(current_stream(device)), call,
+                      " cannot be captured in a graph: run one collective on this group and device "
+                      "before the capture");
+    const std::scoped_lock lock(mutex_);
+    if (!store_) {
+      throw Error(group_->destroyed());
+    }
+    if (!is_open_) {
+      const auto context = std::make_shared<DeviceContext>(group_, device, store_, options_);
+      if (!is_alone) {
+        DeviceWatchdog::instance().watch(context);
+      }
+      context_ = context;
+      group_->set_direct_path(&direct_path_.emplace(context));
+      is_open_ = true;
+    }
+  }
+  TORCH_CHECK_VALUE(device == context_->device(), call, ": the tensor is on ", device,
+                    ", but this rank uses group \"", group_->party().name, "\" on ",
+                    context_->device(), "; make a group for each device");
+  return context_;
+}
+
+std::optional<Failure> DeviceDispatch::failure_on(c10::Device device) const {
+  group_->refuse_if_forked();
+  return is_open_ ? context_->pending().failure() : DeviceWatchdog::instance().stop_of(device);
+}
+
+// The group fails the call, as it would any other, and so tells the other ranks.
+WorkPtr DeviceDispatch::refuse(Steps steps, const Failure& cause, const Request& request) {
+  group_->fail(cause);
+  return start_call(group_, std::make_shared<TensorCall>(std::move(steps)), request);
+}
+
+WorkPtr DeviceDispatch::post(Steps steps, const Request& request) {
+  const c10::Device device = device_of(steps);
+  if (const auto cause = failure_on(device)) {
+    return refuse(std::move(steps), *cause, request);
+  }
+  const ContextPtr& context = open(device, call_name(steps.front().signature.kind));
+  python::note_device_call();
+  try {
+    return context->explain([&] { return launch(context, std::move(steps), request); });
+  } catch (const Error& error) {
+    if (!request.async) {
+      throw;
+    }
+    return c10::make_intrusive<FailedWork>(python::make_error(error.failure()));
+  }
+}
+
+WorkPtr DeviceDispatch::launch(const ContextPtr& context, Steps steps, const Request& request) {
+  const Signature& signature = steps.front().signature;
+  if (!is_message(signature.kind)) {
+    const ProfiledLaunch profiled(steps);
+    return launch_collective(context, std::move(steps), request);
+  }
+  if (!is_capturing()) {
+    return launch_message(context, std::move(steps.front()), request);
+  }
+  context->check_may_capture(signature.kind);
+  TORCH_CHECK_VALUE(
+      request.tag == 0 && signature.rank != Signature::kNoRank, call_name(signature.kind),
+      " cannot be captured in a graph: there, a message needs its peer and has no tag");
+  if (!batch_) {
+    return capture_messages(context, steps);
+  }
+  batch_->push_back(std::move(steps.front()));
+  return c10::make_intrusive<BatchWork>(std::vector<WorkPtr>());
+}
+
+WorkPtr DeviceDispatch::post_barrier(const Request& request) {
+  if (const auto cause = failure_on(context_->device())) {
+    return refuse(Steps(1), *cause, request);
+  }
+  return context_->explain([&] { return launch_barrier(context_, request); });
+}
+
+void DeviceDispatch::connect(c10::Device device, Seconds timeout) {
+  if (const auto cause = failure_on(device)) {
+    group_->fail(*cause);
+    throw Error(*cause);
+  }
+  ucc_safe::connect(open(device, "device_id"), timeout);
+}
+
+c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, Seconds timeout) {
+  const c10::Device device =
+      is_open_ ? context_->device()
+               : c10::Device(*at::getAccelerator(true), at::accelerator::getDeviceIndex());
+  const ContextPtr& context = open(device, "NCCL");
+  if (connects) {
+    connect(device, timeout);
+  }
+  if (group_->party().size() == 1) {
+    const std::scoped_lock lock(mutex_);
+    if (!own_vendor_) {
+      const auto vendor = context->make_vendor(group_->party().ranks, false);
+      vendor->torch_backend()->eagerConnectSingleDevice(device);
+      own_vendor_ = vendor;
+    }
+    return own_vendor_->torch_backend();
+  }
+  const EngineSelection& engines = context->engines();
+  TORCH_CHECK_VALUE(engines.vendor_takes_messages(), "group \"", group_->party().name,
+                    "\" does not use NCCL on ", device, "; see ucc_safe.status()");
+  return engines.vendor().backend->torch_backend();
+}
+
+c10::intrusive_ptr<c10d::Backend> DeviceDispatch::connected_backend(c10::DeviceIndex index) const {
+  const bool has_it =
+      is_open() && context_->device().index() == index && context_->engines().vendor_is_connected();
+  return has_it ? context_->engines().vendor().backend->torch_backend() : nullptr;
+}
+
+bool DeviceDispatch::is_capturing() const {
+  return is_open() && !context_->pending().failure() &&
+         ucc_safe::is_capturing(current_stream(context_->device()));
+}
+
+void DeviceDispatch::start_batch() {
+  if (is_capturing()) {
+    batch_.emplace();
+  }
+}
+
+void DeviceDispatch::end_batch() {
+  if (const auto messages = std::exchange(batch_, std::nullopt); messages && !messages->empty()) {
+    capture_messages(context_, *messages);
+  }
+}
+
+std::optional<DeviceDispatch::Status> DeviceDispatch::describe(Group::Status& status) const {
+  if (!is_open_) {
+    return std::nullopt;
+  }
+  const EngineSelection& selection = context_->engines();
+  const std::string type = c10::DeviceTypeName(context_->device().type(), true);
+  const std::string ucc = "ucc on " + type;  // UCC may serve the CPU as well
+  std::vector<std::string> engines =
+      selection.may_stage() ? status.engines : std::vector<std::string>();
+  if (selection.vendor_is_connected() || context_->vendor_calls > 0) {
+    engines.insert(engines.begin(), selection.vendor_name());
+    status.calls[selection.vendor_name()] = context_->vendor_calls;
+  }
+  if (selection.path() == EngineSelection::Path::Ucc) {
+    std::erase(engines, "ucc");
+    engines.emplace(engines.begin(), "ucc");
+    status.calls[ucc] = context_->ucc_calls;
+  }
+  for (const auto& [name, reason] : selection.refusals()) {
+    status.declined[name == "ucc" ? ucc : name] = reason;
+  }
+  return Status{type, engines};
+}
+
+void DeviceDispatch::abort() { is_open() ? context_->abort() : group_->abort(); }
+
+void DeviceDispatch::close(const Watch& watch) {
+  if (group_->forked()) {
+    return;
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    store_.reset();
+  }
+  if (is_open_) {
+    context_->close(watch);
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,71 @@
+// A backend's way to its device.
+#pragma once
+
+#include "device/device_message.h"
+
+namespace ucc_safe {
+
+// Costs nothing until the first device tensor, which chooses the device. Any thread may call,
+// without the GIL.
+class DeviceDispatch {
+ public:
+  struct Status {
+    std::string device_type;
+    std::vector<std::string> engines;
+  };
+
+  DeviceDispatch(std::shared_ptr<Group> group, StorePtr store, VendorOptions options);
+  DeviceDispatch(const DeviceDispatch&) = delete;
+  DeviceDispatch& operator=(const DeviceDispatch&) = delete;
+  ~DeviceDispatch();
+
+  bool is_open() const { return is_open_ && !group_->forked(); }
+  const VendorOptions& options() const { return options_; }
+
+  WorkPtr post(Steps steps, const Request& request);
+  WorkPtr post_barrier(const Request& request);  // only if is_open()
+  // For `device_id=`. All members call it.
+  void connect(c10::Device device, Seconds timeout);
+
+  // torch's own backend beneath this one, on the group's device or else the current one. If it
+  // `connects`, and the group has made no collective there, all members must call.
+  c10::intrusive_ptr<c10d::Backend> vendor_backend(bool connects, Seconds timeout);
+  // Null unless that is connected on this device.
+  c10::intrusive_ptr<c10d::Backend> connected_backend(c10::DeviceIndex index) const;
+  // Others will launch kernels on its communicator.
+  void lend_communicator() { context_->has_unseen_kernels = true; }
+
+  // Captured messages must be launched together, or they can deadlock.
+  bool is_capturing() const;
+  void start_batch();
+  void end_batch();
+
+  // Adds to `status`. Nothing if no device is in use.
+  std::optional<Status> describe(Group::Status& status) const;
+
+  void abort();
+  // Before the group's own close.
+  void close(const Watch& watch);
+
+ private:
+  const ContextPtr& open(c10::Device device, std::string_view call);
+  std::optional<Failure> failure_on(c10::Device device) const;
+  WorkPtr launch(const ContextPtr& context, Steps steps, const Request& request);
+  WorkPtr refuse(Steps steps, const Failure& cause, const Request& request);
+
+  const std::shared_ptr<Group> group_;
+  const VendorOptions options_;
+
+  std::mutex mutex_;
+  StorePtr store_;                             // null once closed
+  std::shared_ptr<VendorBackend> own_vendor_;  // of a group of one, which needs none for its calls
+
+  // Set once, under the mutex.
+  ContextPtr context_;
+  std::optional<DeviceDirectPath> direct_path_;
+  std::atomic<bool> is_open_{false};
+
+  std::optional<Steps> batch_;  // for the thread that captures
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,160 @@
+#include "device/engine_selection.h"
+
+#include "device/transfer.h"
+#include "engines/ucc/ucc_engine.h"
+#include "tensors/cpu_engines.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr std::string_view kUccName = "ucc";
+
+}  // namespace
+
+EngineSelection::EngineSelection(std::shared_ptr<Group> group, c10::Device device,
+                                 const std::function<Vendor()>& make_vendor)
+    : group_(std::move(group)), device_(device) {
+  const std::shared_ptr<Job> job = group_->job();
+  if (!job) {
+    return;
+  }
+  may_stage_ = names_cpu_engine(job->settings());
+  list_candidates(*job);
+  for (const Candidate& candidate : candidates_) {
+    path_ = Path::Undecided;
+    if (candidate.name != kUccName && !candidate.refusal) {
+      vendor_name_ = candidate.name;
+      vendor_ = make_vendor();
+    }
+  }
+}
+
+// Members have told each other what they have when the job began.
+void EngineSelection::list_candidates(const Job& job) {
+  const std::string type = c10::DeviceTypeName(device_.type(), true);
+  for (const std::string& name : job.settings().engines) {
+    std::vector<std::string> reasons;
+    bool is_for_this_type = false;
+    for (const int member : group_->members()) {
+      const auto& engines = job.device_engines_of(member);
+      const auto found = std::ranges::find_if(engines, [&](const DeviceEngine& engine) {
+        return engine.device_type == type && engine.name == name;
+      });
+      is_for_this_type |= found != engines.end();
+      reasons.push_back(found != engines.end() ? found->missing : cat("its torch has no ", type));
+    }
+    if (is_for_this_type) {
+      candidates_.push_back({name, EngineVote::refusal_among(group_->party(), reasons)});
+      nobody_has_ucc_ |= name == kUccName && !contains(reasons, "");
+    }
+  }
+}
+
+Task EngineSelection::decide(Collectives& collectives, const std::shared_ptr<Store>& store,
+                             Seconds timeout) {
+  Path path = Path::Host;
+  for (Candidate& candidate : candidates_) {
+    const bool is_ucc = candidate.name == kUccName;
+    if (is_ucc && path == Path::Vendor) {
+      candidate.refusal.reset();  // it was never needed
+    } else if (!candidate.refusal) {
+      EngineVote vote(collectives, group_->party(), candidate.name);
+      Task test = is_ucc ? try_ucc(vote, store, timeout) : try_vendor(vote, timeout);
+      co_await std::move(test);
+      candidate.refusal = vote.refusal();
+      if (!candidate.refusal && path == Path::Host) {
+        path = is_ucc ? Path::Ucc : Path::Vendor;
+      }
+    }
+  }
+  path_ = path;
+  announce(path);
+}
+
+Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& store,
+                              Seconds timeout) {
+  const auto made = std::make_shared<std::shared_ptr<Mover>>();
+  const EngineVote::SelfTest test = [made, group = group_, job = group_->job(), store,
+                                     device = device_](const Watch& watch) {
+    std::shared_ptr<Mover> tested;
+    Meeting meeting(store, group->party(), 30s, [&] {
+      watch();
+      if (tested) {
+        tested->poll_quietly();  // peers may still need this rank's last answers
+      }
+    });
+    Rendezvous rendezvous(meeting, "");
+    Vote setup(rendezvous);
+    setup.take_part([&] {
+      const auto mover = make_ucc_mover(
+          {setup, meeting, group->party(), group->id(), *job, group->members()}, device.is_cuda());
+      try_out(mover, group->party(), device, watch);
+      tested = mover;
+      setup.agree();
+    });
+    rendezvous.finish();
+    *made = tested;
+  };
+  co_await vote.run(device_, test, timeout);
+  if (!vote.refusal()) {
+    mover_ = *made;
+    group_->adopt(mover_);
+  }
+}
+
+Task EngineSelection::try_vendor(EngineVote& vote, Seconds timeout) {
+  co_await vote.compare_devices(vendor_.identity, vendor_.trouble);
+  if (!vote.refusal()) {
+    const EngineVote::SelfTest test = [backend = vendor_.backend, device = device_](const Watch&) {
+      backend->connect_for_collectives(device);
+    };
+    co_await vote.run(device_, test, timeout);
+  }
+  vendor_is_connected_ = !vote.refusal();
+  if (vote.refusal() && vendor_.backend) {
+    end_in_background(vendor_.backend, device_, false);  // its test may still hold the device
+  }
+}
+
+void EngineSelection::announce(Path path) {
+  const std::string type = c10::DeviceTypeName(device_.type(), true);
+  const std::string outcome = path == Path::Vendor ? cat(type, " tensors go through ", vendor_name_)
+                              : path == Path::Host
+                                  ? cat(type, " tensors go through host memory")
+                                  : cat(type, " collectives go through ucc and messages through ",
+                                        vendor_is_connected_ ? vendor_name_ : "host memory");
+  std::vector<int> ranks;
+  std::vector<std::string> causes;
+  for (const auto& [name, refusal] : candidates_) {
+    // Most installations of UCC have no plugins for the device, and that is no news.
+    if (refusal && (name != kUccName || !nobody_has_ucc_)) {
+      ranks = refusal->ranks;
+      causes.push_back(cat(name, " was declined by ", refusal->reason));
+    }
+  }
+  const std::string cause = join(causes, "; ");
+  if (path == Path::Host && !may_stage_) {
+    throw Error(Failure::Kind::Bootstrap, ranks,
+                cat(cause, ", and UCC_SAFE_ENGINES names no other engine for these tensors"));
+  }
+  const Party& party = group_->party();
+  const auto job = group_->job();
+  if (!cause.empty() && party.rank == 0 && job && job->is_news(cause)) {
+    log(Level::Warning, cat(outcome, ", because ", cause));
+  }
+  log(Level::Info, cat("in group \"", party.name, "\", ", outcome));
+}
+
+std::map<std::string, std::string> EngineSelection::refusals() const {
+  std::map<std::string, std::string> refusals;
+  if (path_ != Path::Undecided) {
+    for (const auto& [name, refusal] : candidates_) {
+      if (refusal) {
+        refusals[name] = refusal->reason;
+      }
+    }
+  }
+  return refusals;
+}
+
+}  // namespace ucc_safe

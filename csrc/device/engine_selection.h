@@ -1,0 +1,74 @@
+// Which engine carries a group's collectives on a device.
+#pragma once
+
+#include "device/engine_vote.h"
+#include "device/vendor_backend.h"
+#include "runtime/group.h"
+
+namespace ucc_safe {
+
+// The first engine of UCC_SAFE_ENGINES that passes its test on all members, or else host memory and
+// the group's CPU engine. Any thread may call, unless a method says otherwise.
+class EngineSelection {
+ public:
+  enum class Path : std::uint8_t { Undecided, Vendor, Ucc, Host };
+
+  // This rank's NCCL or XCCL, not yet connected.
+  struct Vendor {
+    std::shared_ptr<VendorBackend> backend;  // null if it could not be made
+    std::string trouble;                     // and why
+    std::uint64_t identity = 0;              // of the physical device
+  };
+
+  // `make_vendor` is called at once, unless a member is known to lack it.
+  EngineSelection(std::shared_ptr<Group> group, c10::Device device,
+                  const std::function<Vendor()>& make_vendor);
+
+  // For the thread that drives the group, in a collective.
+  Task decide(Collectives& collectives, const std::shared_ptr<Store>& store, Seconds timeout);
+
+  Path path() const { return path_; }
+  bool may_stage() const { return may_stage_; }
+  // It exists if the path is Ucc.
+  const std::shared_ptr<Mover>& mover() const { return mover_; }
+
+  const std::string& vendor_name() const { return vendor_name_; }
+  const Vendor& vendor() const { return vendor_; }
+  // Behind UCC, the vendor's library still takes messages and captured calls.
+  bool vendor_is_connected() const { return vendor_is_connected_; }
+  bool vendor_takes_messages() const {
+    return vendor_.backend && (path_ == Path::Undecided || vendor_is_connected_);
+  }
+
+  // The engines that were declined, and why.
+  std::map<std::string, std::string> refusals() const;
+
+ private:
+  struct Candidate {
+    std::string name;
+    std::optional<EngineVote::Refusal> refusal;
+  };
+
+  void list_candidates(const Job& job);
+  Task try_ucc(EngineVote& vote, const std::shared_ptr<Store>& store, Seconds timeout);
+  Task try_vendor(EngineVote& vote, Seconds timeout);
+  void announce(Path path);
+
+  const std::shared_ptr<Group> group_;
+  const c10::Device device_;
+
+  // Set by the constructor.
+  bool may_stage_ = true;
+  bool nobody_has_ucc_ = false;
+  std::string vendor_name_;
+  Vendor vendor_;
+
+  // The driving thread's, until the path is decided.
+  std::vector<Candidate> candidates_;
+  std::shared_ptr<Mover> mover_;
+
+  std::atomic<Path> path_{Path::Host};
+  std::atomic<bool> vendor_is_connected_{false};
+};
+
+}  // namespace ucc_safe

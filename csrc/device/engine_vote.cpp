@@ -1,0 +1,152 @@
+#include "device/engine_vote.h"
+
+#include "common/doorbell.h"
+#include "device/streams.h"
+#include "engines/self_test.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr Seconds kVoteInterval = 100ms;
+// After one member has refused, the tests of the others may never end.
+constexpr int kVotesAfterRefusal = 10;
+
+}  // namespace
+
+void EngineVote::Ballot::decline(Kind how, std::string_view why) {
+  kind = how;
+  (why.empty() ? "it failed" : why).copy(text.data(), text.size());
+}
+
+EngineVote::EngineVote(Collectives& collectives, const Party& party, std::string engine)
+    : collectives_(collectives), party_(party), engine_(std::move(engine)), all_(party.size()) {}
+
+std::optional<EngineVote::Refusal> EngineVote::refusal_among(
+    const Party& party, const std::vector<std::string>& reasons) {
+  const auto first = std::ranges::find_if_not(reasons, &std::string::empty);
+  if (first == reasons.end()) {
+    return std::nullopt;
+  }
+  std::vector<int> ranks;
+  for (int member = 0; member < party.size(); ++member) {
+    if (reasons[member] == *first) {
+      ranks.push_back(party.ranks[member]);
+    }
+  }
+  return Refusal{ranks, cat(name_ranks(ranks), ": ", *first)};
+}
+
+Task EngineVote::compare_devices(std::uint64_t identity, const std::string& trouble) {
+  own_.identity = identity;
+  if (!trouble.empty()) {
+    own_.decline(Ballot::Kind::No, trouble);
+  }
+  co_await vote();
+  std::map<std::uint64_t, int> users;
+  for (int member = 0; member < party_.size(); ++member) {
+    const auto [first, is_new] = users.emplace(all_[member].identity, member);
+    if (!is_new && all_[member].kind == Ballot::Kind::Yes) {
+      all_[member].decline(Ballot::Kind::No,
+                           cat("it shares its device with rank ", party_.ranks[first->second]));
+    }
+  }
+  count();
+}
+
+EngineVote::Ballot EngineVote::ballot_after(c10::Device device, const SelfTest& test,
+                                            const Watch& watch) {
+  Ballot ballot;
+  try {
+    dedicate_thread_to(device);
+    const c10::StreamGuard guard(pooled_stream(device, Priority::Messages));
+    test(watch);
+  } catch (const Declined& declined) {
+    declined.own_reason.empty() ? ballot.decline(Ballot::Kind::TimedOut, declined.what())
+                                : ballot.decline(Ballot::Kind::No, declined.own_reason);
+  } catch (const TrialTimeout& timeout) {
+    ballot.decline(Ballot::Kind::TimedOut, timeout.what());
+  } catch (const std::exception& error) {
+    ballot.decline(Ballot::Kind::No, first_line(error));
+  }
+  return ballot;
+}
+
+Task EngineVote::run(c10::Device device, const SelfTest& test, Seconds timeout) {
+  struct Outcome {
+    Ballot ballot;
+    std::atomic<bool> is_known{false};
+  };
+  const auto outcome = std::make_shared<Outcome>();
+  start_thread("ucc_safe:connect", [awaited = std::weak_ptr(outcome), device, test] {
+    const Ballot ballot = ballot_after(device, test, [&] {
+      if (awaited.expired()) {
+        throw Error(Failure::Kind::Aborted, {}, "the test was given up");
+      }
+    });
+    if (const auto outcome = awaited.lock()) {
+      outcome->ballot = ballot;
+      outcome->is_known = true;
+      Doorbell::own().ring();
+    }
+  }).detach();
+
+  Stopwatch waited;
+  int votes_left = kVotesAfterRefusal;
+  do {
+    const Seconds next_vote = waited.elapsed() + kVoteInterval;
+    co_await until([&] { return outcome->is_known || waited.elapsed() > next_vote; });
+    own_.kind = waited.elapsed() > timeout ? Ballot::Kind::Overdue : Ballot::Kind::Running;
+    if (outcome->is_known) {
+      own_ = outcome->ballot;
+    }
+    co_await vote();
+    if (worst() == Ballot::Kind::Overdue) {
+      const std::vector<int> ranks = ranks_still_running();
+      throw Error(Failure::Kind::Timeout, ranks,
+                  cat("group \"", party_.name, "\" reached its timeout after ", timeout.count(),
+                      " s: ", engine_, " has not started on ", name_ranks(ranks)));
+    }
+    votes_left -= worst() > Ballot::Kind::Overdue ? 1 : 0;
+  } while (votes_left > 0 && !ranks_still_running().empty());
+  count();
+}
+
+Task EngineVote::vote() {
+  Op op;
+  op.signature.kind = CallKind::AllGather;
+  op.signature.count = sizeof own_;
+  op.signature.dtype = DtypeName("ballot bytes");
+  op.in.push_back(bytes_of(own_));
+  for (Ballot& ballot : all_) {
+    op.out.push_back(std::as_writable_bytes(std::span(&ballot, 1)));
+  }
+  co_await collectives_.run(op);
+}
+
+EngineVote::Ballot::Kind EngineVote::worst() const {
+  return std::ranges::max_element(all_, {}, &Ballot::kind)->kind;
+}
+
+std::vector<int> EngineVote::ranks_still_running() const {
+  std::vector<int> ranks;
+  for (int member = 0; member < party_.size(); ++member) {
+    if (all_[member].kind == Ballot::Kind::Running || all_[member].kind == Ballot::Kind::Overdue) {
+      ranks.push_back(party_.ranks[member]);
+    }
+  }
+  return ranks;
+}
+
+void EngineVote::count() {
+  const Ballot::Kind gravest = worst();
+  std::vector<std::string> reasons;
+  reasons.reserve(all_.size());
+  for (const Ballot& ballot : all_) {
+    reasons.emplace_back(ballot.text.begin(), ballot.kind == gravest
+                                                  ? std::ranges::find(ballot.text, '\0')
+                                                  : ballot.text.begin());
+  }
+  refusal_ = refusal_among(party_, reasons);
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,69 @@
+#include "device/host_copy.h"
+
+#include <ATen/ATen.h>
+#include <ATen/SparseTensorImpl.h>
+
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+at::SparseTensorImpl& parts_of(const at::Tensor& sparse) {
+  return *static_cast<at::SparseTensorImpl*>(sparse.unsafeGetTensorImpl());
+}
+
+// Strides and conjugation are resolved on the device. torch would do some of that on the host,
+// before the copy has arrived.
+void download(const at::Tensor& tensor, at::Tensor& host) {
+  if (tensor.is_sparse()) {
+    const at::Tensor values = parts_of(tensor).values().cpu();
+    host = at::_sparse_coo_tensor_unsafe(parts_of(tensor).indices().cpu(), values, tensor.sizes(),
+                                         values.options().layout(at::kSparse));
+  } else {
+    host.copy_(
+        is_plain(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options()).copy_(tensor),
+        /*non_blocking=*/true);
+  }
+}
+
+void upload(const at::Tensor& host, const at::Tensor& tensor) {
+  if (tensor.is_sparse()) {
+    parts_of(tensor).set_indices_and_values_unsafe(parts_of(host).indices().to(tensor.device()),
+                                                   parts_of(host).values().to(tensor.device()));
+    parts_of(tensor).set_coalesced(parts_of(host).coalesced());
+  } else if (is_plain(tensor)) {
+    tensor.copy_(host, /*non_blocking=*/true);
+  } else {
+    tensor.copy_(at::empty(tensor.sizes(), tensor.options()).copy_(host, /*non_blocking=*/true));
+  }
+}
+
+}  // namespace
+
+Step copy_to_host(const Step& step) {
+  const BelowAutograd guard;
+  Step host = step;
+  for (Side* side : {&host.in, &host.out}) {
+    for (at::Tensor& tensor : side->tensors) {
+      tensor = tensor.is_sparse()
+                   ? at::Tensor()
+                   : at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
+    }
+  }
+  for (std::size_t i = 0; i < step.in.tensors.size(); ++i) {
+    download(step.in.tensors[i], host.in.tensors[i]);
+  }
+  for (std::size_t i = 0; step.reads_out && i < step.out.tensors.size(); ++i) {
+    download(step.out.tensors[i], host.out.tensors[i]);
+  }
+  return host;
+}
+
+void copy_from_host(const Step& host, const Step& step) {
+  const BelowAutograd guard;
+  for (std::size_t i = 0; step.writes_out && i < step.out.tensors.size(); ++i) {
+    upload(host.out.tensors[i], step.out.tensors[i]);
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,149 @@
+#include "device/pending_work.h"
+
+namespace ucc_safe {
+
+PendingWork::PendingWork(const Call& call, CallPtr unfinished_check)
+    : kind_(call.signature.kind),
+      number_(call.number()),
+      timeout_(call.timeout),
+      check_(std::move(unfinished_check)) {}
+
+void PendingWork::set_end(std::shared_ptr<const Event> event) {
+  event_ = std::move(event);
+  is_launched_ = true;
+}
+
+void PendingWork::set_end(VendorBackend::WorkPtr work) {
+  work_ = std::move(work);
+  is_launched_ = true;
+}
+
+bool PendingWork::has_landed() const {
+  return work_ ? has_finished(*work_) : event_ && event_->query();
+}
+
+void PendingWork::block(c10::Stream stream) const {
+  if (work_) {
+    const c10::StreamGuard guard(stream);
+    work_->synchronize();
+  } else {
+    event_->block(stream);
+  }
+}
+
+void PendingWork::hold(std::unique_ptr<Custody> tensors) {
+  const std::scoped_lock lock(mutex_);
+  tensors_ = std::move(tensors);
+}
+
+void PendingWork::allow_resizing() {
+  const std::scoped_lock lock(mutex_);
+  if (tensors_) {
+    tensors_->end();
+  }
+}
+
+void PendingWork::release_tensors() {
+  std::unique_ptr<Custody> dying;
+  const std::scoped_lock lock(mutex_);
+  dying.swap(tensors_);
+}
+
+std::optional<Failure> PendingWork::failure() const {
+  if (check_ && check_->done() && check_->failure()) {
+    return check_->failure();
+  }
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+void PendingQueue::add(const PendingWorkPtr& work) {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) {
+    throw Error(failure_of(work->name(party_), *failure_));
+  }
+  if (works_.empty()) {
+    since_progress_ = {};
+  }
+  works_.push_back(work);
+}
+
+std::vector<PendingWorkPtr> PendingQueue::retire() {
+  std::vector<PendingWorkPtr> landed;
+  bool collectives_are_stuck = false;  // they land in order
+  for (PendingWorkPtr& work : contents()) {
+    const bool is_collective = !is_message(work->kind());
+    if (is_collective && collectives_are_stuck) {
+      continue;
+    }
+    if (work->is_launched_ && work->is_checked() && work->has_landed()) {
+      landed.push_back(std::move(work));
+    } else {
+      collectives_are_stuck |= is_collective;
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  if (failure_ || landed.empty()) {
+    return {};  // after an abort, every call seems to land
+  }
+  since_progress_ = {};
+  auto next = landed.begin();
+  works_.remove_if([&](const PendingWorkPtr& work) {
+    const bool has_landed = next != landed.end() && *next == work;
+    next += has_landed ? 1 : 0;
+    return has_landed;
+  });
+  return landed;
+}
+
+std::vector<PendingWorkPtr> PendingQueue::contents() const {
+  const std::scoped_lock lock(mutex_);
+  return {works_.begin(), works_.end()};
+}
+
+bool PendingQueue::empty() const {
+  const std::scoped_lock lock(mutex_);
+  return works_.empty();
+}
+
+bool PendingQueue::is_launching() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(works_, [](const auto& work) { return !work->is_launched_; });
+}
+
+std::optional<Failure> PendingQueue::find_timeout(c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  const auto oldest = std::ranges::find_if(works_, &PendingWork::is_checked);
+  if (oldest == works_.end()) {
+    since_progress_ = {};
+    return std::nullopt;
+  }
+  const PendingWork& work = **oldest;
+  if (since_progress_.elapsed() < work.timeout_) {
+    return std::nullopt;
+  }
+  return Failure{Failure::Kind::Timeout, party_.ranks,
+                 cat(work.name(party_), " reached its timeout after ", work.timeout_.count(),
+                     " s: it was launched on ", device, ", but the device of at least one of ",
+                     name_ranks(party_.ranks), " has not done its part")};
+}
+
+void PendingQueue::fail(const Failure& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) {
+    return;
+  }
+  failure_ = cause;
+  for (const PendingWorkPtr& work : works_) {
+    const std::scoped_lock work_lock(work->mutex_);
+    work->failure_ = failure_of(work->name(party_), cause);
+    leak(work);
+  }
+}
+
+std::optional<Failure> PendingQueue::failure() const {
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+}  // namespace ucc_safe

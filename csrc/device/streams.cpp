@@ -1,0 +1,84 @@
+#include "device/streams.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "common/log.h"
+#include "device/cuda_driver.h"
+#include "tensors/compat.h"
+
+namespace ucc_safe {
+namespace {
+
+const c10::impl::DeviceGuardImplInterface& runtime_of(c10::Device device) {
+  return *c10::impl::getDeviceGuardImpl(device.type());
+}
+
+}  // namespace
+
+// Without the guards, c10 switches back to the thread's own device after each of these. On a thread
+// that never chose one, that creates a context on device 0.
+
+Event::Event(c10::Stream stream) : stream_(stream), event_(stream.device_type()) {
+  const c10::DeviceGuard guard(stream_.device());
+  event_.record(stream);
+}
+
+Event::~Event() {
+  try {
+    const c10::DeviceGuard guard(stream_.device());
+    const c10::Event dying(std::move(event_));
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a broken device is reported by use
+  }
+}
+
+bool Event::query() const {
+  const c10::DeviceGuard guard(stream_.device());
+  return event_.query();
+}
+
+void Event::block(c10::Stream stream) const {
+  if (stream != stream_) {
+    const c10::DeviceGuard guard(stream_.device());
+    event_.block(stream);
+  }
+}
+
+c10::Stream current_stream(c10::Device device) { return runtime_of(device).getStream(device); }
+
+c10::Stream pooled_stream(c10::Device device, Priority priority) {
+  const c10::DeviceGuard guard(device);
+  return runtime_of(device).getNewStream(device, static_cast<int>(priority));
+}
+
+bool is_capturing(c10::Stream stream) {
+  const c10::DeviceGuard guard(stream.device());
+#if UCC_SAFE_TORCH_AT_LEAST(2, 12)
+  return stream.is_capturing();
+#else
+  const CudaDriver* driver = CudaDriver::of(stream.device());
+  int status = 0;
+  return driver != nullptr && driver->is_capturing(stream.native_handle(), &status) == 0 &&
+         status != 0;
+#endif
+}
+
+void record_stream(const at::Tensor& tensor, c10::Stream stream) {
+  if (tensor.has_storage() && tensor.storage().data() != nullptr) {
+    runtime_of(stream.device()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  }
+}
+
+void dedicate_thread_to(c10::Device device) noexcept {
+  try {
+    runtime_of(device).setDevice(device);
+  } catch (const std::exception& error) {
+    log(Level::Debug, error.what());  // the thread's next use of the device fails too, and says why
+  }
+  // By default, a query on any thread invalidates a capture.
+  if (const CudaDriver* driver = CudaDriver::of(device)) {
+    int mode = 1;  // CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    driver->exchange_capture_mode(&mode);
+  }
+}
+
+}  // namespace ucc_safe

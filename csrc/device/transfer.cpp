@@ -1,0 +1,165 @@
+#include "device/transfer.h"
+
+#include <ATen/ATen.h>
+
+#include "common/doorbell.h"
+#include "device/streams.h"
+#include "engines/self_test.h"
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr std::size_t kScratch = 32 * kMiB;
+
+Bytes memory_of(const at::Tensor& flat) {
+  return flat.defined() ? Bytes(static_cast<std::byte*>(flat.data_ptr()), flat.nbytes()) : Bytes();
+}
+
+// Half types accumulate in float32, and NaN wins MIN and MAX.
+void fold_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor result) {
+  const at::ScalarType dtype = result.scalar_type();
+  switch (op) {
+    case c10d::ReduceOp::AVG: at::mean_out(result, rows, 0, false, dtype); break;
+    case c10d::ReduceOp::PRODUCT: at::prod_out(result, rows, 0, false, dtype); break;
+    case c10d::ReduceOp::MIN: at::amin_out(result, rows, 0); break;
+    case c10d::ReduceOp::MAX: at::amax_out(result, rows, 0); break;
+    default: at::sum_out(result, rows, 0, false, dtype);
+  }
+}
+
+}  // namespace
+
+Transfer::Transfer(std::shared_ptr<Mover> mover, const Party& party, const Steps& steps)
+    : mover_(std::move(mover)), rank_(party.rank), size_(party.size()), task_(run()) {
+  buffers_->calls = flatten(steps, rank_, false);
+}
+
+Transfer::~Transfer() {
+  if (!finished_) {
+    leak(buffers_);
+    leak(mover_);
+  }
+}
+
+bool Transfer::advance() {
+  const BelowAutograd guard;
+  while (!task_.done() && task_.step()) {
+    ++progress_;
+  }
+  return finished_;
+}
+
+Task Transfer::run() {
+  for (const FlatCall& call : buffers_->calls) {
+    if (call.kind == CallKind::AllReduce || call.kind == CallKind::Reduce) {
+      co_await reduce(call);
+    } else if (call.kind == CallKind::ReduceScatter) {
+      const Tensors shares = call.in[0].tensor_split(size_);
+      co_await fold(shares, call.out[0], call.op);
+    } else if (call.kind == CallKind::Broadcast) {
+      co_await broadcast(call);
+    } else {
+      const bool gathers = call.kind == CallKind::AllGather;
+      to_ = gathers ? Tensors(size_, call.in[0]) : call.in;
+      from_ = gathers ? call.out[0].tensor_split(size_) : call.out;
+      co_await swap();
+    }
+    call.copy_back();
+  }
+  finished_ = true;
+}
+
+Task Transfer::reduce(const FlatCall& call) {
+  const auto wants = [&](int member) {
+    return call.kind != CallKind::Reduce || member == call.root;
+  };
+  const Tensors shares = call.out[0].tensor_split(size_);
+  buffers_->result = wants(rank_) ? shares[rank_] : at::empty_like(shares[rank_]);
+  co_await fold(shares, buffers_->result, call.op);
+  for (int member = 0; member < size_; ++member) {
+    to_[member] = wants(member) ? buffers_->result : at::Tensor();
+    from_[member] = wants(rank_) ? shares[member] : at::Tensor();
+  }
+  co_await swap();
+}
+
+// Each member gets one share from the root, and passes it on.
+Task Transfer::broadcast(const FlatCall& call) {
+  const Tensors shares = call.out[0].tensor_split(size_);
+  const bool is_root = rank_ == call.root;
+  to_ = is_root ? shares : Tensors(size_);
+  from_ = Tensors(size_);
+  from_[call.root] = shares[rank_];
+  co_await swap();
+  to_ = Tensors(size_, shares[rank_]);
+  to_[call.root].reset();
+  from_ = is_root ? Tensors(size_) : shares;
+  co_await swap();
+}
+
+// The first share is the longest, so all members take the same number of rounds.
+Task Transfer::fold(const Tensors& shares, const at::Tensor& result, const c10d::ReduceOp& op) {
+  const std::int64_t length = static_cast<std::int64_t>(kScratch) / result.element_size() / size_;
+  to_.resize(size_);
+  from_.resize(size_);
+  for (std::int64_t start = 0; start < shares[0].numel(); start += length) {
+    const auto piece_of = [&](const at::Tensor& flat) {
+      return flat.slice(0, start, start + length);
+    };
+    const at::Tensor piece = piece_of(result);
+    from_.clear();
+    buffers_->rows.reset();  // so that the allocator can give the same block again
+    buffers_->rows = at::empty({size_, piece.numel()}, piece.options());
+    std::ranges::transform(shares, to_.begin(), piece_of);
+    from_ = buffers_->rows.unbind();
+    co_await swap();
+    if (piece.numel() > 0) {
+      fold_rows(buffers_->rows, op, piece);
+    }
+  }
+}
+
+Task Transfer::swap() {
+  const Event ready(current_stream(buffers_->calls[0].out[0].device()));
+  if (const Bytes own = memory_of(from_[rank_]);
+      !own.empty() && own.data() != memory_of(to_[rank_]).data()) {
+    from_[rank_].copy_(to_[rank_]);
+  }
+  Round round;
+  for (int member = 0; member < size_; ++member) {
+    const Bytes into = member == rank_ ? Bytes() : memory_of(from_[member]);
+    round.out.emplace_back(member == rank_ ? Bytes() : memory_of(to_[member]));
+    round.in.push_back({into.size(), into.data()});
+  }
+  co_await until([&] { return ready.query(); });
+  exchanging_ = true;
+  co_await mover_->exchange(round);
+  exchanging_ = false;
+}
+
+void try_out(const std::shared_ptr<Mover>& mover, const Party& party, c10::Device device,
+             const Watch& watch) {
+  const std::int64_t size = party.size();
+  const Seconds limit = 10s + 20ms * size;
+  // UCX moves small and large parts in different ways.
+  for (const std::int64_t share : {1, 32 * 1024}) {
+    const at::Tensor pattern = at::arange(1, share * size + 1, at::kLong);
+    Steps steps(1);
+    steps[0].signature.kind = CallKind::AllReduce;
+    steps[0].out.tensors = {(pattern * (party.rank + 1)).to(device)};
+    Transfer transfer(mover, party, steps);
+    Backoff backoff(Backoff::Role::Caller);
+    for (Stopwatch waited; !transfer.advance(); backoff.pause(false)) {
+      watch();
+      if (waited.elapsed() > limit) {
+        throw TrialTimeout(cat("its test collective did not finish within ", limit.count(), " s"));
+      }
+    }
+    if (!steps[0].out.tensors[0].cpu().equal(pattern * (size * (size + 1) / 2))) {
+      throw EngineError("its test collective gave a wrong sum");
+    }
+  }
+}
+
+}  // namespace ucc_safe

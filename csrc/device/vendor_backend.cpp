@@ -1,0 +1,141 @@
+#include "device/vendor_backend.h"
+
+#include <ATen/ATen.h>
+
+#include "common/doorbell.h"
+#include "common/error.h"
+#include "common/log.h"
+#include "common/process.h"
+#include "device/streams.h"
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr std::int64_t kTestCount = 1024;
+
+template <typename Options>
+Options options_of(const FlatCall& call) {
+  Options options;
+  options.asyncOp = false;
+  if constexpr (requires { options.reduceOp; }) {
+    options.reduceOp = call.op;
+  }
+  if constexpr (requires { options.rootRank; }) {
+    options.rootRank = call.root;
+  }
+  return options;
+}
+
+// Unlike wait(), this never blocks the host. A call that ran on the current stream has no Work.
+void order_current_stream(const VendorBackend::WorkPtr& work) {
+  if (work) {
+    work->synchronize();
+  }
+}
+
+}  // namespace
+
+bool has_finished(c10d::Work& work) {
+  const bool finished = work.isCompleted();
+  if (const std::exception_ptr error = work.exception()) {
+    std::rethrow_exception(error);
+  }
+  return finished;
+}
+
+void VendorBackend::connect_for_collectives(c10::Device device) {
+  const BelowAutograd guard;
+  const std::int64_t size = backend_->getSize();
+  backend_->eagerConnectSingleDevice(device);
+  const at::Tensor pattern = at::arange(1, kTestCount + 1, at::kLong);
+  Tensors tensors{(pattern * (backend_->getRank() + 1)).to(device)};
+  WorkPtr work = backend_->allreduce(tensors);
+  order_current_stream(work);
+  if (!tensors[0].cpu().equal(pattern * (size * (size + 1) / 2))) {
+    throw EngineError("its test collective gave a wrong sum");
+  }
+  const std::scoped_lock lock(probe_mutex_);
+  probe_ = std::move(work);
+}
+
+void VendorBackend::connect_for_messages(c10::Device device) {
+  const BelowAutograd guard;
+  const bool sends = backend_->getRank() == 0;
+  backend_->eagerConnectSingleDevice(device);
+  // NCCL connects two ranks in their first message, and blocks the host until both make it.
+  const at::Tensor byte = at::empty({1}, at::dtype(at::kByte).device(device));
+  FlatCall call(sends ? CallKind::Send : CallKind::Recv, byte, sends ? 1 : 0);
+  const WorkPtr work = launch_messages({&call, 1});
+  poll_until([&] { return is_ending_ || has_finished(*work); }, [] {});
+}
+
+void VendorBackend::launch_collectives(std::span<FlatCall> calls) {
+  const BelowAutograd guard;
+  order_current_stream(calls.size() == 1 ? launch_one(calls[0]) : launch_together(calls));
+}
+
+VendorBackend::WorkPtr VendorBackend::launch_messages(std::span<FlatCall> calls) {
+  const BelowAutograd guard;
+  return launch_together(calls);  // even one: torch warns of an unbatched message
+}
+
+VendorBackend::WorkPtr VendorBackend::launch_one(FlatCall& call) {
+  switch (call.kind) {
+    case CallKind::AllReduce:
+      return backend_->allreduce(call.out, options_of<c10d::AllreduceOptions>(call));
+    case CallKind::Reduce: return backend_->reduce(call.out, options_of<c10d::ReduceOptions>(call));
+    case CallKind::ReduceScatter:
+      return backend_->_reduce_scatter_base(call.out[0], call.in[0],
+                                            options_of<c10d::ReduceScatterOptions>(call));
+    case CallKind::Broadcast:
+      return backend_->broadcast(call.out, options_of<c10d::BroadcastOptions>(call));
+    case CallKind::AllGather:
+      return backend_->_allgather_base(call.out[0], call.in[0],
+                                       options_of<c10d::AllgatherOptions>(call));
+    case CallKind::Send: return backend_->send(call.out, call.root, 0);
+    case CallKind::Recv: return backend_->recv(call.out, call.root, 0);
+    default: return backend_->alltoall(call.out, call.in, options_of<c10d::AllToAllOptions>(call));
+  }
+}
+
+VendorBackend::WorkPtr VendorBackend::launch_together(std::span<FlatCall> calls) {
+  backend_->startCoalescing();
+  try {
+    for (FlatCall& call : calls) {
+      launch_one(call);
+    }
+  } catch (...) {
+    backend_->endCoalescing();  // NCCL's group is the thread's, and would swallow all later calls
+    throw;
+  }
+  return backend_->endCoalescing();
+}
+
+void VendorBackend::check_health() const {
+  const std::scoped_lock lock(probe_mutex_);
+  if (probe_ && !is_ending_) {
+    has_finished(*probe_);
+  }
+}
+
+void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device device,
+                       bool healthy) {
+  if (vendor->is_ending_.exchange(true)) {
+    return;
+  }
+  vendor->store_->close();
+  start_thread("ucc_safe:close", [vendor, device, healthy] {
+    dedicate_thread_to(device);
+    try {
+      healthy ? vendor->backend_->shutdown() : vendor->backend_->abort();
+    } catch (const std::exception& error) {
+      log(Level::Warning, cat("cannot close a communicator on ", device, ": ", first_line(error)));
+    }
+    const std::scoped_lock lock(vendor->probe_mutex_);
+    vendor->probe_.reset();  // on another thread, destroying its events might open device 0
+    vendor->has_ended_ = true;
+  }).detach();
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,172 @@
+#include "diagnostics/crash.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <mutex>
+
+#include "common/call_log.h"
+#include "common/log.h"
+#include "diagnostics/report.h"
+#include "membership/failure_detector.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr std::size_t kCallsShown = 8;
+
+struct FatalSignal {
+  int number;
+  const char* name;
+  struct sigaction previous{};
+};
+
+std::array<FatalSignal, 5> fatal_signals{{
+    {SIGSEGV, "SIGSEGV (segmentation fault)"},
+    {SIGBUS, "SIGBUS (bus error)"},
+    {SIGFPE, "SIGFPE (arithmetic error)"},
+    {SIGILL, "SIGILL (illegal instruction)"},
+    {SIGABRT, "SIGABRT (aborted)"},
+}};
+
+std::atomic<bool> switched_on{false};
+std::atomic<StackDumper> stack_dumper{nullptr};
+std::atomic<History*> history{nullptr};
+std::atomic<pthread_t> reporting_thread{};
+std::atomic<bool> report_done{false};
+
+// Only the thread that reports touches these.
+std::array<char, 24 * kKiB> stack_buffer;
+History::Snapshot calls;
+FixedText<32 * kKiB> text;
+
+// The traceback of the thread that crashed, or all of them if it runs no Python.
+std::string_view crashed_thread(std::string_view stacks) {
+  const std::size_t start = stacks.find("Current thread");
+  if (start == std::string_view::npos) {
+    return stacks;
+  }
+  stacks.remove_prefix(start);
+  return stacks.substr(0, stacks.find("\n\n"));
+}
+
+void report_crash(const FatalSignal& signal) {
+  const auto name = own_name();
+  if (!switched_on || name.view().empty()) {
+    return;
+  }
+  if (pthread_t first{}; !reporting_thread.compare_exchange_strong(first, pthread_self())) {
+    // Another thread must not end the process in the middle of the report.
+    for (int waited_ms = 0; first != pthread_self() && !report_done && waited_ms < 2000;
+         ++waited_ms) {
+      poll(nullptr, 0, 1);
+    }
+    return;
+  }
+  const std::string_view stacks = stack_dumper.load()(stack_buffer);
+
+  text << signal.name << "\n" << crashed_thread(stacks);
+  Monitor::publish_last_words_in_signal(text.view());
+  report({"signal", signal.name, stacks, {}, true});
+
+  text.clear();
+  text << "[ucc_safe rank " << own_rank() << "] fatal: " << name.view() << " died of "
+       << signal.name << "\n"
+       << stacks << "Last calls:\n";
+  history.load()->copy_to(calls);
+  for (std::size_t i = calls.size - std::min(calls.size, kCallsShown); i < calls.size; ++i) {
+    text << "  " << describe(calls.entries[i]).view() << "\n";
+  }
+  text << (calls.size == 0 ? "  none\n" : "");
+  write_all(STDERR_FILENO, text.view());
+  report_done = true;
+}
+
+void* current_handler(int number) {
+  struct sigaction action{};
+  sigaction(number, nullptr, &action);
+  return reinterpret_cast<void*>(action.sa_handler);
+}
+
+void call_handler(const struct sigaction& action, int number, siginfo_t* info, void* context) {
+  if ((action.sa_flags & SA_SIGINFO) != 0) {
+    action.sa_sigaction(number, info, context);
+  } else {
+    action.sa_handler(number);
+  }
+}
+
+// The handler that was there before us goes first, since it may use the signal on purpose, as a JVM
+// does. One that means the process to die uninstalls itself or raises the signal again, which stays
+// pending until we return.
+void on_signal(int number, siginfo_t* info, void* context) {
+  const int pending_error = errno;
+  const FatalSignal& signal = *std::ranges::find(fatal_signals, number, &FatalSignal::number);
+  const auto previous = signal.previous.sa_handler;
+  const bool sent_by_other = info != nullptr && info->si_code <= 0 && info->si_pid != getpid();
+  if (previous == SIG_DFL || (previous == SIG_IGN && !sent_by_other)) {
+    report_crash(signal);
+    std::ignore = std::signal(number, SIG_DFL);
+    std::ignore = raise(number);
+  } else if (previous != SIG_IGN) {
+    if (number == SIGABRT && !sent_by_other) {
+      report_crash(signal);  // abort() ends the process whatever its handler does
+    }
+    void* const installed = current_handler(number);
+    if ((signal.previous.sa_flags & SA_RESETHAND) != 0) {
+      std::ignore = std::signal(number, SIG_DFL);
+    }
+    call_handler(signal.previous, number, info, context);
+    sigset_t pending;
+    sigpending(&pending);
+    if (sigismember(&pending, number) == 1 || current_handler(number) != installed) {
+      report_crash(signal);
+    }
+  }
+  errno = pending_error;
+}
+
+// Without one, a stack overflow on this thread could not be reported. faulthandler's is too small
+// for the handlers that we chain.
+void provide_signal_stack() {
+  static std::array<char, 256 * kKiB> memory;
+  stack_t stack{};
+  if (sigaltstack(nullptr, &stack) == 0 &&
+      ((stack.ss_flags & SS_DISABLE) != 0 || stack.ss_size < memory.size())) {
+    stack = {memory.data(), 0, memory.size()};
+    sigaltstack(&stack, nullptr);
+  }
+}
+
+void install_handlers() {
+  provide_signal_stack();
+  struct sigaction action{};
+  action.sa_sigaction = on_signal;
+  sigemptyset(&action.sa_mask);
+  for (FatalSignal& signal : fatal_signals) {
+    sigaction(signal.number, nullptr, &signal.previous);
+    // An earlier handler stays on the stack that it asked for.
+    const bool alone =
+        signal.previous.sa_handler == SIG_DFL || signal.previous.sa_handler == SIG_IGN;
+    action.sa_flags =
+        SA_SIGINFO | SA_RESTART | (alone ? SA_ONSTACK : signal.previous.sa_flags & SA_ONSTACK);
+    sigaction(signal.number, &action, nullptr);
+  }
+}
+
+}  // namespace
+
+void handle_crashes(bool enabled, StackDumper dump_stacks) {
+  static std::once_flag installed;
+  stack_dumper = dump_stacks;
+  history = &History::instance();
+  switched_on = enabled;
+  if (enabled) {
+    std::call_once(installed, install_handlers);
+  }
+}
+
+}  // namespace ucc_safe

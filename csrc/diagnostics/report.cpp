@@ -1,0 +1,262 @@
+#include "diagnostics/report.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+#include <cstdio>
+#include <ctime>
+#include <filesystem>
+
+#include "common/bytes.h"
+#include "common/call_log.h"
+#include "common/log.h"
+#include "common/process.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr int kReportVersion = 1;
+constexpr std::size_t kLongestField = 32 * kKiB;
+constexpr std::size_t kMostRanks = 8192;
+
+using Path = FixedText<PATH_MAX>;
+
+// Everything is laid out beforehand, since a signal handler cannot allocate.
+struct State {
+  std::atomic<bool> busy{false};  // guards the rest
+  pid_t pid = 0;
+  int rank = 0;
+  int world_size = 1;
+  FixedText<31> job;
+  FixedText<255> host;
+  Path report_file;
+  Path error_file;
+  Path temporary;
+  bool reported = false;
+  bool explained = false;
+  History* history = nullptr;
+  History::Snapshot calls;
+  FixedText<512 * kKiB> json;
+};
+
+constinit std::atomic<State*> shared_state{nullptr};
+
+State* own_state() {
+  State* state = shared_state.load();
+  return state != nullptr && state->pid == getpid() ? state : nullptr;
+}
+
+// Gives up after a second, in case the holder is the thread that crashed.
+class Hold {
+ public:
+  explicit Hold(State& state) : state_(state) {
+    for (int waited_ms = 0; state.busy.exchange(true) && waited_ms < 1000; ++waited_ms) {
+      poll(nullptr, 0, 1);
+    }
+  }
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+  ~Hold() { state_.busy = false; }
+
+ private:
+  State& state_;
+};
+
+// The length of the well-formed UTF-8 sequence at the start of `text`, or 0.
+std::size_t sequence_length(std::string_view text) {
+  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
+  const unsigned lead = byte(0);
+  const std::size_t length = std::countl_one(byte(0));
+  if (length == 0) {
+    return 1;
+  }
+  if (lead < 0xc2 || lead > 0xf4 || length > text.size()) {
+    return 0;
+  }
+  for (std::size_t i = 1; i < length; ++i) {
+    if ((byte(i) & 0xc0) != 0x80) {
+      return 0;
+    }
+  }
+  const bool overlong = (lead == 0xe0 && byte(1) < 0xa0) || (lead == 0xf0 && byte(1) < 0x90);
+  const bool no_character = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
+  return overlong || no_character ? 0 : length;
+}
+
+// Pure ASCII, because torchrun reads the file in the locale's encoding.
+void put_escaped(State& state, std::string_view text) {
+  const auto put_unit = [&](unsigned unit) {
+    state.json << "\\u";
+    for (int shift = 12; shift >= 0; shift -= 4) {
+      state.json << std::string_view("0123456789abcdef").substr((unit >> shift) & 0xf, 1);
+    }
+  };
+  text = text.substr(0, kLongestField);
+  while (!text.empty()) {
+    const std::size_t length = sequence_length(text);
+    unsigned code = length == 0 ? 0xfffd : text[0] & (length == 1 ? 0x7f : 0x7f >> length);
+    for (std::size_t i = 1; i < length; ++i) {
+      code = code << 6 | (text[i] & 0x3f);
+    }
+    if (code == '\n') {
+      state.json << "\\n";
+    } else if (code >= ' ' && code <= '~') {
+      state.json << (code == '"' || code == '\\' ? "\\" : "") << text.substr(0, 1);
+    } else if (code > 0xffff) {
+      put_unit(0xd800 + ((code - 0x10000) >> 10));
+      put_unit(0xdc00 + (code & 0x3ff));
+    } else {
+      put_unit(code);
+    }
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+}
+
+void put_field(State& state, std::string_view name, std::string_view text) {
+  state.json << "\"" << name << "\": \"";
+  put_escaped(state, text);
+  state.json << "\"";
+}
+
+// A reader sees the whole file or none.
+void save(State& state, const Path& path) {
+  state.temporary.clear();
+  state.temporary << path.view() << "." << state.pid << ".tmp";
+  const int fd = open(state.temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  if (fd < 0) {
+    return;
+  }
+  write_all(fd, state.json.view());
+  const bool whole = std::cmp_equal(lseek(fd, 0, SEEK_CUR), state.json.view().size());
+  if (close(fd) != 0 || !whole || rename(state.temporary.c_str(), path.c_str()) != 0) {
+    unlink(state.temporary.c_str());
+  }
+}
+
+void write_report(State& state, const Incident& incident, const timespec& now) {
+  auto& json = state.json;
+  json.clear();
+  json << "{\"version\": " << kReportVersion << ", ";
+  put_field(state, "job", state.job.view());
+  json << ", \"rank\": " << state.rank << ", \"world_size\": " << state.world_size << ", ";
+  put_field(state, "host", state.host.view());
+  FixedText<7> micros;
+  micros << 1'000'000 + now.tv_nsec / 1000;
+  json << ", \"pid\": " << state.pid << ", \"time\": " << now.tv_sec << "."
+       << micros.view().substr(1) << ",\n \"failure\": {";
+  put_field(state, "kind", incident.kind);
+  json << ", ";
+  put_field(state, "message", incident.message);
+  const auto ranks = incident.ranks.empty() ? std::span<const int>(&state.rank, 1) : incident.ranks;
+  json << ", \"ranks\": [" << ranks[0];
+  for (const int rank : window(ranks, 1, kMostRanks)) {
+    json << ", " << rank;
+  }
+  json << "], ";
+  put_field(state, "traceback", incident.traceback);
+  json << "},\n \"calls\": [";
+  state.history->copy_to(state.calls);
+  for (std::size_t i = 0; i < state.calls.size; ++i) {
+    const History::Entry& call = state.calls.entries[i];
+    json << (i == 0 ? "\n  {" : ",\n  {");
+    put_field(state, "group", call.group.view());
+    json << ", \"number\": " << call.number << ", ";
+    put_field(state, "call", describe(call.signature).view());
+    json << ", \"finished\": " << (call.finished ? "true" : "false") << "}";
+  }
+  json << "]}\n";
+  save(state, state.report_file);
+}
+
+void write_error_file(State& state, const Incident& incident, const timespec& now) {
+  // torchrun calls the earliest whole second the root cause, so one who merely followed is late.
+  const bool followed = !incident.ranks.empty() && !contains(incident.ranks, state.rank);
+  auto& json = state.json;
+  json.clear();
+  json << "{\"message\": {";
+  put_field(state, "message", incident.message);
+  json << R"(, "extraInfo": {"timestamp": ")" << now.tv_sec + (followed ? 2 : 0)
+       << R"(", "py_callstack": ")";
+  if (incident.kind == "signal") {
+    put_escaped(state, incident.message);
+    json << "\\n";
+  }
+  put_escaped(state, incident.traceback);
+  json << "\"}}}\n";
+  save(state, state.error_file);
+}
+
+}  // namespace
+
+void configure_reports(const Reporter& reporter) {
+  auto& state = per_process<State>();
+  const Hold hold(state);
+  const auto assign = [](auto& text, std::string_view value) {
+    text.clear();
+    text << value;
+  };
+  std::string report_file;
+  if (!reporter.report_dir.empty()) {
+    std::error_code trouble;
+    const auto folder = std::filesystem::absolute(reporter.report_dir, trouble);
+    std::filesystem::create_directories(folder, trouble);
+    const bool is_new = !state.report_file.view().starts_with((folder / "rank-").string());
+    if (is_new && (access(folder.c_str(), W_OK | X_OK) != 0 ||
+                   !std::filesystem::is_directory(folder, trouble))) {
+      log(Level::Warning, cat("cannot write reports to UCC_SAFE_REPORT_DIR ", folder));
+    }
+    report_file = folder / cat("rank-", reporter.rank, "-", reporter.job, ".json");
+  }
+  assign(state.report_file, report_file);
+  assign(state.error_file, reporter.error_file);
+  assign(state.job, reporter.job);
+  assign(state.host, host_name());
+  state.pid = getpid();
+  state.rank = reporter.rank;
+  state.world_size = reporter.world_size;
+  state.reported = state.explained = false;
+  state.history = &History::instance();
+  shared_state = &state;
+}
+
+void report(const Incident& incident) {
+  State* state = own_state();
+  if (state == nullptr) {
+    return;
+  }
+  const Hold hold(*state);
+  if (state->explained) {
+    return;
+  }
+  state->explained = incident.explains_rest;
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  const bool own_cause = incident.fatal && incident.ranks.empty();
+  if (!state->report_file.view().empty() && (own_cause || !state->reported)) {
+    write_report(*state, incident, now);
+    state->reported = true;
+  }
+  // A file that is there comes from @record, or from an earlier cause.
+  if (incident.fatal && !state->error_file.view().empty() &&
+      access(state->error_file.c_str(), F_OK) != 0) {
+    write_error_file(*state, incident, now);
+  }
+}
+
+FixedText<319> own_name() {
+  FixedText<319> name;
+  if (const State* state = own_state()) {
+    name << "rank " << state->rank << " (" << state->host.view() << ", pid " << state->pid << ")";
+  }
+  return name;
+}
+
+int own_rank() {
+  const State* state = own_state();
+  return state != nullptr ? state->rank : 0;
+}
+
+}  // namespace ucc_safe

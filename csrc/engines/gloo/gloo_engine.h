@@ -1,0 +1,19 @@
+// The last resort for CPU tensors: torch's own Gloo group moves the bytes.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "engines/topology.h"
+
+namespace ucc_safe {
+
+Offer make_gloo_engine(const EngineSetup& setup);
+
+// Only Python can construct torch's Gloo backend, so python/ provides this. Throws EngineError.
+namespace python {
+c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int size, const std::string& address);
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,127 @@
+#include "engines/network_engine.h"
+
+#include <sys/resource.h>
+
+#include <filesystem>
+
+namespace ucc_safe {
+namespace {
+
+// Over TCP, each peer takes a socket.
+void require_descriptors(int peers) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  std::error_code unknown;
+  const auto open =
+      std::distance(std::filesystem::directory_iterator("/proc/self/fd", unknown), {});
+  if (std::cmp_greater(open + peers, limit.rlim_cur)) {
+    throw EngineError(cat("it may need ", peers, " more descriptors, and ", open, " of ",
+                          limit.rlim_cur, " are in use; raise the limit with ulimit -n"));
+  }
+}
+
+}  // namespace
+
+NetworkEngine::NetworkEngine(int rank, int size)
+    : rank_(rank),
+      size_(size),
+      record_size_(size <= 32 ? 256 : 128),
+      own_record_(record_size_),
+      records_(record_size_ * size) {
+  require_descriptors(size);
+}
+
+Engine::Traits NetworkEngine::network_traits() const {
+  Traits traits;
+  traits.cell = std::clamp(round_down(8 * kMiB / size_, kCacheLine), 16 * kKiB, 2 * kMiB);
+  traits.block = std::max(traits.cell, round_down(16 * kMiB / size_, kCacheLine));
+  // Between two members it moves no more than two phases would.
+  traits.one_shot = size_ == 2 ? 128 * kKiB : std::max<std::size_t>(64 * kKiB / size_, 32);
+  traits.lingers = true;
+  return traits;
+}
+
+Task NetworkEngine::exchange(Round& round) {
+  const bool riding = round.opening != nullptr && rides(round);
+  if (riding || (round.opening != nullptr && round.opening->needed)) {
+    co_await swap_records(round.opening->own, riding ? round.out[0] : ConstBytes());
+    for (int member = 0; member < size_; ++member) {
+      std::memcpy(&round.opening->all[member], record_of(member) + offsetof(Header, fingerprint),
+                  sizeof(Fingerprint));
+    }
+    round.opening->check();
+  }
+  if (!riding) {
+    place_inbound(round);
+    unconfirmed_ = true;
+    co_await alltoall(round);
+    co_return;
+  }
+  for (int member = 0; member < size_; ++member) {
+    Round::Inbound& inbound = round.in[member];
+    inbound.data = record_of(member) + sizeof(Header);
+    if (member != rank_ && inbound.into != nullptr) {
+      copy_bytes(inbound.into, {inbound.data, inbound.size});
+    }
+  }
+}
+
+Task NetworkEngine::confirm() {
+  if (std::exchange(unconfirmed_, false)) {
+    const Fingerprint none;
+    co_await swap_records(none, {});
+  }
+}
+
+bool NetworkEngine::rides(const Round& round) const {
+  const std::size_t room = record_size_ - sizeof(Header);
+  for (int member = 0; member < size_; ++member) {
+    if ((member == rank_ ? round.out[0].size() : round.in[member].size) > room) {
+      return false;
+    }
+  }
+  return round.shared;
+}
+
+void NetworkEngine::place_inbound(Round& round) {
+  round.out[rank_] = {};
+  round.in[rank_] = {};
+  std::size_t total = 0;
+  for (const Round::Inbound& inbound : round.in) {
+    total += inbound.into == nullptr ? round_up(inbound.size, kCacheLine) : 0;
+  }
+  std::byte* next = scratch_.reserve(total);
+  for (Round::Inbound& inbound : round.in) {
+    if (inbound.into == nullptr) {
+      inbound.into = std::exchange(next, next + round_up(inbound.size, kCacheLine));
+    }
+    inbound.data = inbound.into;
+  }
+}
+
+Task NetworkEngine::swap_records(const Fingerprint& fingerprint, ConstBytes payload) {
+  ++swaps_;
+  std::byte* own = own_record_.data();
+  copy_bytes(own + offsetof(Header, fingerprint), bytes_of(fingerprint));
+  copy_bytes(own + sizeof(Header), payload);
+  copy_bytes(own, bytes_of(due_seal(own, rank_)));
+  co_await allgather(own_record_, records_);
+  for (int member = 0; member < size_; ++member) {
+    const std::uint64_t seal = due_seal(record_of(member), member);
+    if (std::memcmp(record_of(member), &seal, sizeof seal) != 0) {
+      throw EngineError("it reported success, but delivered wrong data");
+    }
+  }
+}
+
+std::uint64_t NetworkEngine::due_seal(const std::byte* record, int writer) const {
+  std::uint64_t seal = mix(mix(0, swaps_), writer);
+  for (std::size_t offset = sizeof seal; offset < record_size_; offset += sizeof seal) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, record + offset, sizeof word);
+    seal = mix(seal, word);
+  }
+  return seal;
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,61 @@
+// The rounds that collectives are made of, on one engine.
+#pragma once
+
+#include "engines/engine.h"
+
+namespace ucc_safe {
+
+// Fill in a round with personal() or shared() and the send and expect calls, then co_await run().
+class Rounds {
+ public:
+  Rounds(Engine& engine, int rank, int size)
+      : engine_(engine), traits_(engine.traits()), rank_(rank), size_(size) {}
+
+  Engine& engine() const { return engine_; }
+  const Engine::Traits& traits() const { return traits_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // The next round carries it.
+  void open_with(Opening& opening) { opening_ = &opening; }
+
+  void personal() { reset(false, {}); }
+  void shared(ConstBytes own) { reset(true, own); }
+  void send(int member, ConstBytes bytes) { round_.out[member] = bytes; }
+  void expect(int member, Bytes into) { round_.in[member] = {into.size(), into.data()}; }
+  void expect(int member, std::size_t size) { round_.in[member] = {size, nullptr}; }
+  void expect_from_all(std::size_t size) { round_.in.assign(size_, {size, nullptr}); }
+
+  Task run() {
+    round_.opening = std::exchange(opening_, nullptr);
+    return engine_.exchange(round_);
+  }
+
+  const std::byte* received(int member) const { return round_.in[member].data; }
+
+  // What came from everyone, in the order of ranks, with `own` in this rank's place.
+  std::span<const std::byte* const> sources(const std::byte* own) {
+    sources_.resize(size_);
+    for (int member = 0; member < size_; ++member) {
+      sources_[member] = member == rank_ ? own : received(member);
+    }
+    return sources_;
+  }
+
+ private:
+  void reset(bool shared, ConstBytes out) {
+    round_.shared = shared;
+    round_.out.assign(size_, out);
+    round_.in.assign(size_, {});
+  }
+
+  Engine& engine_;
+  const Engine::Traits traits_;
+  const int rank_;
+  const int size_;
+  Round round_;
+  Opening* opening_ = nullptr;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,316 @@
+#include "p2p/matcher.h"
+
+#include <numeric>
+
+namespace ucc_safe {
+namespace {
+
+constexpr std::size_t kWithOffer = 32 * kKiB;
+constexpr std::size_t kWindow = 4 * kMiB;
+constexpr std::size_t kPieceForSelf = 256 * kKiB;
+
+bool matches(const Call& recv, int peer, int tag) {
+  return recv.envelope.tag == tag &&
+         (recv.envelope.peer == peer || recv.envelope.peer == Call::kAnyPeer);
+}
+
+bool can_connect(std::uint64_t device, std::uint64_t other) {
+  return device != 0 && other != 0 && device != other;
+}
+
+void require(bool condition) {
+  if (!condition) {
+    throw EngineError("it delivered a frame that belongs to no message");
+  }
+}
+
+}  // namespace
+
+Mailbox::Mailbox(const Party& party, const Route& route) : party_(party), peers_(party.size()) {
+  const auto connect = [&](Line& line, Engine& engine, std::vector<int> members) {
+    line.owner = this;
+    line.channel = &engine.channel();
+    line.members = std::move(members);
+    for (int place = 0; place < std::ssize(line.members); ++place) {
+      peers_[line.members[place]] = {&line, place};
+    }
+  };
+  std::vector<int> everyone(party.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  connect(wide_, *route.wide.engine, std::move(everyone));
+  if (route.near.engine != nullptr) {
+    connect(near_, *route.near.engine, find_island(route.islands, party.rank).first);
+  }
+}
+
+void Mailbox::post(CallPtr owned) {
+  Call& call = *owned;
+  pending_.emplace(call.number(), std::move(owned));
+  if (call.signature.kind == CallKind::Send) {
+    return announce(call,
+                    call.envelope.launched ? Header::Kind::LaunchedOffer : Header::Kind::Offer);
+  }
+  if (call.envelope.connects) {
+    return announce(call, Header::Kind::Connect);
+  }
+  const auto offer = std::ranges::find_if(
+      unexpected_, [&](const Unexpected& one) { return matches(call, one.peer, one.header.tag); });
+  if (offer == unexpected_.end()) {
+    unmatched_.push_back(&call);
+  } else {
+    match(call, offer->peer, offer->header, offer->body);
+    unexpected_.erase(offer);
+  }
+}
+
+void Mailbox::announce(Call& call, Header::Kind kind) {
+  const Call::Envelope& envelope = call.envelope;
+  notes_[envelope.peer].push_back({{kind, envelope.tag, call.number(), envelope.data.size(),
+                                    call.signature.count, call.signature.dtype, envelope.device},
+                                   &call});
+}
+
+bool Mailbox::poll(bool stalled) {
+  bool advanced = wide_.channel->poll(wide_);
+  advanced |= near_.channel != nullptr && near_.channel->poll(near_);
+  answer_requests(stalled);
+  collect_launched();
+  advanced |= send_notes();
+  advanced |= send_data();
+  collect_receipts();
+  return advanced || !finished_.empty();
+}
+
+std::vector<CallPtr> Mailbox::take_finished() { return std::exchange(finished_, {}); }
+
+void Mailbox::receive(int peer, ConstBytes frame) {
+  Header header;
+  require(frame.size() >= sizeof header);
+  std::memcpy(&header, frame.data(), sizeof header);
+  absorb(peer, header, frame.subspan(sizeof header));
+}
+
+void Mailbox::absorb(int peer, const Header& header, ConstBytes body) {
+  switch (header.kind) {
+    case Header::Kind::Offer:
+    case Header::Kind::LaunchedOffer: break;
+    case Header::Kind::Data: return hear_sender(peer, header, body);
+    case Header::Kind::Connect: return requests_.push_back({peer, header, {}});
+    case Header::Kind::Accept:
+    case Header::Kind::Decline: return hear_answer(peer, header);
+    default: return hear_receiver(peer, header);
+  }
+  const auto recv = std::ranges::find_if(
+      unmatched_, [&](Call* call) { return matches(*call, peer, header.tag); });
+  if (recv == unmatched_.end()) {
+    unexpected_.push_back({peer, header, {body.begin(), body.end()}});
+  } else {
+    match(**recv, peer, header, body);
+    unmatched_.erase(recv);
+  }
+}
+
+void Mailbox::match(Call& recv, int peer, const Header& offer, ConstBytes body) {
+  if (offer.bytes != recv.envelope.data.size() || offer.dtype != recv.signature.dtype) {
+    throw Error(mismatch(recv, peer, offer));
+  }
+  recv.envelope.peer = peer;
+  if (offer.kind != Header::Kind::LaunchedOffer) {
+    if (!recv.envelope.launched && !can_connect(recv.envelope.device, offer.device)) {
+      receiving_[{peer, offer.message}] = {&recv};
+      return hear_sender(peer, {Header::Kind::Data, 0, offer.message}, body);
+    }
+    note(recv, Header::Kind::Direct, offer.message);
+  }
+  recv.envelope.launched ? recv.on_matched() : go_direct(recv);
+  held_.push_back({&recv, offer.message});
+}
+
+void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
+  const auto found = receiving_.find({peer, header.message});
+  require(found != receiving_.end());
+  Transfer& transfer = found->second;
+  Call& recv = *transfer.call;
+  recv.moved = true;
+  const Bytes data = recv.envelope.data;
+  require(header.bytes == transfer.moved && body.size() <= data.size() - transfer.moved);
+  copy_bytes(data.data() + transfer.moved, body);
+  transfer.moved += body.size();
+  if (transfer.moved == data.size()) {
+    note(recv, Header::Kind::Done, header.message);
+    receiving_.erase(found);
+  } else if (transfer.granted < std::min(data.size(), transfer.moved + kWindow / 2)) {
+    transfer.granted = std::min(data.size(), transfer.moved + kWindow);
+    note(recv, Header::Kind::Grant, header.message, transfer.granted);
+  }
+}
+
+Call& Mailbox::addressee(int peer, const Header& header, CallKind kind) {
+  const auto found = pending_.find(header.message);
+  require(found != pending_.end() && found->second->signature.kind == kind &&
+          found->second->envelope.peer == peer);
+  return *found->second;
+}
+
+void Mailbox::hear_receiver(int peer, const Header& header) {
+  Call& send = addressee(peer, header, CallKind::Send);
+  if (header.kind == Header::Kind::Direct) {
+    go_direct(send);
+  } else if (header.kind == Header::Kind::Done) {
+    sending_.erase(header.message);
+    send.held ? held_.push_back({&send, header.message}) : finish(send);
+  } else {
+    require(header.kind == Header::Kind::Grant && header.bytes <= send.envelope.data.size());
+    send.on_granted();
+    sending_.try_emplace(header.message, Transfer{&send}).first->second.granted = header.bytes;
+  }
+}
+
+void Mailbox::hear_answer(int peer, const Header& header) {
+  Call& request = addressee(peer, header, CallKind::Recv);
+  require(request.envelope.connects);
+  if (header.kind == Header::Kind::Accept) {
+    go_direct(request);
+  }
+  held_.push_back({&request, header.message});
+}
+
+void Mailbox::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
+  notes_[call.envelope.peer].push_back({{kind, 0, message, bytes}, &call});
+}
+
+void Mailbox::go_direct(Call& call) {
+  if (direct_path_ == nullptr) {
+    const int self = party_.own_global_rank();
+    throw Error(Failure::Kind::Aborted, {self},
+                cat("rank ", self, " destroyed the group before a message had reached its GPU"));
+  }
+  if (call.signature.device == DeviceKind::Cpu) {
+    call.envelope.relay.assign(call.envelope.data.begin(), call.envelope.data.end());
+  }
+  call.held = true;
+  direct_path_->carry(pending_.at(call.number()));
+}
+
+void Mailbox::answer_requests(bool stalled) {
+  std::erase_if(requests_, [&](const Unexpected& request) {
+    const auto is_for_it = [&](const auto& one) {
+      return one.second->envelope.peer == request.peer;
+    };
+    if (direct_path_ == nullptr && !stalled && std::ranges::none_of(pending_, is_for_it)) {
+      return false;
+    }
+    const bool accepted =
+        direct_path_ != nullptr && can_connect(direct_path_->device(), request.header.device);
+    if (accepted) {
+      direct_path_->accept(request.peer);
+    }
+    notes_[request.peer].push_back(
+        {{accepted ? Header::Kind::Accept : Header::Kind::Decline, 0, request.header.message}});
+    return true;
+  });
+}
+
+bool Mailbox::transmit(int peer, const Header& header, ConstBytes body) {
+  if (peer == party_.rank) {
+    absorb(peer, header, body);
+    return true;
+  }
+  Peer& to = peers_[peer];
+  const bool sent = to.line->channel->try_send(to.place, bytes_of(header), body);
+  to.frames_sent += sent ? 1 : 0;
+  return sent;
+}
+
+bool Mailbox::send_notes() {
+  bool advanced = false;
+  for (auto& [peer, notes] : notes_) {
+    for (; !notes.empty(); notes.pop_front()) {
+      const Note next = notes.front();
+      const bool is_small = next.header.kind == Header::Kind::Offer &&
+                            next.header.bytes <= std::min(kWithOffer, max_body(peer));
+      const std::byte* const body = is_small ? next.call->payload() : nullptr;
+      if (!transmit(peer, next.header, {body, body != nullptr ? next.header.bytes : 0})) {
+        break;
+      }
+      advanced = true;
+      if (next.header.kind == Header::Kind::Done) {
+        receipts_.push_back({next.call, peers_[peer].frames_sent});
+      }
+    }
+  }
+  std::erase_if(notes_, [](const auto& entry) { return entry.second.empty(); });
+  return advanced;
+}
+
+bool Mailbox::send_data() {
+  bool advanced = false;
+  for (auto& [message, transfer] : sending_) {
+    const Call::Envelope& envelope = transfer.call->envelope;
+    const std::byte* const data = transfer.call->payload();
+    if (data == nullptr) {
+      continue;
+    }
+    const ConstBytes piece =
+        window(ConstBytes(data, transfer.granted), transfer.moved, max_body(envelope.peer));
+    if (!piece.empty() &&
+        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved}, piece)) {
+      transfer.moved += piece.size();
+      transfer.call->moved = advanced = true;
+    }
+  }
+  return advanced;
+}
+
+void Mailbox::collect_launched() {
+  std::erase_if(held_, [&](const Held& one) {
+    Call& call = *one.call;
+    if (call.held) {
+      return false;
+    }
+    if (call.signature.kind == CallKind::Send || call.envelope.connects) {
+      finish(call);
+    } else {
+      copy_bytes(call.envelope.data.data(), call.envelope.relay);
+      note(call, Header::Kind::Done, one.message);
+    }
+    return true;
+  });
+}
+
+// A recv finishes only when its sender is sure to hear of it.
+void Mailbox::collect_receipts() {
+  std::erase_if(receipts_, [&](const Receipt& receipt) {
+    const int peer = receipt.call->envelope.peer;
+    const Peer& to = peers_[peer];
+    if (peer != party_.rank &&
+        to.line->channel->unflushed(to.place) > to.frames_sent - receipt.frame) {
+      return false;
+    }
+    finish(*receipt.call);
+    return true;
+  });
+}
+
+void Mailbox::finish(Call& call) {
+  finished_.push_back(std::move(pending_.extract(call.number()).mapped()));
+}
+
+std::size_t Mailbox::max_body(int peer) const {
+  return peer == party_.rank ? kPieceForSelf
+                             : peers_[peer].line->channel->max_frame() - sizeof(Header);
+}
+
+Failure Mailbox::mismatch(const Call& recv, int peer, const Header& offer) const {
+  const int sender = party_.ranks[peer];
+  const int receiver = party_.own_global_rank();
+  std::vector<int> ranks{std::min(sender, receiver), std::max(sender, receiver)};
+  ranks.resize(sender == receiver ? 1 : 2);
+  return {
+      Failure::Kind::Mismatch, ranks,
+      cat("ranks disagree on a message with tag ", offer.tag, " in group \"", party_.name,
+          "\"\n  rank ", sender, ": send of ", offer.count, " x ", offer.dtype.view(), "\n  rank ",
+          receiver, ": recv of ", recv.signature.count, " x ", recv.signature.dtype.view())};
+}
+
+}  // namespace ucc_safe

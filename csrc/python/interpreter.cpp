@@ -1,0 +1,161 @@
+#include "tensors/interpreter.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include "common/process.h"
+#include "common/weak_registry.h"
+#include "engines/gloo/gloo_engine.h"
+
+namespace py = pybind11;
+
+namespace ucc_safe::python {
+namespace {
+
+std::atomic<bool> has_retired{false};
+py::handle error_from_native;  // kept for good, since nothing can be imported while Python ends
+
+// Unlike pybind11's own exception, torch's can be raised again and again, as a future's is.
+struct Raised : python_error {};
+
+std::exception_ptr take_python_error() {
+  Raised error;
+  error.persist();
+  return std::make_exception_ptr(error);
+}
+
+py::object new_error(const Failure& failure) {
+  return error_from_native(error_name(failure.kind), py::bytes(failure.message), failure.ranks);
+}
+
+struct Caller {
+  const unsigned long thread = PyThread_get_thread_ident();
+  std::atomic<bool> is_unaware{false};
+  bool has_pending_error = false;  // needs the GIL
+};
+
+Caller& own_caller() {
+  thread_local Origin origin;
+  thread_local std::shared_ptr<Caller> caller;
+  if (!caller || origin.forked()) {
+    origin = {};
+    caller = std::make_shared<Caller>();
+    per_process<Census<Caller>>().add(caller);
+  }
+  return *caller;
+}
+
+template <typename Result>
+Result ask_delegates(const char* function, const auto&... arguments) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return py::module_::import("ucc_safe._delegates")
+        .attr(function)(arguments...)
+        .template cast<Result>();
+  } catch (const py::error_already_set& error) {
+    throw EngineError(first_line(error));
+  }
+}
+
+}  // namespace
+
+void register_error_translator() {
+  error_from_native =
+      py::object(py::module_::import("ucc_safe.errors").attr("from_native")).release();
+  py::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (Raised& error) {
+      if (PyErr_CheckSignals() == 0) {
+        error.restore();
+      }
+    }
+  });
+}
+
+std::exception_ptr make_error(const Failure& failure) {
+  const py::gil_scoped_acquire gil;
+  // A second error would be raised in the handler of this one.
+  Caller& caller = own_caller();
+  caller.is_unaware = false;
+  if (std::exchange(caller.has_pending_error, false)) {
+    PyThreadState_SetAsyncExc(caller.thread, nullptr);
+  }
+  const py::object error = new_error(failure);
+  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  return take_python_error();
+}
+
+void check_signals() {
+  if (gettid() == getpid() && !retired()) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) {
+      // NOLINTNEXTLINE(bugprone-std-exception-baseclass): so that nothing swallows it
+      throw Interrupted{take_python_error()};
+    }
+  }
+}
+
+bool sigint_raises() {
+  if (retired()) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  const auto signal = py::module_::import("signal");
+  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
+}
+
+std::string departure_remark() {
+  if (retired()) {
+    return "";
+  }
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("ucc_safe._endings").attr("departure_remark")().cast<std::string>();
+}
+
+c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int size, const std::string& address) {
+  return ask_delegates<c10::intrusive_ptr<c10d::Backend>>("make_gloo", store, rank, size, address);
+}
+
+c10::intrusive_ptr<c10d::Backend> make_vendor_backend(const c10::intrusive_ptr<c10d::Store>& store,
+                                                      const VendorSpec& spec) {
+  return ask_delegates<c10::intrusive_ptr<c10d::Backend>>(
+      "make_vendor_backend", spec.device, store, spec.name, spec.rank, spec.ranks, spec.options,
+      spec.is_pair, spec.is_nonblocking);
+}
+
+std::string identify_device(c10::Device device) {
+  return ask_delegates<std::string>("identify", device);
+}
+
+bool wants_high_priority(const c10::intrusive_ptr<c10d::Backend::Options>& options) {
+  return ask_delegates<bool>("wants_high_priority", options);
+}
+
+void note_device_call() { own_caller().is_unaware.store(true, std::memory_order_relaxed); }
+
+void note_failure_known() { own_caller().is_unaware = false; }
+
+void raise_in_callers(const Failure& failure) {
+  if (retired()) {
+    return;
+  }
+  const py::gil_scoped_acquire gil;
+  const py::object type =
+      py::module_::import("ucc_safe.errors").attr("class_for")(new_error(failure));
+  for (const auto& caller : per_process<Census<Caller>>().newest_first()) {
+    if (caller->is_unaware.exchange(false)) {
+      caller->has_pending_error = true;
+      PyThreadState_SetAsyncExc(caller->thread, type.ptr());
+    }
+  }
+}
+
+void retire() { has_retired = true; }
+
+bool retired() { return has_retired; }
+
+}  // namespace ucc_safe::python

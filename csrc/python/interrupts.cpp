@@ -1,0 +1,126 @@
+#include "python/interrupts.h"
+
+#include <Python.h>
+#include <poll.h>
+#include <semaphore.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "c10d/live_groups.h"
+#include "tensors/interpreter.h"
+
+namespace ucc_safe::python {
+namespace {
+
+constexpr auto kTimeForMainThread = 250ms;
+constexpr auto kLookInterval = 10ms;
+
+sem_t interrupts;
+std::atomic<void (*)(int)> pythons_handler{nullptr};
+std::atomic<bool> call_is_pending{false};
+std::atomic<bool> main_thread_ran{false};
+
+void on_interrupt(int number) {
+  // The pending call must be there first, or the main thread could handle the signal and miss it.
+  const int pending_error = errno;
+  call_is_pending = false;
+  sem_post(&interrupts);
+  for (int waited_ms = 0; !call_is_pending && waited_ms < 50; ++waited_ms) {
+    poll(nullptr, 0, 1);
+  }
+  errno = pending_error;
+  pythons_handler.load()(number);
+}
+
+int note_main_thread(void* /*unused*/) {
+  main_thread_ran = true;
+  return 0;
+}
+
+// Another native handler may be chaining to ours, and is left alone.
+bool is_unchained(const struct sigaction& action) {
+  const auto handler = action.sa_handler;
+  return (action.sa_flags & SA_SIGINFO) == 0 && handler != SIG_DFL && handler != SIG_IGN &&
+         (pythons_handler == nullptr || pythons_handler == handler);
+}
+
+struct sigaction current_action() {
+  struct sigaction action{};
+  sigaction(SIGINT, nullptr, &action);
+  return action;
+}
+
+// signal.signal() drops our handler. The GIL keeps it from doing so in the middle of this.
+void chain_handler() {
+  if (!is_unchained(current_action())) {
+    return;
+  }
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  if (struct sigaction action = current_action(); is_unchained(action)) {
+    pythons_handler = std::exchange(action.sa_handler, on_interrupt);
+    sigaction(SIGINT, &action, nullptr);
+  }
+  PyGILState_Release(gil);
+}
+
+bool await_interrupt() {
+  timespec deadline{};
+  clock_gettime(CLOCK_REALTIME, &deadline);
+  const auto nanoseconds = deadline.tv_nsec + std::chrono::nanoseconds(kTimeForMainThread).count();
+  deadline = {deadline.tv_sec + nanoseconds / std::nano::den, nanoseconds % std::nano::den};
+  return sem_timedwait(&interrupts, &deadline) == 0;
+}
+
+// As opposed to computing, or waiting for a core.
+bool main_thread_sleeps() {
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status);
+  const std::size_t end_of_name = status.rfind(')');
+  return end_of_name == std::string::npos || status.compare(end_of_name, 3, ") S") == 0;
+}
+
+// A long computation ends by itself, but may lead into a wait before any Python runs.
+bool main_thread_is_stuck() {
+  for (Stopwatch asleep; !main_thread_ran && !retired();) {
+    std::this_thread::sleep_for(kLookInterval);
+    if (!main_thread_sleeps()) {
+      asleep = {};
+    } else if (asleep.elapsed() > kTimeForMainThread) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void watch() {
+  for (bool interrupted = false; !retired(); interrupted = await_interrupt()) {
+    if (!interrupted) {
+      chain_handler();
+      continue;
+    }
+    main_thread_ran = false;
+    Py_AddPendingCall(note_main_thread, nullptr);
+    call_is_pending = true;
+    // If it only slept for want of the GIL, it may have run by the time that we get that.
+    if (main_thread_is_stuck() && sigint_raises() && !main_thread_ran) {
+      interrupt_busy_groups();
+    }
+  }
+}
+
+struct Watcher {
+  std::once_flag started;
+};
+
+}  // namespace
+
+void watch_for_interrupts() {
+  std::call_once(per_process<Watcher>().started, [] {
+    sem_init(&interrupts, 0, 0);
+    chain_handler();
+    start_thread("ucc_safe:sigint", watch).detach();
+  });
+}
+
+}  // namespace ucc_safe::python

@@ -1,0 +1,228 @@
+// The Python bindings.
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <sys/mman.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <csignal>
+
+#include "c10d/backend.h"
+#include "c10d/live_groups.h"
+#include "diagnostics/report.h"
+#include "engines/ucc/ucc_engine.h"
+#include "python/interrupts.h"
+#include "python/stacks.h"
+#include "tensors/interpreter.h"
+#include "tensors/torch_store.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace ucc_safe {
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Text that came from another process need not be UTF-8.
+py::object text(const std::string& bytes) {
+  return py::bytes(bytes).attr("decode")("utf-8", "replace");
+}
+
+py::dict status_of(Backend& backend) {
+  Group::Status status = python::translate_errors([&] {
+    const py::gil_scoped_release release;
+    return backend.group().status();
+  });
+  py::dict engines("cpu"_a = status.engines);
+  if (const auto device = backend.device().describe(status)) {
+    engines[py::str(device->device_type)] = device->engines;
+  }
+  py::dict declined;
+  for (const auto& [engine, reason] : status.declined) {
+    declined[py::str(engine)] = text(reason);
+  }
+  const auto job = backend.group().job();
+  return py::dict("engines"_a = engines, "declined"_a = declined, "calls"_a = status.calls,
+                  "ranks"_a = backend.group().party().ranks,
+                  "interface"_a = job ? py::cast(job->interface().name) : py::none(),
+                  "error"_a = status.failure ? text(status.failure->message) : py::none());
+}
+
+py::object vendor_of(Backend& backend) {
+  return py::cast([&] {
+    const py::gil_scoped_release release;
+    return backend.vendor_backend();
+  }());
+}
+
+auto forward_to_vendor(const char* method) {
+  return [method](Backend& self, const py::args& arguments, const py::kwargs& keywords) {
+    return vendor_of(self).attr(method)(*arguments, **keywords);
+  };
+}
+
+void bind_backend(py::module_& module) {
+  py::class_<BackendOptions, c10d::Backend::Options, c10::intrusive_ptr<BackendOptions>>(module,
+                                                                                         "Options")
+      .def("__deepcopy__", [](const BackendOptions& self, const py::dict&) {
+        return c10::make_intrusive<BackendOptions>(self);
+      });
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def_property_readonly("job",
+                             [](Backend& self) {
+                               return python::translate_errors([&] { return self.group().job(); });
+                             })
+      .def("status", status_of)
+      .def("get_error",
+           [](Backend& self) {
+             const c10d::ErrorType error = [&] {
+               const py::gil_scoped_release release;
+               return self.getError();
+             }();
+             // A CPU build of torch does not bind that enum.
+             const py::object type = py::getattr(py::module_::import("torch._C._distributed_c10d"),
+                                                 "ErrorType", py::type::of(py::int_()));
+             return type(static_cast<int>(error));
+           })
+      .def("_set_default_timeout", &Backend::setTimeout)
+      .def("perform_nocolor_split", [](Backend&, const py::object&) {})
+      .def("_comm_ptr",
+           [](Backend& self) {
+             const py::object pointer = vendor_of(self).attr("_comm_ptr")();
+             self.device().lend_communicator();
+             return pointer;
+           })
+      .def("register_mem_pool", forward_to_vendor("register_mem_pool"))
+      .def("deregister_mem_pool", forward_to_vendor("deregister_mem_pool"));
+
+  module.def(
+      "create",
+      [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
+         bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> members,
+         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options) {
+        return c10::make_intrusive<Backend>(std::move(store),
+                                            Charter{nullptr,
+                                                    {std::move(name), rank, std::move(ranks)},
+                                                    Seconds(timeout),
+                                                    is_world,
+                                                    world_size,
+                                                    std::move(job),
+                                                    std::move(members),
+                                                    std::move(device_engines)},
+                                            std::move(vendor_options));
+      },
+      "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
+      "members"_a, "device_engines"_a, "vendor_options"_a, WithoutGil());
+}
+
+void bind_job(py::module_& module) {
+  py::class_<DeviceEngine>(module, "DeviceEngine")
+      .def(py::init<std::string, std::string, std::string>());
+
+  py::class_<Job, std::shared_ptr<Job>>(module, "Job")
+      .def_property_readonly("id", &Job::id)
+      .def_property_readonly("member", &Job::self)
+      .def_property("world", &Job::world, &Job::set_world)
+      .def("address_of",
+           [](const Job& job, int member) { return job.interface_of(member).address; })
+      .def("is_silent_by_member",
+           [](const Job& job) {
+             std::map<int, bool> gone;
+             for (const auto& [member, fate] : job.board().fates()) {
+               gone[member] = fate.news.kind == Fate::Kind::Silent;
+             }
+             return gone;
+           })
+      .def("propose", [](const Job& job, std::uint64_t attempt,
+                         std::uint16_t port) { job.board().propose({attempt, port}); })
+      .def("proposed_port",
+           [](const Job& job, int member, std::uint64_t attempt) {
+             const auto proposal = job.board().proposal_of(member);
+             return proposal && proposal->attempt == attempt ? std::optional(proposal->port)
+                                                             : std::nullopt;
+           })
+      .def("fail_groups", fail_groups, WithoutGil());
+}
+
+void bind_endings(py::module_& module) {
+  // signal.getsignal() misses handlers that native code has set.
+  module.def("is_signal_unused", [](int signal) {
+    struct sigaction action{};
+    return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+  });
+  // conda-forge's Python has no os.memfd_create.
+  module.def("create_memory_file", [](const char* name) {
+    return check_system(memfd_create(name, MFD_CLOEXEC), "memfd_create");
+  });
+  module.def("take_stack_printer", [](int signal, int fd) {
+    struct sigaction action{};
+    const struct sigaction none{};
+    sigaction(signal, &none, &action);
+    python::set_stack_printer(action.sa_handler, signal, fd);
+  });
+  module.def(
+      "report_exception",
+      [](const std::string& kind, const std::string& words, const std::string& message,
+         const std::string& traceback, const std::vector<int>& ranks) {
+        publish_last_words(words);
+        report({kind, message, traceback, ranks, true});
+      },
+      WithoutGil());
+  module.def("watch_for_interrupts", python::watch_for_interrupts);
+  module.def("close_all_groups", close_all_groups, WithoutGil());
+}
+
+void bind_diagnostics(py::module_& module) {
+  module.def("locate_ucc", locate_ucc);
+  module.def("describe_ucc", describe_ucc, WithoutGil());
+  module.def("instruction_set", kernels::instruction_set);
+  module.def("settings", [] {
+    py::list rows;
+    for (const Settings::Row& row : read_settings().rows) {
+      rows.append(
+          py::dict("name"_a = row.name, "value"_a = text(row.value), "default"_a = row.fallback));
+    }
+    return rows;
+  });
+  module.def("interfaces", [] {
+    py::list all;
+    for (const Interface& one : this_host().interfaces) {
+      all.append(py::dict("name"_a = one.name, "address"_a = one.address, "mbps"_a = one.mbps,
+                          "loopback"_a = one.loopback));
+    }
+    return all;
+  });
+
+  // One round for each payload. It needs no network but the store's.
+  module.def(
+      "allgather",
+      [](StorePtr store, int rank, int size, const std::vector<std::string>& payloads,
+         double timeout) {
+        const auto rounds = python::translate_errors([&] {
+          const py::gil_scoped_release release;
+          return allgather_all(std::make_shared<TorchStore>(std::move(store)), rank, size, payloads,
+                               Seconds(timeout), python::check_signals);
+        });
+        std::vector<std::vector<py::bytes>> results;
+        results.reserve(rounds.size());
+        for (const auto& round : rounds) {
+          results.emplace_back(round.begin(), round.end());
+        }
+        return results;
+      },
+      "store"_a, "rank"_a, "size"_a, "payloads"_a, "timeout"_a);
+}
+
+}  // namespace
+}  // namespace ucc_safe
+
+PYBIND11_MODULE(_C, module) {
+  py::module_::import("torch.distributed");
+  ucc_safe::python::register_error_translator();
+  ucc_safe::bind_job(module);
+  ucc_safe::bind_backend(module);
+  ucc_safe::bind_endings(module);
+  ucc_safe::bind_diagnostics(module);
+}

@@ -1,0 +1,145 @@
+// A process group: its queue of calls, and what becomes of them.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "collectives/guard.h"
+#include "p2p/matcher.h"
+#include "runtime/group_membership.h"
+#include "runtime/watchdog.h"
+
+namespace ucc_safe {
+
+// Collectives run one at a time, in the order in which they were submitted; messages run beside
+// them. Any thread may call, and any may drive: a thread that waits does the work itself, and the
+// progress thread does it while nobody waits. The first failure ends the group for good.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  using CallCount = std::shared_ptr<std::atomic<std::uint64_t>>;
+
+  struct Status {
+    std::vector<std::string> engines;
+    std::map<std::string, std::string> declined;
+    std::map<std::string, std::uint64_t> calls;  // by engine
+    std::optional<Failure> failure;
+  };
+
+  // A group of one has no attendance.
+  Group(Party party, Route route, std::unique_ptr<Attendance> attendance, CallCount calls);
+
+  const Party& party() const { return party_; }
+  void rename(std::string name) { party_.name = std::move(name); }  // before the first call
+  std::uint64_t calls_made() const { return *calls_made_; }
+  GroupId id() const { return id_; }  // the same on all members; 0 for a group of one
+  bool forked() const { return origin_.forked(); }
+  void refuse_if_forked() const;
+
+  // Starts the call in the background. An `eager` one is cheap, and goes as far as it can at once.
+  void submit(const CallPtr& call, bool eager = false);
+  // The same for a message that is about to be launched. Returns false, and does nothing, if it
+  // would overtake one that has not been.
+  bool submit_launched(const CallPtr& message);
+  // An eager call may get its next step a millisecond late. After this, it does not.
+  void hurry(const Call& call);
+  // Submits it and waits, without waking another thread.
+  void run(const CallPtr& call, const Watch& watch);
+  // Returns false if `limit` passes first, and the call goes on. If `watch` throws, the group
+  // fails.
+  bool wait(Call& call, Seconds limit, const Watch& watch);
+
+  // When it returns, no call is in progress.
+  void fail(const Failure& cause);
+  void abort();
+  Failure destroyed() const;  // what calls fail with after close()
+  void interrupt();           // aborts because of a signal
+  // Lets calls finish while they advance, and tells the others how far this rank got. `remark`
+  // continues the sentence "rank 2 left the group after call 7".
+  void close(const std::string& remark, const Watch& watch);
+
+  Status status();
+  // Whether every other member has failed the group, left it or been lost.
+  bool others_are_absent();
+  // Null for a group of one, and once closed.
+  std::shared_ptr<Job> job() const;
+  const std::vector<int>& members() const { return members_; }
+
+  // For the body of a collective: `engine` is released along with the group's own.
+  void adopt(std::shared_ptr<Lingerer> engine) {
+    machinery_->route.lingerers.push_back(std::move(engine));
+  }
+
+  // `path` must live until it is replaced.
+  void set_direct_path(DirectPath* path);
+  // Answers the receivers that ask to connect, even if this rank has no call in progress.
+  void check_mail();
+
+  // For the progress thread.
+  bool poll();  // returns whether anything advanced
+  bool busy() const { return unsettled_.load() > 0; }
+  bool driven() const { return drivers_.load() > 0; }
+  bool will_ring() const { return will_ring_ && polling_ == 0; }
+
+ private:
+  // All that a failure throws away at once.
+  struct Machinery {
+    Machinery(const Party& party, Route route, bool checks);
+
+    Route route;
+    Collectives collectives;
+    Mailbox mailbox;
+    Task running;  // the body of the first collective
+  };
+
+  void enqueue(const CallPtr& call);
+  void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
+  void start(const Call& call, bool eager);
+  template <typename Done>
+  bool drive(Done done, Seconds limit, const Watch& watch);
+
+  // These need drive_mutex_.
+  bool advance();
+  void admit();
+  bool advance_collective();
+  void supervise();
+  void end_calls(const Failure& cause, bool tell_others);
+  void settle(CallPtr call);
+
+  const Origin origin_;
+  Party party_;
+  const GroupId id_;
+  const std::vector<int> members_;
+  const CallCount calls_made_;
+  const bool will_ring_;
+  std::atomic<std::size_t> unsettled_{0};
+  std::atomic<std::size_t> polling_{0};  // of those, the ones that poll a device
+  std::atomic<bool> mail_check_due_{false};
+  std::atomic<int> drivers_{0};
+  std::atomic<bool> closing_{false};
+  std::atomic<Seconds> quiet_for_{};  // how long calls have been pending with no advance
+
+  mutable std::mutex
+      inbox_mutex_;  // never held for long, so that submitting does not wait for a step
+  std::vector<CallPtr> inbox_;
+  std::optional<Failure> ordered_failure_;
+  std::uint64_t messages_made_ = 0;
+  std::shared_ptr<Job> job_;
+  std::atomic<bool> has_mail_{false};
+
+  std::mutex drive_mutex_;
+  std::unique_ptr<Attendance> attendance_;
+  Supervisor supervisor_;
+  std::unique_ptr<Machinery> machinery_;  // null once failure_ is set
+  std::deque<CallPtr> queue_;
+  std::deque<CallPtr> arrivals_;  // out of the inbox, and not yet in the queue or the mailbox
+  std::vector<CallPtr> settled_;
+  std::optional<Failure> failure_;
+  std::uint64_t calls_finished_ = 0;
+  Status status_;
+  std::uint64_t wide_calls_ = 0;
+  std::uint64_t near_calls_ = 0;
+  Clock::time_point next_supervision_{};
+  std::optional<Stopwatch> since_advance_;
+};
+
+}  // namespace ucc_safe

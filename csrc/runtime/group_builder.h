@@ -1,0 +1,34 @@
+// Making a group.
+#pragma once
+
+#include "diagnostics/crash.h"
+#include "runtime/group.h"
+
+namespace ucc_safe {
+
+struct Charter {
+  std::shared_ptr<Store> store;
+  Party party;
+  Seconds timeout{};
+  bool is_world = false;
+  int world_size = 1;
+
+  // The job to join and the party's numbers in it. Without one, the group starts its own.
+  std::shared_ptr<Job> job;
+  std::vector<int> members;
+  std::vector<DeviceEngine> device_engines;  // for a job of its own
+};
+
+// What the core needs from the layers that know Python and the engines.
+struct Surroundings {
+  Watch watch;
+  std::function<std::string()> python_stacks;
+  StackDumper dump_stacks = nullptr;
+  std::function<std::vector<Candidate>(const Settings&)> candidates;
+  std::function<std::unique_ptr<Engine>()> make_local_engine;
+};
+
+// All members call it together. A group of one touches neither the store nor the network.
+std::shared_ptr<Group> found_group(Charter charter, const Surroundings& surroundings);
+
+}  // namespace ucc_safe

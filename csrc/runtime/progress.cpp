@@ -1,0 +1,83 @@
+#include "runtime/progress.h"
+
+#include "common/doorbell.h"
+#include "runtime/group.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr auto kDoze = 1ms;
+constexpr int kDozesBeforeSleep = 20;
+constexpr auto kLingerInterval = 10ms;
+
+thread_local bool is_progress_thread = false;
+
+}  // namespace
+
+bool Progress::on_its_thread() { return is_progress_thread; }
+
+void Progress::attend(std::shared_ptr<Group> group, bool urgent) {
+  const std::scoped_lock lock(mutex_);
+  if (!contains(groups_, group)) {
+    groups_.push_back(std::move(group));
+  }
+  attended_lately_ = true;
+  wake(urgent);
+}
+
+void Progress::linger(Lingerers engines, std::unique_ptr<Attendance> attendance) {
+  retirement_.add(std::move(engines), std::move(attendance));
+  const std::scoped_lock lock(mutex_);
+  wake(true);
+}
+
+void Progress::wake(bool urgent) {
+  if (state_ == State::Unborn) {
+    start_thread("ucc_safe:drive", [this] { run(); }).detach();
+    state_ = State::Working;
+  } else if (state_ == State::Working) {
+    Doorbell::own().ring();
+  } else if (urgent || state_ == State::Asleep) {
+    wakeup_.notify_one();
+  }
+}
+
+void Progress::run() {
+  is_progress_thread = true;
+  Backoff backoff(Backoff::Role::Background);
+  std::vector<std::shared_ptr<Group>> groups;
+  Clock::time_point next_linger{};
+  for (int dozes = 0;;) {
+    if (const auto now = Clock::now(); now >= next_linger) {
+      retirement_.poll();
+      next_linger = now + kLingerInterval;
+    }
+    {
+      std::unique_lock lock(mutex_);
+      // A waiter hands its group back when it leaves.
+      std::erase_if(groups_, [](const auto& group) { return !group->busy() || group->driven(); });
+      groups = groups_;
+      if (groups.empty()) {
+        backoff.reset();
+        dozes = std::exchange(attended_lately_, false) ? 0 : std::min(dozes + 1, kDozesBeforeSleep);
+        state_ = dozes < kDozesBeforeSleep ? State::Dozing : State::Asleep;
+        if (state_ == State::Asleep && retirement_.empty()) {
+          wakeup_.wait(lock);
+        } else {
+          wakeup_.wait_for(lock, state_ == State::Dozing ? kDoze : kLingerInterval);
+        }
+        state_ = State::Working;
+        continue;
+      }
+    }
+    bool advanced = false;
+    bool will_ring = true;
+    for (const auto& group : groups) {
+      advanced |= group->poll();
+      will_ring = will_ring && group->will_ring();
+    }
+    advanced ? backoff.reset() : backoff.pause(will_ring);
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,45 @@
+// The one thread of a process that drives calls while nobody waits for them.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+#include "runtime/reaper.h"
+
+namespace ucc_safe {
+
+class Group;
+
+// It takes one bounded step of each group in turn, so no group can block another, and it never
+// takes the GIL. It starts with the first call that needs it. Any thread may call.
+class Progress {
+ public:
+  static Progress& instance() { return per_process<Progress>(); }
+  static bool on_its_thread();
+
+  // Drives `group` until it is idle or someone waits on it. Unless `urgent`, that may start a
+  // millisecond late, which saves a wake-up when the caller is about to wait.
+  void attend(std::shared_ptr<Group> group, bool urgent);
+
+  // Keeps polling the engines of a group that this rank has left.
+  void linger(Lingerers engines, std::unique_ptr<Attendance> attendance);
+
+  // At exit: gives lingering engines a moment, and leaves no thread inside their libraries.
+  void stop_lingering() { retirement_.stop(); }
+
+ private:
+  enum class State : std::uint8_t { Unborn, Working, Dozing, Asleep };
+
+  void run();
+  void wake(bool urgent);  // needs mutex_
+
+  std::mutex mutex_;
+  std::condition_variable wakeup_;
+  State state_ = State::Unborn;
+  std::vector<std::shared_ptr<Group>> groups_;
+  bool attended_lately_ = false;
+  Retirement retirement_;
+};
+
+}  // namespace ucc_safe

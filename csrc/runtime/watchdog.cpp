@@ -1,0 +1,205 @@
+#include "runtime/watchdog.h"
+
+#include "common/log.h"
+
+namespace ucc_safe {
+namespace {
+
+// A rank that has done its part may be gone before its last bytes arrive, and the root cause of a
+// departure may be a moment behind it.
+constexpr Seconds kGrace = 200ms;
+constexpr Seconds kAnswerTime = 1s;
+constexpr std::size_t kRanksDetailed = 3;
+
+}  // namespace
+
+std::string name_call(CallKind kind, std::uint64_t number, const Party& party) {
+  return cat(call_name(kind), is_message(kind) ? " (message " : " (call ", number, ") of group \"",
+             party.name, "\"");
+}
+
+Failure failure_of(const std::string& call, Failure cause) {
+  if (cause.kind != Failure::Kind::Mismatch && cause.kind != Failure::Kind::Timeout) {
+    cause.message = cat(call, " cannot finish: ", cause.message);
+  }
+  return cause;
+}
+
+Supervisor::Supervisor(const Party& party, Attendance* attendance)
+    : party_(party), attendance_(attendance) {
+  if (attendance != nullptr) {
+    stall_warning_ = attendance->job()->settings().stall_warning;
+  }
+}
+
+void Supervisor::suspect(std::string engine_trouble) {
+  engine_trouble_ = std::move(engine_trouble);
+  since_trouble_.emplace();
+}
+
+std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
+  if (auto obstacle = find_obstacle(calls)) {
+    return since_obstacle_.elapsed() >= kGrace ? obstacle : std::nullopt;
+  }
+  obstructed_.reset();
+  if (!since_trouble_) {
+    return find_stall(calls);
+  }
+  if (since_trouble_->elapsed() < kDiagnosisTime) {
+    return std::nullopt;
+  }
+  // One that has done its part of a collective can still take its last bytes with it.
+  const bool needs_all = attendance_ != nullptr && !std::ranges::all_of(calls, &Call::is_message);
+  if (auto absence = needs_all ? attendance_->first_absence() : std::nullopt) {
+    absence->message += cat("\n  Then the engine failed: ", engine_trouble_);
+    return absence;
+  }
+  const int self = party_.own_global_rank();
+  return Failure{
+      Failure::Kind::Other, {self}, cat("the engine failed on rank ", self, ": ", engine_trouble_)};
+}
+
+std::optional<Failure> Supervisor::find_obstacle(const std::vector<Call*>& calls) {
+  if (attendance_ == nullptr) {
+    return std::nullopt;
+  }
+  for (const Call* call : calls) {
+    auto obstacle = attendance_->obstacle(*call);
+    obstacle = !obstacle && suspects() ? attendance_->first_loss() : obstacle;
+    if (obstacle) {
+      // Each call gets its own grace.
+      if (std::exchange(obstructed_, call->ticket_) != call->ticket_) {
+        since_obstacle_ = {};
+      }
+      return obstacle;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Supervisor::find_stall(const std::vector<Call*>& calls) {
+  const Call* overdue = nullptr;
+  const Call* slow = nullptr;
+  const auto now = Clock::now();
+  for (Call* call : calls) {
+    if (call->is_message() && !call->demanded_.load(std::memory_order_relaxed)) {
+      continue;
+    }
+    if (std::exchange(call->moved, false) || !call->stalled_) {
+      call->stalled_.emplace();
+    }
+    const Seconds stalled = call->stalled_->elapsed(now);
+    overdue = overdue == nullptr && stalled >= call->timeout ? call : overdue;
+    slow = slow == nullptr && stalled >= stall_warning_ ? call : slow;
+  }
+  warned_ = warned_ && slow != nullptr;
+  const Call* call = overdue != nullptr ? overdue : warned_ ? nullptr : slow;
+  if (call == nullptr) {
+    since_question_.reset();
+    return std::nullopt;
+  }
+  std::optional<Failure> failure = inquire(*call);
+  if (failure && call == overdue) {
+    failure->message = cat(name_call(*call, party_), " reached its timeout after ",
+                           call->timeout.count(), " s: ", failure->message);
+    return failure;
+  }
+  if (failure) {
+    warned_ = true;
+    log(Level::Warning, cat(name_call(*call, party_), " has waited ", stall_warning_.count(),
+                            " s: ", failure->message));
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Supervisor::inquire(const Call& call) {
+  if (attendance_ == nullptr) {
+    return explain_stall(call, {});
+  }
+  Board& board = attendance_->job()->board();
+  Question question;
+  if (!call.is_message()) {
+    question.call = call.number();
+  } else if (call.envelope.peer != Call::kAnyPeer) {
+    question.member = attendance_->members()[call.envelope.peer];
+  }
+  if (!since_question_ || question != question_) {
+    question_ = question;
+    since_question_.emplace();
+    board.ask(attendance_->group(), question);
+  }
+  std::map<int, Position> positions;
+  bool complete = true;
+  const auto answers = board.positions(attendance_->group(), question);
+  for (const int rank : awaited_by(call)) {
+    if (const auto answer = answers.find(attendance_->members()[rank]); answer != answers.end()) {
+      positions[rank] = answer->second;
+    } else if (rank != party_.rank && !attendance_->is_absent(rank)) {
+      complete = false;
+    }
+  }
+  if (!complete && since_question_->elapsed() < kAnswerTime) {
+    return std::nullopt;
+  }
+  since_question_.reset();
+  return explain_stall(call, positions);
+}
+
+std::vector<int> Supervisor::awaited_by(const Call& call) const {
+  if (call.is_message() && call.envelope.peer != Call::kAnyPeer) {
+    return {call.envelope.peer};
+  }
+  std::vector<int> ranks;
+  for (int rank = 0; rank < party_.size(); ++rank) {
+    if (rank != party_.rank || party_.size() == 1) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+Failure Supervisor::explain_stall(const Call& call,
+                                  const std::map<int, Position>& positions) const {
+  Failure failure{Failure::Kind::Timeout, {}, ""};
+  std::string details;
+  bool anyone_answered = false;
+  for (const int rank : awaited_by(call)) {
+    const auto found = positions.find(rank);
+    const bool answered = found != positions.end();
+    if (!call.is_message() && (answered ? found->second.calls >= call.number()
+                                        : attendance_ != nullptr && attendance_->is_absent(rank))) {
+      continue;
+    }
+    anyone_answered = anyone_answered || answered;
+    failure.ranks.push_back(party_.ranks[rank]);
+    if (failure.ranks.size() > kRanksDetailed || rank == party_.rank) {
+      continue;
+    }
+    details += "\n  " + attendance_->name(rank);
+    if (!answered) {
+      details += " does not answer (frozen, or cut off)";
+      continue;
+    }
+    const Position& position = found->second;
+    details +=
+        position.last_call.empty() ? " has made no call yet" : " last called " + position.last_call;
+    details += position.stack.empty() ? "" : ", and is at\n" + indent(position.stack, 4);
+  }
+  if (failure.ranks.empty()) {
+    for (const int rank : awaited_by(call)) {
+      failure.ranks.push_back(party_.ranks[rank]);
+    }
+    failure.message =
+        cat("all ranks made the call, but no data arrives from ", name_ranks(failure.ranks));
+    return failure;
+  }
+  const char* lapse = call.signature.kind == CallKind::Send   ? " did not receive it"
+                      : call.signature.kind == CallKind::Recv ? " did not send it"
+                      : anyone_answered                       ? " did not make the call"
+                                                              : " did not finish the call";
+  failure.message = cat(name_ranks(failure.ranks), lapse,
+                        call.is_message() ? cat(" (tag ", call.envelope.tag, ")") : "", details);
+  return failure;
+}
+
+}  // namespace ucc_safe

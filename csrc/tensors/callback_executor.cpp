@@ -1,0 +1,95 @@
+#include "tensors/callback_executor.h"
+
+#include "common/log.h"
+#include "common/text.h"
+
+namespace ucc_safe {
+namespace {
+
+constexpr auto kHeldUp = 100ms;
+// Overtaking within a group may change the order of its calls, so it is only a way out of a
+// deadlock.
+constexpr auto kHeldUpInGroup = 3s;
+constexpr int kMostIdleThreads = 3;
+constexpr Seconds kPatienceAtExit = 2s;
+
+thread_local int current_depth = 0;
+
+}  // namespace
+
+int Callbacks::depth() { return current_depth; }
+
+void Callbacks::post(std::function<void()> job, int depth, const void* group) {
+  const std::scoped_lock lock(mutex_);
+  jobs_.push_back({std::move(job), depth, group, Clock::now()});
+  keep_one_idle();
+  changed_.notify_one();
+}
+
+void Callbacks::keep_one_idle() {
+  if (idle_threads_ == 0 && !jobs_.empty() && !stopped_) {
+    start_thread("ucc_safe:future", [this] { work(); }).detach();
+    ++idle_threads_;
+  }
+}
+
+std::list<Callbacks::Job>::iterator Callbacks::next_job() {
+  if (stopped_) {
+    return jobs_.end();
+  }
+  const auto now = Clock::now();
+  return std::ranges::find_if(jobs_, [&](const Job& job) {
+    const auto held_up = now - std::max(job.posted, last_start_);
+    return std::ranges::all_of(running_, [&](const Job& running) {
+      return job.depth > running.depth ||
+             held_up >= (job.group == running.group ? kHeldUpInGroup : kHeldUp);
+    });
+  });
+}
+
+void Callbacks::work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    const auto next = next_job();
+    if (next == jobs_.end()) {
+      if (idle_threads_ > kMostIdleThreads || stopped_) {
+        --idle_threads_;
+        return;
+      }
+      jobs_.empty() ? changed_.wait(lock) : void(changed_.wait_for(lock, kHeldUp));
+      continue;
+    }
+    running_.splice(running_.end(), jobs_, next);
+    Job& job = *next;
+    last_start_ = Clock::now();
+    --idle_threads_;
+    if (!jobs_.empty()) {
+      keep_one_idle();
+      changed_.notify_one();
+    }
+    lock.unlock();
+    current_depth = job.depth + 1;
+    try {
+      job.run();
+    } catch (const std::exception& error) {
+      log(Level::Warning, cat("a callback of a future raised: ", error.what()));
+    }
+    job.run = nullptr;
+    lock.lock();
+    running_.erase(next);
+    ++idle_threads_;
+  }
+}
+
+void Callbacks::stop() {
+  std::unique_lock lock(mutex_);
+  for (Stopwatch waited;
+       !(jobs_.empty() && running_.empty()) && waited.elapsed() < kPatienceAtExit;) {
+    lock.unlock();
+    std::this_thread::sleep_for(1ms);
+    lock.lock();
+  }
+  stopped_ = true;
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,12 @@
+// Calls on CPU tensors.
+#pragma once
+
+#include "tensors/tensor_call.h"
+
+namespace ucc_safe {
+
+// `rank` and `size` are the caller's in its group, and the group's.
+TensorCallPtr make_cpu_collective(Steps steps, int rank, int size);
+TensorCallPtr make_cpu_message(Step step, int tag);
+
+}  // namespace ucc_safe

@@ -1,0 +1,35 @@
+// A call's event in torch's profiler.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <functional>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "tensors/tensor_op.h"
+
+namespace ucc_safe {
+
+struct Label {
+  c10d::OpType type;
+  const char* title;  // as the profiler shows it
+};
+
+Label label_of(const Signature& signature);
+Tensors profiled_inputs(const Steps& steps);
+
+// The event of a call on a device. It covers the launch, so the kernels show up under it.
+class ProfiledLaunch {
+ public:
+  explicit ProfiledLaunch(const Steps& steps);
+
+ private:
+  std::optional<at::RecordFunction> record_;
+};
+
+// A profile frees its events when it stops, and torch's `end` would still write to its own. The
+// function returned looks first, which leaves only the instant in which the profile stops. Make it
+// on the thread that began the event.
+std::function<void()> outliving_its_profile(std::function<void()> end);
+
+}  // namespace ucc_safe

@@ -1,0 +1,118 @@
+#include "tensors/staging.h"
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+
+#include <map>
+
+namespace ucc_safe {
+namespace {
+
+// Asking for a mutable pointer would clone a copy-on-write input.
+Bytes memory_of(const at::Tensor& tensor, bool writes) {
+  void* data = writes ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  return {static_cast<std::byte*>(data), tensor.nbytes()};
+}
+
+// From its first element to the end of its last.
+ConstBytes extent_of(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || !tensor.has_storage()) {
+    return {};
+  }
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()),
+          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
+}
+
+}  // namespace
+
+bool are_entangled(const Steps& steps) {
+  std::map<const std::byte*, const std::byte*> starts_by_end;  // of what is written; disjoint
+  for (const Step& step : steps) {
+    for (const Side* side : {&step.in, &step.out}) {
+      for (const at::Tensor& tensor : side->tensors) {
+        const ConstBytes extent = extent_of(tensor);
+        if (extent.empty()) {
+          continue;
+        }
+        const std::byte* const end = extent.data() + extent.size();
+        const auto next = starts_by_end.upper_bound(extent.data());
+        if (next != starts_by_end.end() && std::less()(next->second, end)) {
+          return true;
+        }
+        if (side == &step.out) {
+          starts_by_end.emplace(end, extent.data());
+        }
+      }
+    }
+  }
+  return false;
+}
+
+Staging::Staging(const Step& step, int rank, bool snapshot)
+    : snapshot_(snapshot),
+      op_{step.signature, {},         {}, c10::elementSize(step.dtype), step.root,
+          step.reduction, step.factor} {
+  add_parts(step.in, true, false, op_.in);
+  add_parts(step.out, step.reads_out, step.writes_out, op_.out);
+  if (!op_.in.empty()) {
+    protect_inputs(rank);
+  }
+}
+
+template <typename View>
+void Staging::add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts) {
+  for (const at::Tensor& tensor : side.tensors) {
+    if (is_plain(tensor) && !(snapshot_ && reads)) {
+      parts.emplace_back(memory_of(tensor, writes));
+      continue;
+    }
+    const BelowAutograd guard;
+    const at::Tensor& copy = copies_.emplace_back(at::empty(tensor.sizes(), tensor.options()));
+    if (reads) {
+      copy.copy_(tensor);
+    }
+    if (writes) {
+      outputs_.emplace_back(&tensor, copy);
+    }
+    parts.emplace_back(memory_of(copy, true));
+  }
+  if (parts.size() < side.counts.size()) {
+    View rest = parts.empty() ? View() : parts[0];
+    parts.clear();
+    for (const std::int64_t count : side.counts) {
+      parts.push_back(rest.first(count * op_.element_size));
+      rest = rest.subspan(parts.back().size());
+    }
+  }
+}
+
+void Staging::protect_inputs(int rank) {
+  c10::SmallVector<ConstBytes, 8> outputs;
+  std::ranges::copy_if(op_.out, std::back_inserter(outputs),
+                       [](Bytes part) { return !part.empty(); });
+  std::ranges::sort(outputs, {}, &ConstBytes::data);
+  const ConstBytes& own_input = op_.in[op_.in.size() == 1 ? 0 : rank];
+  const ConstBytes own_output = op_.out[op_.out.size() == 1 ? 0 : rank];
+  for (ConstBytes& input : op_.in) {
+    const auto end_of = [](ConstBytes part) { return part.data() + part.size(); };
+    const auto* const next = std::ranges::upper_bound(outputs, input.data(), {}, end_of);
+    const bool overlaps =
+        !input.empty() && next != outputs.end() && std::less()(next->data(), end_of(input));
+    if (overlaps && !(&input == &own_input && input.data() == own_output.data())) {
+      const BelowAutograd guard;
+      const Bytes copy =
+          memory_of(copies_.emplace_back(at::empty({std::ssize(input)}, at::kByte)), true);
+      copy_bytes(copy.data(), input);
+      input = copy;
+    }
+  }
+}
+
+void Staging::copy_back() const {
+  for (const auto& [tensor, copy] : outputs_) {
+    const BelowAutograd guard;
+    tensor->copy_(copy);
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,49 @@
+// From a step over CPU tensors of any layout to an Op over plain memory, and back.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "collectives/op.h"
+#include "tensors/tensor_op.h"
+
+namespace ucc_safe {
+
+// Our copies are no part of the user's computation. They run on any thread, and may write to a leaf
+// that requires grad or to a tensor made in inference mode.
+// No dispatch mode of the thread that happens to drive sees them.
+struct BelowAutograd {
+  at::AutoDispatchBelowADInplaceOrView autograd;
+  c10::impl::ExcludeDispatchKeyGuard modes{c10::python_ks};
+};
+
+// Whether its memory holds exactly its elements, in order.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
+}
+
+// Whether a step may use memory that an earlier one writes, as with tied weights.
+bool are_entangled(const Steps& steps);
+
+// Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
+// too early, go through copies.
+class Staging {
+ public:
+  // With `snapshot`, all that the step reads is copied now.
+  Staging(const Step& step, int rank, bool snapshot = false);
+
+  const Op& op() const { return op_; }
+  void copy_back() const;
+
+ private:
+  template <typename View>
+  void add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts);
+  void protect_inputs(int rank);
+
+  bool snapshot_;
+  Op op_;
+  std::vector<at::Tensor> copies_;
+  std::vector<std::pair<const at::Tensor*, at::Tensor>> outputs_;  // and the copy of each
+};
+
+}  // namespace ucc_safe

@@ -1,0 +1,68 @@
+#include "tensors/storage_guard.h"
+
+#include <mutex>
+#include <unordered_map>
+
+#include "common/process.h"
+#include "tensors/staging.h"
+
+namespace ucc_safe {
+namespace {
+
+// The storages that would be resizable, and how many tensors in custody lie in each.
+struct FixedStorages {
+  std::mutex mutex;
+  std::unordered_map<const c10::StorageImpl*, std::size_t> users;
+};
+
+// Returns false for one that cannot be resized anyway.
+bool fix(c10::StorageImpl* storage) {
+  auto& all = per_process<FixedStorages>();
+  const std::scoped_lock lock(all.mutex);
+  if (!storage->resizable() && !all.users.contains(storage)) {
+    return false;
+  }
+  ++all.users[storage];
+  storage->set_resizable(false);
+  return true;
+}
+
+void unfix(c10::StorageImpl* storage) {
+  auto& all = per_process<FixedStorages>();
+  const std::scoped_lock lock(all.mutex);
+  // A forked child finds none.
+  if (const auto found = all.users.find(storage);
+      found != all.users.end() && --found->second == 0) {
+    all.users.erase(found);
+    storage->set_resizable(storage->allocator() != nullptr);
+  }
+}
+
+}  // namespace
+
+Custody::Custody(Steps& steps) : given_(steps) {
+  const BelowAutograd guard;
+  for (Step& step : steps) {
+    for (Side* side : {&step.in, &step.out}) {
+      for (at::Tensor& tensor : side->tensors) {
+        if (!tensor.has_storage()) {
+          continue;
+        }
+        tensor = tensor.tensor_data();
+        if (fix(tensor.storage().unsafeGetStorageImpl())) {
+          fixed_.push_back(tensor.storage());
+        }
+      }
+    }
+  }
+}
+
+void Custody::end() noexcept {
+  if (!std::exchange(ended_, true)) {
+    for (const c10::Storage& storage : fixed_) {
+      unfix(storage.unsafeGetStorageImpl());
+    }
+  }
+}
+
+}  // namespace ucc_safe

@@ -1,0 +1,82 @@
+#include "tensors/tensor_call.h"
+
+#include "runtime/progress.h"
+#include "tensors/callback_executor.h"
+#include "tensors/interpreter.h"
+
+namespace ucc_safe {
+
+TensorCall::TensorCall(Steps steps)
+    : steps_(std::move(steps)), callback_depth_(Callbacks::depth()) {
+  signature = steps_.front().signature;
+}
+
+Tensors TensorCall::results() const { return outputs_of(custody_ ? custody_->given() : steps_); }
+
+void TensorCall::on_settling() noexcept {
+  if (custody_) {
+    custody_->end();
+  }
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future() {
+  demand();
+  c10::intrusive_ptr<c10::ivalue::Future> future;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!future_) {
+      future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices());
+    }
+    future = future_;
+  }
+  if (done()) {
+    publish();
+  }
+  return future;
+}
+
+std::exception_ptr TensorCall::error() const {
+  return failure() ? python::make_error(*failure()) : nullptr;
+}
+
+void TensorCall::publish() {
+  std::unique_lock lock(mutex_);
+  const std::function<void()> profiler_end = std::exchange(profiler_end_, nullptr);
+  const auto future = future_;
+  lock.unlock();
+  if (profiler_end) {
+    profiler_end();
+  }
+  if (!future || future->completed()) {
+    return;
+  }
+  // These may take the GIL, so they come before the claim: whoever loses that may hold it.
+  const std::exception_ptr raised = error();
+  c10::IValue value(results());
+  lock.lock();
+  const bool lost = std::exchange(future_claimed_, true);
+  lock.unlock();
+  if (lost) {
+    future->wait();
+  } else if (raised) {
+    future->setError(raised);
+  } else {
+    complete(*future, std::move(value));
+  }
+}
+
+// Even letting go of a tensor may take the GIL, which the progress thread must not wait for.
+void TensorCall::on_settled(std::shared_ptr<Call> self) noexcept {
+  std::unique_lock lock(mutex_);
+  const bool awaited = future_ || profiler_end_;
+  lock.unlock();
+  if (awaited || Progress::on_its_thread()) {
+    auto job = [this, self = std::move(self)] {
+      prepare_thread();
+      publish();
+    };
+    Callbacks::instance().post(std::move(job), callback_depth_, group());
+  }
+}
+
+}  // namespace ucc_safe

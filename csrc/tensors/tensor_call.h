@@ -1,0 +1,61 @@
+// A Call as torch sees it: with tensors, a future and a profiler event.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <mutex>
+
+#include "common/call.h"
+#include "tensors/storage_guard.h"
+
+namespace ucc_safe {
+
+// Any thread may call the public methods.
+class TensorCall : public Call {
+ public:
+  explicit TensorCall(Steps steps);
+
+  const Steps& steps() const { return steps_; }
+  Tensors results() const;
+
+  // Made on demand, since most calls never need one.
+  c10::intrusive_ptr<c10::ivalue::Future> future();
+  // These two come before the call is submitted.
+  void set_custody(std::unique_ptr<Custody> custody) { custody_ = std::move(custody); }
+  void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
+
+  // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
+  void publish();
+  // Once done(): what wait() raises, or null.
+  std::exception_ptr error() const;
+
+  // Of a call on a device. The last two need done() without failure, and raise if the device has
+  // failed the call since.
+  virtual std::vector<c10::Device> devices() const { return {}; }
+  virtual void order_stream() {}  // puts the current stream behind the call
+  virtual bool has_landed() { return true; }
+
+ protected:
+  void on_settling() noexcept override;
+
+ private:
+  // For a thread of ours that is about to complete the future, or to let go of the call.
+  virtual void prepare_thread() const noexcept {}
+  virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
+    future.markCompleted(std::move(value));
+  }
+  void on_settled(std::shared_ptr<Call> self) noexcept final;
+
+  const Steps steps_;
+  const int callback_depth_;
+  std::unique_ptr<Custody> custody_;  // null if the caller waits
+
+  std::mutex mutex_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  bool future_claimed_ = false;
+  std::function<void()> profiler_end_;
+};
+
+using TensorCallPtr = std::shared_ptr<TensorCall>;
+
+}  // namespace ucc_safe

@@ -1,0 +1,109 @@
+#include "tensors/work.h"
+
+#include <ATen/record_function.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "tensors/interpreter.h"
+#include "tensors/profiler.h"
+
+namespace ucc_safe {
+namespace {
+
+Failure expired(const Call& call, const Party& party, Seconds timeout) {
+  std::vector<int> awaited;
+  if (call.is_message() && call.signature.rank != Signature::kNoRank) {
+    awaited.push_back(call.signature.rank);
+  }
+  return {
+      Failure::Kind::Timeout, awaited,
+      cat(name_call(call, party), " had not finished when the timeout of this wait expired after ",
+          timeout.count(), " s", awaited.empty() ? "" : ", waiting for " + name_ranks(awaited),
+          "; the call goes on")};
+}
+
+}  // namespace
+
+Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
+    : c10d::Work(group->party().rank, label_of(call->signature).type,
+                 at::hasCallbacks() ? label_of(call->signature).title : nullptr,
+                 at::hasCallbacks() ? std::optional(profiled_inputs(call->steps())) : std::nullopt),
+      group_(std::move(group)),
+      call_(std::move(call)) {
+  call_->set_profiler_end(
+      outliving_its_profile(std::exchange(recordFunctionEndCallback_, nullptr)));
+}
+
+bool Work::isCompleted() { return is_done() && (call_->failure() || call_->has_landed()); }
+
+bool Work::is_done() {
+  call_->demand();
+  if (!call_->done()) {
+    return false;
+  }
+  call_->publish();
+  return true;
+}
+
+std::exception_ptr Work::exception() const { return call_->done() ? call_->error() : nullptr; }
+
+int Work::sourceRank() const {
+  TORCH_CHECK(call_->signature.kind == CallKind::Recv && call_->done(),
+              "only a recv that has finished has a source");
+  return call_->envelope.peer;
+}
+
+std::vector<at::Tensor> Work::result() {
+  TORCH_CHECK(is_done(), "the call has not finished; wait() for it first");
+  wait(kNoTimeout);
+  return call_->results();
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  const Seconds limit = timeout == kNoTimeout ? kForever : std::max<Seconds>(timeout, 0s);
+  python::translate_errors([&] {
+    if (!group_->wait(*call_, limit, python::check_signals)) {
+      throw Error(expired(*call_, group_->party(), limit));
+    }
+  });
+  call_->publish();
+  if (call_->failure()) {
+    std::rethrow_exception(call_->error());
+  }
+  call_->order_stream();
+  return true;
+}
+
+void Work::synchronize() {
+  if (!call_->devices().empty()) {
+    wait(kNoTimeout);
+  }
+  c10d::Work::synchronize();
+}
+
+void Work::blockCurrentStream() {
+  call_->devices().empty() ? c10d::Work::blockCurrentStream() : synchronize();
+}
+
+void Work::abort() {
+  if (!isCompleted()) {
+    group_->abort();
+  }
+}
+
+bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }
+
+WorkPtr start_call(const std::shared_ptr<Group>& group, const TensorCallPtr& call,
+                   const Request& request) {
+  call->timeout = request.timeout;
+  auto work = c10::make_intrusive<Work>(group, call);
+  if (request.async) {
+    group->submit(call);
+    return work;
+  }
+  group->run(call, python::check_signals);
+  work->wait(kNoTimeout);
+  return needs_work(false) ? work : nullptr;
+}
+
+}  // namespace ucc_safe
