@@ -31,43 +31,44 @@ struct Claim {
 
 struct Verdict {
   std::vector<std::uint64_t> secrets;  // of everyone that was heard
-  Contribution outcome;
+  RoundReply outcome;
   void fields(auto& io) { io(secrets, outcome); }
 };
 
 std::string key(std::uint64_t nonce, const auto&... name) { return cat(hex(nonce), "/", name...); }
 
-std::string describe_members(const Party& party) {
+std::string describe_members(const GroupInfo& group_info) {
   std::uint64_t digest = 0;
   bool counts_up = true;
-  for (int i = 0; i < party.size(); ++i) {
-    digest = mix(digest, party.ranks[i]);
-    counts_up = counts_up && party.ranks[i] == i;
+  for (int i = 0; i < group_info.size(); ++i) {
+    digest = mix(digest, group_info.ranks[i]);
+    counts_up = counts_up && group_info.ranks[i] == i;
   }
   std::vector<std::string> shown;
-  for (const int rank : window(std::span(party.ranks), 0, kMembersShown)) {
+  for (const int rank : window(std::span(group_info.ranks), 0, kMembersShown)) {
     shown.push_back(std::to_string(rank));
   }
-  if (party.ranks.size() > kMembersShown) {
+  if (group_info.ranks.size() > kMembersShown) {
     shown.push_back("... #" + hex(digest));
   }
-  return cat("size ", party.size(), counts_up ? "" : cat(" with members ", join(shown, ", ")));
+  return cat("size ", group_info.size(), counts_up ? "" : cat(" with members ", join(shown, ", ")));
 }
 
 // The claims made under one nonce, which lie in the store in the order of their tickets.
 class Claims {
  public:
-  Claims(Meeting& meeting, std::uint64_t nonce) : meeting_(meeting), nonce_(nonce) {}
+  Claims(StoreClient& store_client, std::uint64_t nonce)
+      : store_client_(store_client), nonce_(nonce) {}
 
   // Returns how many more were read.
   int read_new() {
     const std::int64_t most =
-        std::int64_t{2} * std::max(largest_size_, meeting_.party().size()) + 8;
-    const std::int64_t issued = std::min(meeting_.add(key(nonce_, "tickets"), 0), most);
+        std::int64_t{2} * std::max(largest_size_, store_client_.group_info().size()) + 8;
+    const std::int64_t issued = std::min(store_client_.add(key(nonce_, "tickets"), 0), most);
     const int before = heard();
     for (int ticket = 1; ticket <= issued; ++ticket) {
       if (!read_.contains(ticket)) {
-        if (const auto bytes = meeting_.peek(key(nonce_, "claim/", ticket))) {
+        if (const auto bytes = store_client_.peek(key(nonce_, "claim/", ticket))) {
           take(ticket, *bytes);
         }
       }
@@ -79,13 +80,15 @@ class Claims {
   std::int64_t heard_up_to(std::int64_t ticket) const {
     return std::ranges::count_if(read_, [&](int one) { return one <= ticket; });
   }
-  bool all_heard() const { return heard() >= std::max(largest_size_, meeting_.party().size()); }
+  bool all_heard() const {
+    return heard() >= std::max(largest_size_, store_client_.group_info().size());
+  }
 
   std::optional<Failure> conflict() const {
-    std::vector<Stance> stances;
+    std::vector<RankValue> rank_values;
     std::map<int, std::vector<std::string>> claimants;
     for (const auto& [rank, claim] : claims_) {
-      stances.push_back({claim.global_rank, claim.members});
+      rank_values.push_back({claim.global_rank, claim.members});
       claimants[claim.global_rank].push_back(claim.process);
     }
     std::erase_if(claimants, [](const auto& entry) { return entry.second.size() == 1; });
@@ -98,31 +101,32 @@ class Claims {
                             processes.size() == 2 ? "twice" : cat(processes.size(), " times"), " (",
                             join(processes, "; "), ")"));
       }
-      return meeting_.failure(ranks, join(lines, ", and "));
+      return store_client_.failure(ranks, join(lines, ", and "));
     }
-    if (std::ranges::any_of(stances, [&](const Stance& s) { return s.text != stances[0].text; })) {
-      return disagreement(Failure::Kind::Bootstrap,
-                          meeting_.failure({}, "ranks disagree on its size or members").message,
-                          stances);
+    if (std::ranges::any_of(rank_values,
+                            [&](const RankValue& s) { return s.text != rank_values[0].text; })) {
+      return describe_mismatch(
+          Failure::Kind::Bootstrap,
+          store_client_.failure({}, "ranks disagree on its size or members").message, rank_values);
     }
     return std::nullopt;
   }
 
   std::vector<int> missing() const {
     std::vector<int> ranks;
-    for (int rank = 0; rank < meeting_.party().size(); ++rank) {
+    for (int rank = 0; rank < store_client_.group_info().size(); ++rank) {
       if (!claims_.contains(rank)) {
-        ranks.push_back(meeting_.party().ranks[rank]);
+        ranks.push_back(store_client_.group_info().ranks[rank]);
       }
     }
     return ranks;
   }
 
-  Failure absence(const std::vector<int>& ranks) const {
-    return meeting_.failure(
+  Failure peer_loss(const std::vector<int>& ranks) const {
+    return store_client_.failure(
         ranks, damage_.empty()
                    ? cat(name_ranks(ranks), " did not arrive within the timeout of ",
-                         meeting_.timeout().count(), " s")
+                         store_client_.timeout().count(), " s")
                    : cat("the store holds no sound record of ", name_ranks(ranks), ": ", damage_));
   }
 
@@ -135,7 +139,7 @@ class Claims {
     if (const auto failure = conflict()) {
       verdict.outcome = {true, *failure, {}};
     } else if (const auto ranks = missing(); !ranks.empty()) {
-      verdict.outcome = {true, absence(ranks), {}};
+      verdict.outcome = {true, peer_loss(ranks), {}};
     }
     return verdict;
   }
@@ -143,7 +147,7 @@ class Claims {
  private:
   void take(int ticket, const std::string& bytes) {
     try {
-      const Record record = unseal(bytes);
+      const StoreEnvelope record = decode_envelope(bytes);
       if (record.nonce != nonce_) {
         return;  // stale, and the true value may yet show
       }
@@ -158,7 +162,7 @@ class Claims {
     read_.insert(ticket);
   }
 
-  Meeting& meeting_;
+  StoreClient& store_client_;
   std::uint64_t nonce_;
   std::set<int> read_;
   std::multimap<int, Claim> claims_;
@@ -166,29 +170,29 @@ class Claims {
   std::string damage_;
 };
 
-class RollCall {
+class Handshake {
  public:
-  RollCall(Meeting& meeting, const std::string& payload)
-      : meeting_(meeting),
-        party_(meeting.party()),
-        claim_{random_word(), party_.own_global_rank(), cat(host_name(), ", pid ", getpid()),
-               describe_members(party_), payload} {}
+  Handshake(StoreClient& store_client, const std::string& payload)
+      : store_client_(store_client),
+        group_info_(store_client.group_info()),
+        claim_{random_word(), group_info_.own_global_rank(), cat(host_name(), ", pid ", getpid()),
+               describe_members(group_info_), payload} {}
 
-  Roll run() {
-    if (party_.rank == 0) {
+  HandshakeResult run() {
+    if (group_info_.rank == 0) {
       own_nonce_ = random_word();
-      led_ = std::make_unique<Claims>(meeting_, own_nonce_);
-      meeting_.put(kAnnouncementKey, record(own_nonce_, ""));
+      led_ = std::make_unique<Claims>(store_client_, own_nonce_);
+      store_client_.put(kAnnouncementKey, record(own_nonce_, ""));
       answer(own_nonce_);
     }
     try {
       // A second process that claims the first rank leads as well, so leaders follow too.
-      if (!meeting_.wait_until([&] { return follow() || lead(); }, meeting_.timeout())) {
+      if (!store_client_.wait_until([&] { return follow() || lead(); }, store_client_.timeout())) {
         led_ ? pronounce() : throw Error(explain_silence());
       }
     } catch (const Interrupted&) {
-      withdraw(meeting_.failure({claim_.global_rank},
-                                cat("rank ", claim_.global_rank, " was interrupted")));
+      withdraw(store_client_.failure({claim_.global_rank},
+                                     cat("rank ", claim_.global_rank, " was interrupted")));
       throw;
     } catch (const Error& error) {
       withdraw(error.failure());
@@ -200,8 +204,8 @@ class RollCall {
       }
       throw Error(outcome_.failure);
     }
-    roll_.payloads = std::move(outcome_.payloads);
-    return std::move(roll_);
+    handshake_.payloads = std::move(outcome_.payloads);
+    return std::move(handshake_);
   }
 
  private:
@@ -211,16 +215,16 @@ class RollCall {
     bool closed = false;  // it has a verdict that is not about us
   };
 
-  Record record(std::uint64_t nonce, std::string payload) const {
-    return {nonce, 0, party_.rank, party_.size(), std::move(payload)};
+  StoreEnvelope record(std::uint64_t nonce, std::string payload) const {
+    return {nonce, 0, group_info_.rank, group_info_.size(), std::move(payload)};
   }
 
   // Damage is only remembered, since it may be an earlier attempt's.
   template <typename Use>
   void read(const std::string& name, Use use) {
     try {
-      if (const auto bytes = meeting_.peek(name)) {
-        use(unseal(*bytes));
+      if (const auto bytes = store_client_.peek(name)) {
+        use(decode_envelope(*bytes));
       }
     } catch (const Malformed& flaw) {
       damage_ = flaw.what();
@@ -228,9 +232,9 @@ class RollCall {
   }
 
   void answer(std::uint64_t nonce) {
-    const std::int64_t ticket = meeting_.add(key(nonce, "tickets"), 1);
-    roll_.keys.push_back(key(nonce, "claim/", ticket));
-    meeting_.put(roll_.keys.back(), record(nonce, encode(claim_)));
+    const std::int64_t ticket = store_client_.add(key(nonce, "tickets"), 1);
+    handshake_.keys.push_back(key(nonce, "claim/", ticket));
+    store_client_.put(handshake_.keys.back(), record(nonce, encode(claim_)));
     answered_.push_back({nonce, ticket});
     if (answered_.size() > kAnnouncementsFollowed) {
       answered_.erase(answered_.begin());
@@ -238,7 +242,7 @@ class RollCall {
   }
 
   bool follow() {
-    read(kAnnouncementKey, [&](const Record& announcement) {
+    read(kAnnouncementKey, [&](const StoreEnvelope& announcement) {
       if (std::ranges::count(answered_, announcement.nonce, &Answered::nonce) == 0) {
         answer(announcement.nonce);
       }
@@ -246,7 +250,7 @@ class RollCall {
     bool decided = false;
     for (Answered& attempt : answered_) {
       if (!decided && !attempt.closed && attempt.nonce != own_nonce_) {
-        read(key(attempt.nonce, "verdict"), [&](const Record& found) {
+        read(key(attempt.nonce, "verdict"), [&](const StoreEnvelope& found) {
           decided = found.nonce == attempt.nonce && accept(attempt, decode<Verdict>(found.payload));
         });
       }
@@ -260,11 +264,11 @@ class RollCall {
       return false;
     }
     if (verdict.outcome.failed) {
-      meeting_.try_briefly([&] { meeting_.add(key(attempt.nonce, "informed"), 1); });
-    } else if (verdict.outcome.payloads.size() != party_.ranks.size()) {
+      store_client_.try_briefly([&] { store_client_.add(key(attempt.nonce, "informed"), 1); });
+    } else if (verdict.outcome.payloads.size() != group_info_.ranks.size()) {
       throw Malformed("it lists other members");
     }
-    roll_.nonce = attempt.nonce;
+    handshake_.nonce = attempt.nonce;
     outcome_ = std::move(verdict.outcome);
     return true;
   }
@@ -274,7 +278,7 @@ class RollCall {
       return false;
     }
     if (const int more = led_->read_new(); more > 0) {
-      meeting_.add(key(own_nonce_, "heard"), more);
+      store_client_.add(key(own_nonce_, "heard"), more);
       if (!since_conflict_ && led_->conflict()) {
         since_conflict_.emplace();
       }
@@ -291,21 +295,22 @@ class RollCall {
       verdict.outcome = {true, *failure, {}};
     }
     pronounced_ = true;
-    roll_.nonce = own_nonce_;
+    handshake_.nonce = own_nonce_;
     outcome_ = verdict.outcome;
     const auto publish = [&] {
-      meeting_.put(key(own_nonce_, "verdict"), record(own_nonce_, encode(verdict)));
+      store_client_.put(key(own_nonce_, "verdict"), record(own_nonce_, encode(verdict)));
     };
     if (!outcome_.failed) {
       publish();
-      roll_.keys.insert(roll_.keys.end(), {key(own_nonce_, "tickets"), key(own_nonce_, "heard")});
+      handshake_.keys.insert(handshake_.keys.end(),
+                             {key(own_nonce_, "tickets"), key(own_nonce_, "heard")});
       return;
     }
-    meeting_.try_briefly([&] {
+    store_client_.try_briefly([&] {
       publish();
-      const auto informed = [&] { return meeting_.add(key(own_nonce_, "informed"), 0); };
-      meeting_.wait_until([&] { return informed() + 1 >= std::ssize(verdict.secrets); },
-                          kWaitForReaders);
+      const auto informed = [&] { return store_client_.add(key(own_nonce_, "informed"), 0); };
+      store_client_.wait_until([&] { return informed() + 1 >= std::ssize(verdict.secrets); },
+                               kWaitForReaders);
     });
   }
 
@@ -315,30 +320,30 @@ class RollCall {
       pronounce(failure);
       return;
     }
-    meeting_.try_briefly([&] {
+    store_client_.try_briefly([&] {
       for (const Answered& attempt : answered_) {
         if (!attempt.closed) {
-          meeting_.put(round_key(attempt.nonce, 1, party_.rank),
-                       {attempt.nonce, 1, party_.rank, party_.size(),
-                        encode(Contribution{true, failure, {}})});
+          store_client_.put(round_key(attempt.nonce, 1, group_info_.rank),
+                            {attempt.nonce, 1, group_info_.rank, group_info_.size(),
+                             encode(RoundReply{true, failure, {}})});
         }
       }
     });
   }
 
   Failure explain_silence() {
-    const int leader = party_.ranks[0];
+    const int leader = group_info_.ranks[0];
     if (!damage_.empty()) {
-      return meeting_.failure(
+      return store_client_.failure(
           {leader}, cat("the store holds no sound record of rank ", leader, ": ", damage_));
     }
     if (answered_.empty()) {
-      return Claims(meeting_, 0).absence({leader});
+      return Claims(store_client_, 0).peer_loss({leader});
     }
     const Answered& attempt = answered_.back();
-    Claims claims(meeting_, attempt.nonce);
+    Claims claims(store_client_, attempt.nonce);
     if (attempt.closed) {
-      Failure failure = claims.absence({leader});
+      Failure failure = claims.peer_loss({leader});
       failure.message +=
           cat("\n  The store holds an attempt that ended without this process. If it "
               "is not an earlier job's, rank ",
@@ -352,20 +357,20 @@ class RollCall {
     }
     std::vector<int> ranks = claims.missing();
     const bool leader_heard_us =
-        meeting_.add(key(attempt.nonce, "heard"), 0) >= claims.heard_up_to(attempt.ticket);
+        store_client_.add(key(attempt.nonce, "heard"), 0) >= claims.heard_up_to(attempt.ticket);
     if (!contains(ranks, leader) && (ranks.empty() || !leader_heard_us)) {
       ranks.insert(ranks.begin(), leader);
     }
-    return claims.absence(ranks);
+    return claims.peer_loss(ranks);
   }
 
-  Meeting& meeting_;
-  const Party& party_;
+  StoreClient& store_client_;
+  const GroupInfo& group_info_;
   const Claim claim_;
   std::vector<Answered> answered_;
   std::string damage_;
-  Contribution outcome_;
-  Roll roll_;
+  RoundReply outcome_;
+  HandshakeResult handshake_;
 
   // Of the first rank.
   std::uint64_t own_nonce_ = 0;
@@ -376,8 +381,8 @@ class RollCall {
 
 }  // namespace
 
-Roll call_roll(Meeting& meeting, const std::string& payload) {
-  return RollCall(meeting, payload).run();
+HandshakeResult handshake(StoreClient& store_client, const std::string& payload) {
+  return Handshake(store_client, payload).run();
 }
 
 std::string round_key(std::uint64_t nonce, std::uint32_t round, int rank) {

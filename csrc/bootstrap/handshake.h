@@ -8,7 +8,7 @@
 
 namespace ucc_safe {
 
-struct Roll {
+struct HandshakeResult {
   std::uint64_t nonce = 0;  // fresh, and the same on all members
   std::vector<std::string> payloads;
   std::vector<std::string> keys;  // that this rank wrote, and that are useless once all have read
@@ -18,12 +18,12 @@ struct Roll {
 // with a random claim of its own, and accepts only a verdict that repeats that claim, which no key
 // from an earlier attempt can. Throws a BootstrapError if ranks are absent, claimed twice or
 // unreadable, or disagree on the members.
-Roll call_roll(Meeting& meeting, const std::string& payload);
+HandshakeResult handshake(StoreClient& store_client, const std::string& payload);
 
 // Where a rank writes its part of a later round, or why it has given up.
 std::string round_key(std::uint64_t nonce, std::uint32_t round, int rank);
 
-struct Contribution {
+struct RoundReply {
   bool failed = false;
   Failure failure;
   std::vector<std::string> payloads;  // one rank's, or everyone's

@@ -11,7 +11,7 @@
 namespace ucc_safe {
 namespace {
 
-struct Introduction {
+struct PeerInfo {
   Member member;
   Key token;  // the first member's becomes the job's
   double peer_timeout = 0;
@@ -25,57 +25,58 @@ int index_of(const std::vector<int>& members, int member) {
   return static_cast<int>(std::ranges::find(members, member) - members.begin());
 }
 
-void compare_settings(const std::vector<Introduction>& all, const Meeting& meeting) {
-  std::vector<Stance> stances;
-  stances.reserve(all.size());
+void compare_settings(const std::vector<PeerInfo>& all, const StoreClient& store_client) {
+  std::vector<RankValue> rank_values;
+  rank_values.reserve(all.size());
   for (std::size_t member = 0; member < all.size(); ++member) {
-    stances.push_back({meeting.party().ranks[member], all[member].shared_settings});
+    rank_values.push_back({store_client.group_info().ranks[member], all[member].shared_settings});
   }
-  if (std::ranges::any_of(stances, [&](const Stance& s) { return s.text != stances[0].text; })) {
-    throw Error(disagreement(Failure::Kind::Bootstrap,
-                             meeting.failure({}, "ranks disagree on their settings").message,
-                             stances));
+  if (std::ranges::any_of(rank_values,
+                          [&](const RankValue& s) { return s.text != rank_values[0].text; })) {
+    throw Error(describe_mismatch(
+        Failure::Kind::Bootstrap,
+        store_client.failure({}, "ranks disagree on their settings").message, rank_values));
   }
 }
 
 }  // namespace
 
-std::string Job::Application::payload() const {
+std::string Job::JoinRequest::payload() const {
   std::vector<std::string> shared;
   for (const Settings::Row& row : settings_.rows) {
     if (row.must_match) {
       shared.push_back(row.name + "=" + row.value);
     }
   }
-  return encode(Introduction{{this_host(), getpid(), listener_.port(), settings_.interface},
-                             {random_word(), random_word()},
-                             settings_.peer_timeout.count(),
-                             join(shared, " "),
-                             device_engines_});
+  return encode(PeerInfo{{this_host(), getpid(), listener_.port(), settings_.interface},
+                         {random_word(), random_word()},
+                         settings_.peer_timeout.count(),
+                         join(shared, " "),
+                         device_engines_});
 }
 
-Job::Job(Application application, Rendezvous& rendezvous,
+Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
          std::function<std::string()> python_stacks)
-    : settings_(std::move(application.settings_)),
+    : settings_(std::move(join_request.settings_)),
       id_(rendezvous.nonce()),
-      self_(rendezvous.party().rank),
-      world_(rendezvous.party().size()) {
+      self_(rendezvous.group_info().rank),
+      world_(rendezvous.group_info().size()) {
   std::iota(world_.begin(), world_.end(), 0);
-  std::vector<Introduction> all;
-  Monitor::Timing timing{settings_.peer_timeout, kForever};
+  std::vector<PeerInfo> all;
+  FailureDetector::Timing timing{settings_.peer_timeout, kForever};
   for (const std::string& payload : rendezvous.first_payloads()) {
-    all.push_back(decode<Introduction>(payload));
+    all.push_back(decode<PeerInfo>(payload));
     members_.push_back(all.back().member);
     device_engines_.push_back(all.back().device_engines);
     timing.shortest_peer_timeout =
         std::min(timing.shortest_peer_timeout, Seconds(all.back().peer_timeout));
   }
-  compare_settings(all, rendezvous.meeting());
+  compare_settings(all, rendezvous.store_client());
 
-  const Credentials credentials{all[0].token, self_, rendezvous.party().size()};
-  board_ = std::make_unique<Board>(
-      std::move(application.listener_), credentials, timing,
-      Board::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
+  const Credentials credentials{all[0].token, self_, rendezvous.group_info().size()};
+  view_ = std::make_unique<MembershipView>(
+      std::move(join_request.listener_), credentials, timing,
+      MembershipView::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
   interfaces_ = choose_network(rendezvous, credentials, members_);
   log(Level::Info, cat("using interface ", interface().name, " (", interface().address, ")"));
 
@@ -84,7 +85,7 @@ Job::Job(Application application, Rendezvous& rendezvous,
   for (std::size_t member = 0; member < members_.size(); ++member) {
     endpoints.push_back({interfaces_[member].address, members_[member].port});
   }
-  board_->monitor().connect(std::move(endpoints));
+  view_->detector().connect(std::move(endpoints));
 }
 
 std::vector<int> Job::world() const {
@@ -102,34 +103,36 @@ std::string Job::name(int member, int global_rank) const {
              ")");
 }
 
-Failure Job::loss(int member, int global_rank, const Fate& fate, bool first) const {
+Failure Job::loss(int member, int global_rank, const PeerState& peer_state, bool first) const {
   std::string what;
-  if (fate.kind == Fate::Kind::Failed) {
-    what = cat(first ? "failed first with\n" : "failed with\n", indent(fate.words, 2));
+  if (peer_state.kind == PeerState::Kind::Failed) {
+    what = cat(first ? "failed first with\n" : "failed with\n", indent(peer_state.words, 2));
   } else if (member == self_) {
     what = "is this process, which the others have given up and excluded";
-    what += fate.kind == Fate::Kind::Silent ? cat(" after ", fate.words, " of silence") : "";
-  } else if (fate.kind == Fate::Kind::Silent) {
-    what = cat("has been silent for ", fate.words, " (frozen, or cut off)");
-  } else if (fate.kind == Fate::Kind::Died) {
+    what += peer_state.kind == PeerState::Kind::Unreachable
+                ? cat(" after ", peer_state.words, " of silence")
+                : "";
+  } else if (peer_state.kind == PeerState::Kind::Unreachable) {
+    what = cat("has been silent for ", peer_state.words, " (frozen, or cut off)");
+  } else if (peer_state.kind == PeerState::Kind::Died) {
     what = "died without a word (killed, or out of memory)";
   } else {
-    return farewell(member, global_rank);
+    return leave_failure(member, global_rank);
   }
   return {Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " ", what)};
 }
 
 // What it said as it left the default group is the reason.
-Failure Job::farewell(int member, int global_rank) const {
+Failure Job::leave_failure(int member, int global_rank) const {
   Failure failure{
       Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " left the job")};
-  const auto departures = board_->departures(world_group_);
-  const auto found = departures.find(member);
-  if (found == departures.end()) {
+  const auto leave_notices = view_->leave_notices(world_group_);
+  const auto found = leave_notices.find(member);
+  if (found == leave_notices.end()) {
     return failure;
   }
-  const Failure& reason = found->second.news.failure;
-  if (!found->second.news.failed) {
+  const Failure& reason = found->second.value.failure;
+  if (!found->second.value.failed) {
     failure.message += reason.message;
   } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {  // a loss speaks for itself
     failure = {
@@ -143,17 +146,17 @@ std::optional<Failure> Job::first_loss() const { return earliest(false); }
 
 std::optional<Failure> Job::earliest(bool of_leavers) const {
   const std::vector<int> members = world();
-  auto fates = board_->fates();
-  std::erase_if(fates, [&](const auto& entry) {
+  auto peer_states = view_->peer_states();
+  std::erase_if(peer_states, [&](const auto& entry) {
     return !contains(members, entry.first) ||
-           (entry.second.news.kind == Fate::Kind::Left) != of_leavers;
+           (entry.second.value.kind == PeerState::Kind::Left) != of_leavers;
   });
-  if (fates.empty()) {
+  if (peer_states.empty()) {
     return std::nullopt;
   }
-  const auto& [member, fate] =
-      *std::ranges::min_element(fates, {}, [](const auto& entry) { return entry.second.order; });
-  return loss(member, index_of(members, member), fate.news, true);
+  const auto& [member, peer_state] = *std::ranges::min_element(
+      peer_states, {}, [](const auto& entry) { return entry.second.order; });
+  return loss(member, index_of(members, member), peer_state.value, true);
 }
 
 Failure Job::begin_shrink() const {
@@ -164,7 +167,7 @@ Failure Job::begin_shrink() const {
           .value_or(Failure{Failure::Kind::Aborted,
                             {rank},
                             cat("rank ", rank, " aborted the group, to shrink the job")});
-  board_->announce_shrink(world_group_, cause);
+  view_->announce_shrink(world_group_, cause);
   return cause;
 }
 
@@ -184,7 +187,7 @@ std::optional<std::string> Job::recall(const std::string& engine,
   return std::nullopt;
 }
 
-bool Job::is_news(const std::string& warning) {
+bool Job::is_first_warning(const std::string& warning) {
   const std::scoped_lock lock(mutex_);
   if (contains(warnings_, warning)) {
     return false;

@@ -24,9 +24,9 @@ struct DeviceEngine {
 class Job {
  public:
   // What a process brings to the roll call of a new job.
-  class Application {
+  class JoinRequest {
    public:
-    Application(Settings settings, std::vector<DeviceEngine> device_engines)
+    JoinRequest(Settings settings, std::vector<DeviceEngine> device_engines)
         : settings_(std::move(settings)), device_engines_(std::move(device_engines)) {}
     std::string payload() const;
 
@@ -44,7 +44,7 @@ class Job {
   };
 
   // Compares settings, chooses the network and starts the monitor.
-  Job(Application application, Rendezvous& rendezvous, std::function<std::string()> python_stacks);
+  Job(JoinRequest join_request, Rendezvous& rendezvous, std::function<std::string()> python_stacks);
 
   std::uint64_t id() const { return id_; }
   int self() const { return self_; }
@@ -52,7 +52,7 @@ class Job {
   const Member& member(int member) const { return members_.at(member); }
   const Interface& interface_of(int member) const { return interfaces_.at(member); }
   const Interface& interface() const { return interface_of(self_); }
-  Board& board() const { return *board_; }
+  MembershipView& view() const { return *view_; }
   const std::vector<DeviceEngine>& device_engines_of(int member) const {
     return device_engines_.at(member);
   }
@@ -66,7 +66,7 @@ class Job {
   // "rank 2 (node7, pid 4411)"
   std::string name(int member, int global_rank) const;
   // The error that a fate causes.
-  Failure loss(int member, int global_rank, const Fate& fate, bool first) const;
+  Failure loss(int member, int global_rank, const PeerState& peer_state, bool first) const;
 
   // The default group's earliest loss. A rank that left is none.
   std::optional<Failure> first_loss() const;
@@ -79,10 +79,10 @@ class Job {
                                     const std::vector<int>& members) const;
 
   // True the first time that this text is given.
-  bool is_news(const std::string& warning);
+  bool is_first_warning(const std::string& warning);
 
  private:
-  Failure farewell(int member, int global_rank) const;
+  Failure leave_failure(int member, int global_rank) const;
   std::optional<Failure> earliest(bool of_leavers) const;
 
   const Settings settings_;
@@ -99,7 +99,7 @@ class Job {
   std::map<std::string, Refusal> refusals_;
   std::vector<std::string> warnings_;
 
-  std::unique_ptr<Board> board_;
+  std::unique_ptr<MembershipView> view_;
 };
 
 }  // namespace ucc_safe

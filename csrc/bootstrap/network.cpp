@@ -64,10 +64,10 @@ class Chooser {
         }
       }
     }
-    run_probes(credentials, probes, kProbeLimit, rendezvous_.meeting().watch());
+    run_probes(credentials, probes, kProbeLimit, rendezvous_.store_client().cancel_check());
     // The monitor has no links yet, so only this limit notices a rank that dies now.
     const Seconds limit =
-        std::clamp(rendezvous_.meeting().timeout(), kProbeLimit + 2s, 4 * kProbeLimit);
+        std::clamp(rendezvous_.store_client().timeout(), kProbeLimit + 2s, 4 * kProbeLimit);
     const auto reports = rendezvous_.allgather(encode(probes), limit);
     for (const int prober : speakers_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
@@ -115,7 +115,7 @@ class Chooser {
     });
   }
 
-  int global(int member) const { return rendezvous_.party().ranks[member]; }
+  int global(int member) const { return rendezvous_.group_info().ranks[member]; }
 
   std::string name_host(int member) const {
     return cat(members_[member].host.name, " (rank ", global(member), ")");
@@ -131,7 +131,7 @@ class Chooser {
     const bool exists = std::ranges::any_of(culprit.host.interfaces, [&](const Interface& i) {
       return lower(i.name) == lower(culprit.named_interface);
     });
-    return rendezvous_.meeting().failure(
+    return rendezvous_.store_client().failure(
         {global(member)},
         cat("UCC_SAFE_INTERFACE is ", culprit.named_interface, " on ", name_host(member), ", ",
             exists ? "where the other hosts cannot reach it" : "where no such interface is up",
@@ -159,7 +159,7 @@ class Chooser {
       lines[kLinesShown - 1] = cat("and ", lines.size() - kLinesShown + 1, " more");
       lines.resize(kLinesShown);
     }
-    return rendezvous_.meeting().failure(
+    return rendezvous_.store_client().failure(
         ranks, cat("no network leads to ", name_ranks(ranks), "\n", indent(join(lines, "\n"), 2)));
   }
 

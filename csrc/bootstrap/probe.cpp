@@ -19,14 +19,14 @@ std::string trouble_of(const Link& link) {
 }  // namespace
 
 void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seconds limit,
-                const Watch& watch) {
+                const CancelCheck& cancel_check) {
   std::vector<Link> links;
   std::set<int> unreached;
   for (const Probe& probe : probes) {
     links.emplace_back(credentials, probe.member, probe.endpoint, Link::Purpose::Probe);
     unreached.insert(probe.member);
   }
-  for (Stopwatch waited; waited.elapsed() < limit; watch()) {
+  for (Stopwatch waited; waited.elapsed() < limit; cancel_check()) {
     std::vector<pollfd> open;
     for (Link& link : links) {
       link.pump();

@@ -21,6 +21,6 @@ struct Probe {
 // Tries all at once, each with the monitor's handshake. Once every member has answered somewhere,
 // slower addresses get only a moment more.
 void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seconds limit,
-                const Watch& watch);
+                const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

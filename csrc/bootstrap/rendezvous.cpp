@@ -14,23 +14,23 @@ constexpr Seconds kLeastRoundTime = 20s;
 
 }  // namespace
 
-Rendezvous::Rendezvous(Meeting& meeting, const std::string& payload)
-    : meeting_(meeting), roll_(call_roll(meeting, payload)) {}
+Rendezvous::Rendezvous(StoreClient& store_client, const std::string& payload)
+    : store_client_(store_client), handshake_(handshake(store_client, payload)) {}
 
 std::vector<std::string> Rendezvous::allgather(const std::string& payload, Seconds limit) {
   if (limit == kForever) {
-    limit = round_ == 0
-                ? meeting_.timeout()
-                : std::max<Seconds>(meeting_.timeout(), kLeastRoundTime + 20ms * party().size());
+    limit = round_ == 0 ? store_client_.timeout()
+                        : std::max<Seconds>(store_client_.timeout(),
+                                            kLeastRoundTime + 20ms * group_info().size());
   }
   ++round_;
   round_open_ = true;
-  Contribution gathered;
-  if (party().rank == 0) {
+  RoundReply gathered;
+  if (group_info().rank == 0) {
     gathered = gather(payload, limit);
     write(kAll, gathered);
   } else {
-    write(party().rank, {false, {}, {payload}});
+    write(group_info().rank, {false, {}, {payload}});
     gathered = await_gathered(limit);
   }
   if (gathered.failed) {
@@ -41,41 +41,42 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
   return std::move(gathered.payloads);
 }
 
-void Rendezvous::write(int rank, const Contribution& contribution) {
-  roll_.keys.push_back(round_key(nonce(), round_, rank));
-  meeting_.put(roll_.keys.back(), {nonce(), round_, rank, party().size(), encode(contribution)});
+void Rendezvous::write(int rank, const RoundReply& reply) {
+  handshake_.keys.push_back(round_key(nonce(), round_, rank));
+  store_client_.put(handshake_.keys.back(),
+                    {nonce(), round_, rank, group_info().size(), encode(reply)});
   round_open_ = false;
 }
 
-std::optional<Contribution> Rendezvous::read(int rank) {
-  const auto bytes = meeting_.peek(round_key(nonce(), round_, rank));
+std::optional<RoundReply> Rendezvous::read(int rank) {
+  const auto bytes = store_client_.peek(round_key(nonce(), round_, rank));
   if (!bytes) {
     return std::nullopt;
   }
   try {
-    const Record record = unseal(*bytes);
+    const StoreEnvelope record = decode_envelope(*bytes);
     if (record.nonce != nonce()) {
       return std::nullopt;  // stale, and the true value may yet show
     }
-    auto contribution = decode<Contribution>(record.payload);
-    const std::size_t due = rank == kAll ? party().ranks.size() : 1;
-    if (record.round != round_ || record.rank != rank || record.size != party().size() ||
-        (!contribution.failed && contribution.payloads.size() != due)) {
+    auto reply = decode<RoundReply>(record.payload);
+    const std::size_t due = rank == kAll ? group_info().ranks.size() : 1;
+    if (record.round != round_ || record.rank != rank || record.size != group_info().size() ||
+        (!reply.failed && reply.payloads.size() != due)) {
       throw Malformed("it belongs to another round or rank");
     }
-    return contribution;
+    return reply;
   } catch (const Malformed& flaw) {
-    const int writer = party().ranks[std::max(rank, 0)];
-    throw Error(
-        meeting_.failure({writer}, cat("the store gave rank ", party().own_global_rank(),
-                                       " a damaged record of rank ", writer, ": ", flaw.what())));
+    const int writer = group_info().ranks[std::max(rank, 0)];
+    throw Error(store_client_.failure(
+        {writer}, cat("the store gave rank ", group_info().own_global_rank(),
+                      " a damaged record of rank ", writer, ": ", flaw.what())));
   }
 }
 
-Contribution Rendezvous::gather(const std::string& own_payload, Seconds limit) {
-  Contribution all{false, {}, {own_payload}};
+RoundReply Rendezvous::gather(const std::string& own_payload, Seconds limit) {
+  RoundReply all{false, {}, {own_payload}};
   const auto complete = [&] {
-    while (!all.failed && std::ssize(all.payloads) < party().size()) {
+    while (!all.failed && std::ssize(all.payloads) < group_info().size()) {
       auto next = read(static_cast<int>(all.payloads.size()));
       if (!next) {
         return false;
@@ -88,13 +89,13 @@ Contribution Rendezvous::gather(const std::string& own_payload, Seconds limit) {
     }
     return true;
   };
-  return meeting_.wait_until(complete, limit) ? all
-                                              : Contribution{true, explain_silence(limit), {}};
+  return store_client_.wait_until(complete, limit) ? all
+                                                   : RoundReply{true, explain_silence(limit), {}};
 }
 
-Contribution Rendezvous::await_gathered(Seconds limit) {
-  std::optional<Contribution> all;
-  meeting_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
+RoundReply Rendezvous::await_gathered(Seconds limit) {
+  std::optional<RoundReply> all;
+  store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
   if (!all) {
     throw Error(explain_silence(limit));
   }
@@ -103,45 +104,45 @@ Contribution Rendezvous::await_gathered(Seconds limit) {
 
 Failure Rendezvous::explain_silence(Seconds limit) {
   std::vector<int> silent;
-  for (int rank = 1; rank < party().size(); ++rank) {
-    if (const auto contribution = read(rank); !contribution) {
-      silent.push_back(party().ranks[rank]);
-    } else if (contribution->failed) {
-      return contribution->failure;
+  for (int rank = 1; rank < group_info().size(); ++rank) {
+    if (const auto reply = read(rank); !reply) {
+      silent.push_back(group_info().ranks[rank]);
+    } else if (reply->failed) {
+      return reply->failure;
     }
   }
   if (silent.empty()) {
-    silent.push_back(party().ranks[0]);
+    silent.push_back(group_info().ranks[0]);
   }
-  return meeting_.failure(silent, cat(name_ranks(silent),
-                                      " arrived, and then did not answer "
-                                      "within the timeout of ",
-                                      limit.count(), " s"));
+  return store_client_.failure(silent, cat(name_ranks(silent),
+                                           " arrived, and then did not answer "
+                                           "within the timeout of ",
+                                           limit.count(), " s"));
 }
 
-void Rendezvous::await_readers(Seconds limit, const Watch& watch) {
+void Rendezvous::await_readers(Seconds limit, const CancelCheck& cancel_check) {
   const std::string counter = cat(hex(nonce()), "/done");
-  meeting_.try_briefly([&] {
-    if (party().rank != 0) {
-      meeting_.add(counter, 1);
-    } else if (meeting_.wait_until(
+  store_client_.try_briefly([&] {
+    if (group_info().rank != 0) {
+      store_client_.add(counter, 1);
+    } else if (store_client_.wait_until(
                    [&] {
-                     watch();
-                     return meeting_.add(counter, 0) + 1 >= party().size();
+                     cancel_check();
+                     return store_client_.add(counter, 0) + 1 >= group_info().size();
                    },
                    limit)) {
-      roll_.keys.push_back(counter);
-      meeting_.erase(std::move(roll_.keys));
+      handshake_.keys.push_back(counter);
+      store_client_.erase(std::move(handshake_.keys));
     }
   });
 }
 
 void Rendezvous::finish() {
   over_ = true;
-  if (party().rank != 0) {
-    meeting_.try_briefly([&] { meeting_.erase(std::move(roll_.keys)); });
+  if (group_info().rank != 0) {
+    store_client_.try_briefly([&] { store_client_.erase(std::move(handshake_.keys)); });
   }
-  await_readers(500ms + 20ms * party().size(), Watch(meeting_.watch()));
+  await_readers(500ms + 20ms * group_info().size(), CancelCheck(store_client_.cancel_check()));
 }
 
 void Rendezvous::abandon(const Failure& failure) {
@@ -149,22 +150,23 @@ void Rendezvous::abandon(const Failure& failure) {
     return;
   }
   round_ += round_open_ ? 0 : 1;
-  meeting_.try_briefly(
-      [&] { write(party().rank == 0 ? kAll : party().rank, {true, failure, {}}); });
+  store_client_.try_briefly(
+      [&] { write(group_info().rank == 0 ? kAll : group_info().rank, {true, failure, {}}); });
   await_readers(300ms);
 }
 
 std::vector<std::vector<std::string>> allgather_all(std::shared_ptr<Store> store, int rank,
                                                     int size,
                                                     const std::vector<std::string>& payloads,
-                                                    Seconds timeout, Watch watch) {
+                                                    Seconds timeout, CancelCheck cancel_check) {
   if (rank < 0 || rank >= size) {
     throw std::invalid_argument(cat("rank ", rank, " is out of range for a group of ", size));
   }
-  Party party{"allgather", rank, std::vector<int>(size)};
-  std::iota(party.ranks.begin(), party.ranks.end(), 0);
-  Meeting meeting(std::move(store), std::move(party), timeout, std::move(watch));
-  Rendezvous rendezvous(meeting, payloads.at(0));
+  GroupInfo group_info{"allgather", rank, std::vector<int>(size)};
+  std::iota(group_info.ranks.begin(), group_info.ranks.end(), 0);
+  StoreClient store_client(std::move(store), std::move(group_info), timeout,
+                           std::move(cancel_check));
+  Rendezvous rendezvous(store_client, payloads.at(0));
   std::vector<std::vector<std::string>> rounds{rendezvous.first_payloads()};
   try {
     while (rounds.size() < payloads.size()) {

@@ -12,12 +12,12 @@ namespace ucc_safe {
 class Rendezvous {
  public:
   // Waits for all members, and exchanges the first payloads.
-  Rendezvous(Meeting& meeting, const std::string& payload);
+  Rendezvous(StoreClient& store_client, const std::string& payload);
 
-  Meeting& meeting() { return meeting_; }
-  const Party& party() const { return meeting_.party(); }
-  std::uint64_t nonce() const { return roll_.nonce; }
-  const std::vector<std::string>& first_payloads() const { return roll_.payloads; }
+  StoreClient& store_client() { return store_client_; }
+  const GroupInfo& group_info() const { return store_client_.group_info(); }
+  std::uint64_t nonce() const { return handshake_.nonce; }
+  const std::vector<std::string>& first_payloads() const { return handshake_.payloads; }
 
   std::vector<std::string> allgather(const std::string& payload, Seconds limit = kForever);
 
@@ -31,15 +31,15 @@ class Rendezvous {
  private:
   static constexpr int kAll = -1;
 
-  void write(int rank, const Contribution& contribution);
-  std::optional<Contribution> read(int rank);
-  Contribution gather(const std::string& own_payload, Seconds limit);
-  Contribution await_gathered(Seconds limit);
+  void write(int rank, const RoundReply& reply);
+  std::optional<RoundReply> read(int rank);
+  RoundReply gather(const std::string& own_payload, Seconds limit);
+  RoundReply await_gathered(Seconds limit);
   Failure explain_silence(Seconds limit);
-  void await_readers(Seconds limit, const Watch& watch = [] {});
+  void await_readers(Seconds limit, const CancelCheck& cancel_check = [] {});
 
-  Meeting& meeting_;
-  Roll roll_;
+  StoreClient& store_client_;
+  HandshakeResult handshake_;
   std::uint32_t round_ = 0;
   bool round_open_ = false;  // this rank has not yet done its part of round_
   bool over_ = false;
@@ -49,6 +49,6 @@ class Rendezvous {
 std::vector<std::vector<std::string>> allgather_all(std::shared_ptr<Store> store, int rank,
                                                     int size,
                                                     const std::vector<std::string>& payloads,
-                                                    Seconds timeout, Watch watch);
+                                                    Seconds timeout, CancelCheck cancel_check);
 
 }  // namespace ucc_safe

@@ -11,26 +11,27 @@ constexpr Seconds kDiagnosisTime = 500ms;
 
 }  // namespace
 
-Meeting::Meeting(std::shared_ptr<Store> store, Party party, Seconds timeout, Watch watch)
+StoreClient::StoreClient(std::shared_ptr<Store> store, GroupInfo group_info, Seconds timeout,
+                         CancelCheck cancel_check)
     : store_(std::move(store)),
-      party_(std::move(party)),
+      group_info_(std::move(group_info)),
       timeout_(timeout),
       store_limit_(std::max<Seconds>(timeout, 1s)),
-      watch_(std::move(watch)) {}
+      cancel_check_(std::move(cancel_check)) {}
 
 template <typename Access>
-auto Meeting::access(Access call) {
+auto StoreClient::access(Access call) {
   std::string trouble;
   try {
     Stopwatch waited;
-    return errands_.run(
+    return blocking_pool_.run(
         [call = std::move(call), store = store_] { return call(*store); },
         [&] {
           const Seconds silence = waited.elapsed();
           if (silence > kDiagnosisTime) {
-            store_watch_(silence);
+            stall_handler_(silence);
           }
-          watch_();
+          cancel_check_();
           if (silence > store_limit_) {
             throw std::runtime_error(cat("no answer in ", store_limit_.count(), " s"));
           }
@@ -45,19 +46,19 @@ auto Meeting::access(Access call) {
       failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ", trouble)));
 }
 
-void Meeting::put(const std::string& key, const Record& record) {
-  access([key, value = seal(record)](Store& store) { store.put(key, value); });
+void StoreClient::put(const std::string& key, const StoreEnvelope& record) {
+  access([key, value = encode_envelope(record)](Store& store) { store.put(key, value); });
 }
 
-std::optional<std::string> Meeting::peek(const std::string& key) {
+std::optional<std::string> StoreClient::peek(const std::string& key) {
   return access([key](Store& store) { return store.peek(key); });
 }
 
-std::int64_t Meeting::add(const std::string& counter, std::int64_t amount) {
+std::int64_t StoreClient::add(const std::string& counter, std::int64_t amount) {
   return access([counter, amount](Store& store) { return store.add(counter, amount); });
 }
 
-void Meeting::erase(std::vector<std::string> keys) {
+void StoreClient::erase(std::vector<std::string> keys) {
   access([keys = std::move(keys)](Store& store) {
     for (const std::string& key : keys) {
       store.erase(key);
@@ -65,41 +66,42 @@ void Meeting::erase(std::vector<std::string> keys) {
   });
 }
 
-bool Meeting::wait_until(const std::function<bool()>& ready, Seconds limit) {
+bool StoreClient::wait_until(const std::function<bool()>& ready, Seconds limit) {
   // The more ranks poll one store, the less often each may.
-  const Seconds longest_pause = std::min<Seconds>(10ms + 200us * party_.size(), kWatchInterval);
+  const Seconds longest_pause =
+      std::min<Seconds>(10ms + 200us * group_info_.size(), kCancelCheckInterval);
   Stopwatch waited;
   while (!ready()) {
-    watch_();
+    cancel_check_();
     const Seconds elapsed = waited.elapsed();
     if (elapsed >= limit) {
       return false;
     }
     std::this_thread::sleep_for(
-        std::min<Seconds>(20us * party_.size() + elapsed / 8, longest_pause));
+        std::min<Seconds>(20us * group_info_.size() + elapsed / 8, longest_pause));
   }
   return true;
 }
 
-void Meeting::await_diagnosis() {
+void StoreClient::await_diagnosis() {
   wait_until([] { return false; }, store_limit_ == kBrief ? 0s : kDiagnosisTime);
 }
 
-void Meeting::try_briefly(const std::function<void()>& last_steps) {
+void StoreClient::try_briefly(const std::function<void()>& last_steps) {
   const Seconds store_limit = std::exchange(store_limit_, kBrief);
-  const Watch watch = std::exchange(watch_, [] {});
+  const CancelCheck cancel_check = std::exchange(cancel_check_, [] {});
   try {
     last_steps();
   } catch (const std::exception& error) {
     log(Level::Debug, error.what());
   }
   store_limit_ = store_limit;
-  watch_ = watch;
+  cancel_check_ = cancel_check;
 }
 
-Failure Meeting::failure(std::vector<int> ranks, const std::string& cause) const {
+Failure StoreClient::failure(std::vector<int> ranks, const std::string& cause) const {
   return {Failure::Kind::Bootstrap, std::move(ranks),
-          cat("cannot make group \"", party_.name, "\": ", cause)};
+          cat("cannot make group \"", group_info_.name, "\": ", cause)};
 }
 
 }  // namespace ucc_safe

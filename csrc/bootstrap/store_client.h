@@ -11,7 +11,7 @@
 
 namespace ucc_safe {
 
-struct Party {
+struct GroupInfo {
   std::string name;
   int rank = 0;            // in the group
   std::vector<int> ranks;  // the members' global ranks
@@ -20,21 +20,22 @@ struct Party {
   int own_global_rank() const { return ranks[rank]; }
 };
 
-// Every store call has a deadline and heeds the Watch, even if the store's host is frozen. Trouble
-// with the store becomes a BootstrapError. For one thread.
-class Meeting {
+// Every store call has a deadline and heeds the CancelCheck, even if the store's host is frozen.
+// Trouble with the store becomes a BootstrapError. For one thread.
+class StoreClient {
  public:
-  Meeting(std::shared_ptr<Store> store, Party party, Seconds timeout, Watch watch);
+  StoreClient(std::shared_ptr<Store> store, GroupInfo group_info, Seconds timeout,
+              CancelCheck cancel_check);
 
-  const Party& party() const { return party_; }
+  const GroupInfo& group_info() const { return group_info_; }
   const std::shared_ptr<Store>& store() const { return store_; }
   Seconds timeout() const { return timeout_; }
-  const Watch& watch() const { return watch_; }
+  const CancelCheck& cancel_check() const { return cancel_check_; }
   // Consulted first while the store is slow to answer, and told for how long: it may know why.
-  using StoreWatch = std::function<void(Seconds silence)>;
-  void set_store_watch(StoreWatch watch) { store_watch_ = std::move(watch); }
+  using StallHandler = std::function<void(Seconds silence)>;
+  void set_stall_handler(StallHandler cancel_check) { stall_handler_ = std::move(cancel_check); }
 
-  void put(const std::string& key, const Record& record);
+  void put(const std::string& key, const StoreEnvelope& record);
   std::optional<std::string> peek(const std::string& key);
   std::int64_t add(const std::string& counter, std::int64_t amount);
   void erase(std::vector<std::string> keys);
@@ -42,7 +43,7 @@ class Meeting {
   // Polls `ready` with growing pauses. Returns false if `limit` passes first.
   bool wait_until(const std::function<bool()>& ready, Seconds limit);
 
-  // Gives the Watch a moment to name a lost rank behind some trouble.
+  // Gives the CancelCheck a moment to name a lost rank behind some trouble.
   void await_diagnosis();
 
   // Runs `last_steps` with short deadlines, and does not mind if they fail.
@@ -56,12 +57,12 @@ class Meeting {
   auto access(Access call);
 
   std::shared_ptr<Store> store_;
-  Party party_;
+  GroupInfo group_info_;
   Seconds timeout_;
   Seconds store_limit_;
-  Watch watch_;
-  StoreWatch store_watch_ = [](Seconds) {};
-  Errands errands_;
+  CancelCheck cancel_check_;
+  StallHandler stall_handler_ = [](Seconds) {};
+  BlockingPool blocking_pool_;
 };
 
 }  // namespace ucc_safe

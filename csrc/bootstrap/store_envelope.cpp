@@ -21,14 +21,14 @@ struct Envelope {
 
 }  // namespace
 
-std::string seal(const Record& record) {
+std::string encode_envelope(const StoreEnvelope& record) {
   Envelope envelope{kProtocolVersion, 0, encode(record)};
   envelope.checksum = envelope.due_checksum();
   return encode(envelope);
 }
 
-Record unseal(std::string_view bytes) {
-  if (bytes.size() > Record::kMaxBytes) {
+StoreEnvelope decode_envelope(std::string_view bytes) {
+  if (bytes.size() > StoreEnvelope::kMaxBytes) {
     throw Malformed("it is too long");
   }
   const auto envelope = decode<Envelope>(bytes);
@@ -39,7 +39,7 @@ Record unseal(std::string_view bytes) {
     throw Malformed(cat("it comes from another release of ucc_safe, with protocol ",
                         envelope.version, " and not ", kProtocolVersion));
   }
-  return decode<Record>(envelope.contents);
+  return decode<StoreEnvelope>(envelope.contents);
 }
 
 }  // namespace ucc_safe

@@ -9,7 +9,7 @@
 
 namespace ucc_safe {
 
-struct Record {
+struct StoreEnvelope {
   static constexpr std::size_t kMaxBytes = 64 * kMiB;
 
   std::uint64_t nonce = 0;  // of one attempt to make a group
@@ -22,9 +22,9 @@ struct Record {
 };
 
 // Adds a version, a length and a checksum.
-std::string seal(const Record& record);
+std::string encode_envelope(const StoreEnvelope& record);
 
 // Throws Malformed, saying what is wrong.
-Record unseal(std::string_view bytes);
+StoreEnvelope decode_envelope(std::string_view bytes);
 
 }  // namespace ucc_safe

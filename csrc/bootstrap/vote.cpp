@@ -19,27 +19,27 @@ std::vector<std::string> Vote::cast(const Ballot& ballot) {
   for (const std::string& encoded : rendezvous_.allgather(encode(ballot))) {
     ballots.push_back(decode<Ballot>(encoded));
   }
-  const Ballot& gravest = *std::ranges::max_element(ballots, {}, &Ballot::kind);
-  if (gravest.kind == Ballot::Kind::Yes) {
+  const Ballot& worst_kind = *std::ranges::max_element(ballots, {}, &Ballot::kind);
+  if (worst_kind.kind == Ballot::Kind::Yes) {
     std::vector<std::string> payloads(ballots.size());
     std::ranges::transform(ballots, payloads.begin(), &Ballot::text);
     return payloads;
   }
   std::vector<int> members;
   std::vector<int> quoted;
-  for (int member = 0; member < party().size(); ++member) {
-    if (ballots[member].kind == gravest.kind) {
+  for (int member = 0; member < group_info().size(); ++member) {
+    if (ballots[member].kind == worst_kind.kind) {
       members.push_back(member);
-      if (ballots[member].text == gravest.text) {
-        quoted.push_back(party().ranks[member]);
+      if (ballots[member].text == worst_kind.text) {
+        quoted.push_back(group_info().ranks[member]);
       }
     }
   }
   const std::size_t others = members.size() - quoted.size();
   throw Declined(members,
-                 cat(name_ranks(quoted), ": ", gravest.text,
+                 cat(name_ranks(quoted), ": ", worst_kind.text,
                      others > 0 ? cat(" (and ", others, " more declined)") : ""),
-                 ballot.kind == gravest.kind ? ballot.text : "");
+                 ballot.kind == worst_kind.kind ? ballot.text : "");
 }
 
 std::vector<std::string> Vote::exchange(const std::string& payload) {
@@ -56,7 +56,7 @@ void Vote::take_part(const std::function<void()>& steps) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    const bool merely_waited = dynamic_cast<const TrialTimeout*>(&error) != nullptr;
+    const bool merely_waited = dynamic_cast<const SelfTestTimeout*>(&error) != nullptr;
     cast({merely_waited ? Ballot::Kind::WaitedInVain : Ballot::Kind::No,
           clip(first_line(error), 2 * kKiB)});
     throw std::logic_error("a vote passed over a member that declined");

@@ -19,7 +19,7 @@ struct Declined : std::runtime_error {
 };
 
 // A member that merely waited in vain is quoted only if nobody knows better.
-struct TrialTimeout : std::runtime_error {
+struct SelfTestTimeout : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -29,7 +29,7 @@ class Vote {
  public:
   explicit Vote(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
 
-  const Party& party() const { return rendezvous_.party(); }
+  const GroupInfo& group_info() const { return rendezvous_.group_info(); }
 
   std::vector<std::string> exchange(const std::string& payload);
   void agree() { exchange(""); }

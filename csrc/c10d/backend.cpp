@@ -25,20 +25,20 @@ std::chrono::milliseconds milliseconds_of(Seconds timeout) {
   return timeout == kForever ? 0ms : std::chrono::round<std::chrono::milliseconds>(timeout);
 }
 
-std::shared_ptr<Group> open_group_on(const StorePtr& store, Charter charter) {
-  charter.timeout = seconds_of(milliseconds_of(charter.timeout));
-  charter.store = std::make_shared<TorchStore>(store);
-  return open_group(std::move(charter));
+std::shared_ptr<Group> open_group_on(const StorePtr& store, GroupOptions group_options) {
+  group_options.timeout = seconds_of(milliseconds_of(group_options.timeout));
+  group_options.store = std::make_shared<TorchStore>(store);
+  return open_group(std::move(group_options));
 }
 
 }  // namespace
 
-Backend::Backend(StorePtr store, Charter charter, VendorOptions vendor_options)
-    : BackendBase(charter.party.rank, charter.party.size()),
-      is_world_(charter.is_world),
-      world_size_(charter.world_size),
-      timeout_(milliseconds_of(charter.timeout)),
-      group_(open_group_on(store, std::move(charter))),
+Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options)
+    : BackendBase(group_options.group_info.rank, group_options.group_info.size()),
+      is_world_(group_options.is_world),
+      world_size_(group_options.world_size),
+      timeout_(milliseconds_of(group_options.timeout)),
+      group_(open_group_on(store, std::move(group_options))),
       device_(group_, store, std::move(vendor_options)),
       store_(std::move(store)) {
   if (const auto job = group_->job()) {
@@ -80,23 +80,25 @@ Request Backend::request_for(Timing timing, int tag) {
           timing.async || coalescing_, tag};
 }
 
-WorkPtr Backend::post(Step step, Timing timing, int tag) {
-  TORCH_CHECK_VALUE(tag >= 0, Argument{step.signature.kind, "tag"}, " is ", tag,
+WorkPtr Backend::post(TensorOp tensor_op, Timing timing, int tag) {
+  TORCH_CHECK_VALUE(tag >= 0, Argument{tensor_op.signature.kind, "tag"}, " is ", tag,
                     ", but must not be negative");
-  Steps steps;
-  steps.push_back(std::move(step));
-  return post(std::move(steps), timing, tag);
+  TensorOps ops;
+  ops.push_back(std::move(tensor_op));
+  return post(std::move(ops), timing, tag);
 }
 
-WorkPtr Backend::post(Steps steps, Timing timing, int tag) {
+WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
   const Request request = request_for(timing, tag);
   WorkPtr work = python::translate_errors([&] {
-    if (steps.front().signature.kind == CallKind::Barrier && device_.is_open()) {
+    if (ops.front().signature.kind == CallKind::Barrier && device_.is_open()) {
       return device_.post_barrier(request);
     }
-    const auto on_cpu = [](const Step& step) { return step.signature.device == DeviceKind::Cpu; };
-    return std::ranges::all_of(steps, on_cpu) ? post_on_cpu(std::move(steps), request)
-                                              : device_.post(std::move(steps), request);
+    const auto on_cpu = [](const TensorOp& tensor_op) {
+      return tensor_op.signature.device == DeviceKind::Cpu;
+    };
+    return std::ranges::all_of(ops, on_cpu) ? post_on_cpu(std::move(ops), request)
+                                            : device_.post(std::move(ops), request);
   });
   if (coalescing_ && work) {
     const std::scoped_lock lock(mutex_);
@@ -105,15 +107,15 @@ WorkPtr Backend::post(Steps steps, Timing timing, int tag) {
   return work;
 }
 
-WorkPtr Backend::post_on_cpu(Steps steps, const Request& request) {
-  const CallKind kind = steps.front().signature.kind;
+WorkPtr Backend::post_on_cpu(TensorOps ops, const Request& request) {
+  const CallKind kind = ops.front().signature.kind;
   TORCH_CHECK_VALUE(carries_cpu_tensors_ || kind == CallKind::Barrier, call_name(kind),
                     ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
-  auto custody = request.async ? std::make_unique<Custody>(steps) : nullptr;
+  auto storage_guard = request.async ? std::make_unique<StorageGuard>(ops) : nullptr;
   const TensorCallPtr call = is_message(kind)
-                                 ? make_cpu_message(std::move(steps.front()), request.tag)
-                                 : make_cpu_collective(std::move(steps), rank_, size_);
-  call->set_custody(std::move(custody));
+                                 ? make_cpu_message(std::move(ops.front()), request.tag)
+                                 : make_cpu_collective(std::move(ops), rank_, size_);
+  call->set_storage_guard(std::move(storage_guard));
   return start_call(group_, call, request);
 }
 
@@ -157,7 +159,8 @@ at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {
   auto options = c10::make_intrusive<BackendOptions>(timeout_.load());
   options->group_name = getGroupUid();
-  options->global_ranks_in_group.assign(group_->party().ranks.begin(), group_->party().ranks.end());
+  options->global_ranks_in_group.assign(group_->group_info().ranks.begin(),
+                                        group_->group_info().ranks.end());
   return options;
 }
 
@@ -172,28 +175,28 @@ c10d::ErrorType Backend::getError() {
 }
 
 // For a new group of some of this one's members, among them this rank.
-Charter Backend::charter_for(const std::vector<int>& ranks, const Options* options) const {
-  Charter charter;
-  charter.party.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
-  charter.timeout = seconds_of(options != nullptr ? options->timeout : timeout_.load());
-  charter.world_size = world_size_;
-  charter.job = python::translate_errors([&] { return group_->job(); });
-  TORCH_CHECK_VALUE(charter.job || size_ == 1, "group \"", group_->party().name,
+GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* options) const {
+  GroupOptions group_options;
+  group_options.group_info.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
+  group_options.timeout = seconds_of(options != nullptr ? options->timeout : timeout_.load());
+  group_options.world_size = world_size_;
+  group_options.job = python::translate_errors([&] { return group_->job(); });
+  TORCH_CHECK_VALUE(group_options.job || size_ == 1, "group \"", group_->group_info().name,
                     "\" has been destroyed");
   for (const int rank : ranks) {
     TORCH_CHECK_VALUE(rank >= 0 && rank < size_ && std::ranges::count(ranks, rank) == 1, "rank ",
                       rank, " is named twice, or is out of range for a group of ", size_);
-    charter.party.ranks.push_back(group_->party().ranks[rank]);
-    charter.members.push_back(charter.job ? group_->members()[rank] : 0);
+    group_options.group_info.ranks.push_back(group_->group_info().ranks[rank]);
+    group_options.members.push_back(group_options.job ? group_->members()[rank] : 0);
   }
-  return charter;
+  return group_options;
 }
 
 // torch connects a group that it makes itself to its `device_id`, but leaves that to us here.
-c10::intrusive_ptr<Backend> Backend::make_child(const StorePtr& store, Charter charter,
+c10::intrusive_ptr<Backend> Backend::make_child(const StorePtr& store, GroupOptions group_options,
                                                 const c10::intrusive_ptr<Options>& options) {
   const bool is_for_vendor = options && options->backend == "nccl";
-  auto child = c10::make_intrusive<Backend>(store, std::move(charter),
+  auto child = c10::make_intrusive<Backend>(store, std::move(group_options),
                                             is_for_vendor ? options : device_.options());
   if (eager_device_) {
     child->eager_device_ = eager_device_;
@@ -214,11 +217,11 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
     return same;
   }
   lock.unlock();
-  Charter charter = charter_for(ranks, options.get());
-  charter.party.name = options ? options->group_name : "split";
+  GroupOptions group_options = options_for(ranks, options.get());
+  group_options.group_info.name = options ? options->group_name : "split";
   // The splits of one call may share a name, and so a store.
   auto own_store = c10::make_intrusive<c10d::PrefixStore>(cat("split", ranks.front()), store);
-  auto child = make_child(own_store, std::move(charter), options);
+  auto child = make_child(own_store, std::move(group_options), options);
   lock.lock();
   last_split_store_ = store;
   last_split_ = c10::intrusive_ptr<c10d::Backend>(child);
@@ -232,28 +235,28 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   std::vector<int> ranks(size_);
   std::iota(ranks.begin(), ranks.end(), 0);
   std::erase_if(ranks, [&](int rank) { return contains(excluded, rank); });
-  Charter charter = charter_for(ranks, options.get());
-  charter.party.name = group_->party().name + ":shrunk";
+  GroupOptions group_options = options_for(ranks, options.get());
+  group_options.group_info.name = group_->group_info().name + ":shrunk";
   if ((flags & kShrinkAbort) != 0) {
     group_->fail(
         group_->status().failure.value_or(Failure{Failure::Kind::Aborted,
-                                                  {group_->party().own_global_rank()},
+                                                  {group_->group_info().own_global_rank()},
                                                   "the group was aborted in order to shrink it"}));
   }
-  if (is_world_ && charter.job) {
-    charter.is_world = true;
-    charter.world_size = charter.party.size();
-    std::iota(charter.party.ranks.begin(), charter.party.ranks.end(), 0);
-    charter.job->set_world(charter.members);
+  if (is_world_ && group_options.job) {
+    group_options.is_world = true;
+    group_options.world_size = group_options.group_info.size();
+    std::iota(group_options.group_info.ranks.begin(), group_options.group_info.ranks.end(), 0);
+    group_options.job->set_world(group_options.members);
   }
   std::unique_lock lock(mutex_);
   auto store = c10::make_intrusive<c10d::PrefixStore>("shrunk", store_);
   lock.unlock();
   try {
-    return make_child(store, charter, options);
+    return make_child(store, group_options, options);
   } catch (...) {
-    if (charter.is_world) {
-      charter.job->set_world(group_->members());
+    if (group_options.is_world) {
+      group_options.job->set_world(group_->members());
     }
     throw;
   }

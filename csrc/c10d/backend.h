@@ -16,7 +16,7 @@ class Backend final : public BackendBase {
   using TensorLists = std::vector<Tensors>;
 
   // All members construct it together. The charter's store is taken from `store`.
-  Backend(StorePtr store, Charter charter, VendorOptions vendor_options);
+  Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options);
   ~Backend() override;
 
   Group& group() const { return *group_; }
@@ -98,13 +98,13 @@ class Backend final : public BackendBase {
   WorkPtr gather_flat(at::Tensor& output, at::Tensor& input,
                       const c10d::GatherOptions& options) override;
 
-  Lowering lower() const { return Lowering(group_->party()); }
+  Lowering lower() const { return Lowering(group_->group_info()); }
   Request request_for(Timing timing, int tag);
-  WorkPtr post_on_cpu(Steps steps, const Request& request);
-  WorkPtr post(Step step, Timing timing, int tag = 0);
-  WorkPtr post(Steps steps, Timing timing, int tag = 0);
-  Charter charter_for(const std::vector<int>& ranks, const Options* options) const;
-  c10::intrusive_ptr<Backend> make_child(const StorePtr& store, Charter charter,
+  WorkPtr post_on_cpu(TensorOps ops, const Request& request);
+  WorkPtr post(TensorOp tensor_op, Timing timing, int tag = 0);
+  WorkPtr post(TensorOps ops, Timing timing, int tag = 0);
+  GroupOptions options_for(const std::vector<int>& ranks, const Options* options) const;
+  c10::intrusive_ptr<Backend> make_child(const StorePtr& store, GroupOptions group_options,
                                          const c10::intrusive_ptr<Options>& options);
 
   const bool is_world_;

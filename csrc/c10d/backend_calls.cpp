@@ -13,28 +13,29 @@ const Tensors& list_of_root(const Backend::TensorLists& lists, Argument argument
 }
 
 template <typename Lower>
-Steps for_each_tensor(CallKind call, const Tensors& inputs, std::size_t outputs, Lower lower) {
+TensorOps for_each_tensor(CallKind call, const Tensors& inputs, std::size_t outputs, Lower lower) {
   TORCH_CHECK_VALUE(!inputs.empty(), Argument{call, "the list of input tensors"}, " is empty");
   check_length(outputs, {call, "the list of outputs"}, inputs.size(), "input");
-  Steps steps;
+  TensorOps ops;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    steps.push_back(lower(i));
-    steps.back().signature.part = i;
-    steps.back().signature.parts = inputs.size();
+    ops.push_back(lower(i));
+    ops.back().signature.part = i;
+    ops.back().signature.parts = inputs.size();
   }
-  return steps;
+  return ops;
 }
 
 // Programs match Gloo's words for this, so they follow ours.
-std::string in_words_of_gloo(const Failure& failure, const Party& party, bool wait_all_ranks) {
-  if (party.rank != 0) {
-    return cat("Rank ", party.rank,
+std::string in_words_of_gloo(const Failure& failure, const GroupInfo& group_info,
+                             bool wait_all_ranks) {
+  if (group_info.rank != 0) {
+    return cat("Rank ", group_info.rank,
                " successfully reached monitoredBarrier, but received errors "
                "while waiting for send/recv from rank 0");
   }
   std::vector<std::string> culprits;
-  for (int rank = 1; rank < party.size() && (wait_all_ranks || culprits.empty()); ++rank) {
-    if (contains(failure.ranks, party.ranks[rank])) {
+  for (int rank = 1; rank < group_info.size() && (wait_all_ranks || culprits.empty()); ++rank) {
+    if (contains(failure.ranks, group_info.ranks[rank])) {
       culprits.push_back(std::to_string(rank));
     }
   }
@@ -56,8 +57,11 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
-  const auto step = [&](std::size_t i) { return lower().all_reduce(tensors[i], options.reduceOp); };
-  return post(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), step), timing(options));
+  const auto tensor_op = [&](std::size_t i) {
+    return lower().all_reduce(tensors[i], options.reduceOp);
+  };
+  return post(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), tensor_op),
+              timing(options));
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
@@ -73,55 +77,57 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
-  return post(lower().all_gather(Divided::list(only(outputs, {CallKind::AllGather, "outputs"})),
+  return post(lower().all_gather(SplitArg::list(only(outputs, {CallKind::AllGather, "outputs"})),
                                  only(inputs, {CallKind::AllGather, "inputs"})),
               timing(options));
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
-  return post(lower().all_gather(Divided::evenly(output), input), timing(options));
+  return post(lower().all_gather(SplitArg::evenly(output), input), timing(options));
 }
 
 // Here the outer list goes by rank, and the inner ones by tensor.
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
   check_length(outputs.size(), {CallKind::AllGather, "output_tensor_lists"}, size_, "rank");
-  const auto step = [&](std::size_t i) {
+  const auto tensor_op = [&](std::size_t i) {
     Tensors parts;
     for (const Tensors& of_rank : outputs) {
       check_length(of_rank.size(), {CallKind::AllGather, "each of output_tensor_lists"},
                    inputs.size(), "input");
       parts.push_back(of_rank[i]);
     }
-    return lower().all_gather(Divided::list(parts), inputs[i]);
+    return lower().all_gather(SplitArg::list(parts), inputs[i]);
   };
-  return post(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), step), timing(options));
+  return post(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), tensor_op),
+              timing(options));
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
-  const auto step = [&](std::size_t i) {
-    return lower().all_gather(Divided::evenly(outputs[i]), inputs[i]);
+  const auto tensor_op = [&](std::size_t i) {
+    return lower().all_gather(SplitArg::evenly(outputs[i]), inputs[i]);
   };
-  return post(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), step), timing(options));
+  return post(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), tensor_op),
+              timing(options));
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
-  return post(lower().gather(Divided::list(list_of_root(outputs, {CallKind::Gather, "outputs"})),
+  return post(lower().gather(SplitArg::list(list_of_root(outputs, {CallKind::Gather, "outputs"})),
                              only(inputs, {CallKind::Gather, "inputs"}), options.rootRank),
               timing(options));
 }
 
 WorkPtr Backend::gather_flat(at::Tensor& output, at::Tensor& input,
                              const c10d::GatherOptions& options) {
-  return post(lower().gather(Divided::evenly(output), input, options.rootRank), timing(options));
+  return post(lower().gather(SplitArg::evenly(output), input, options.rootRank), timing(options));
 }
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ScatterOptions& options) {
   return post(lower().scatter(only(outputs, {CallKind::Scatter, "outputs"}),
-                              Divided::list(list_of_root(inputs, {CallKind::Scatter, "inputs"})),
+                              SplitArg::list(list_of_root(inputs, {CallKind::Scatter, "inputs"})),
                               options.rootRank),
               timing(options));
 }
@@ -130,41 +136,41 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
   return post(
       lower().reduce_scatter(only(outputs, {CallKind::ReduceScatter, "outputs"}),
-                             Divided::list(only(inputs, {CallKind::ReduceScatter, "inputs"})),
+                             SplitArg::list(only(inputs, {CallKind::ReduceScatter, "inputs"})),
                              options.reduceOp),
       timing(options));
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
-  return post(lower().reduce_scatter(output, Divided::evenly(input), options.reduceOp),
+  return post(lower().reduce_scatter(output, SplitArg::evenly(input), options.reduceOp),
               timing(options));
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
-  const auto step = [&](std::size_t i) {
-    return lower().reduce_scatter(outputs[i], Divided::evenly(inputs[i]), options.reduceOp);
+  const auto tensor_op = [&](std::size_t i) {
+    return lower().reduce_scatter(outputs[i], SplitArg::evenly(inputs[i]), options.reduceOp);
   };
-  return post(for_each_tensor(CallKind::ReduceScatter, inputs, outputs.size(), step),
+  return post(for_each_tensor(CallKind::ReduceScatter, inputs, outputs.size(), tensor_op),
               timing(options));
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
-  return post(lower().all_to_all(Divided::list(outputs), Divided::list(inputs)), timing(options));
+  return post(lower().all_to_all(SplitArg::list(outputs), SplitArg::list(inputs)), timing(options));
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<std::int64_t>& output_splits,
                                std::vector<std::int64_t>& input_splits,
                                const c10d::AllToAllOptions& options) {
-  return post(lower().all_to_all(Divided::by_rows(output, output_splits),
-                                 Divided::by_rows(input, input_splits)),
+  return post(lower().all_to_all(SplitArg::by_rows(output, output_splits),
+                                 SplitArg::by_rows(input, input_splits)),
               timing(options));
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  return post(Step(), timing(options));
+  return post(TensorOp(), timing(options));
 }
 
 // Every barrier of ours names who is missing.
@@ -174,11 +180,11 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_al
       throw Error(Failure::Kind::Timeout, {},
                   cat("Rank ", rank_, " timed out in monitoredBarrier after 0 ms"));
     }
-    const TensorCallPtr call = make_cpu_collective(Steps(1), rank_, size_);
+    const TensorCallPtr call = make_cpu_collective(TensorOps(1), rank_, size_);
     start_call(group_, call, request_for({options.timeout, true}, 0));
     group_->wait(*call, kForever, python::check_signals);
     if (auto failure = call->failure()) {
-      failure->message += "\n" + in_words_of_gloo(*failure, group_->party(), wait_all_ranks);
+      failure->message += "\n" + in_words_of_gloo(*failure, group_->group_info(), wait_all_ranks);
       throw Error(*failure);
     }
   });

@@ -12,24 +12,24 @@ namespace ucc_safe {
 namespace {
 
 std::vector<std::shared_ptr<Group>> live_groups() {
-  return per_process<Census<Group>>().newest_first();
+  return per_process<WeakRegistry<Group>>().newest_first();
 }
 
 }  // namespace
 
-std::shared_ptr<Group> open_group(Charter charter) {
-  const Surroundings surroundings{python::check_signals, python::describe_stacks,
-                                  python::dump_stacks, engine_candidates, make_local_engine};
+std::shared_ptr<Group> open_group(GroupOptions group_options) {
+  const HostCallbacks host{python::check_signals, python::describe_stacks, python::dump_stacks,
+                           engine_factories, make_local_engine};
   auto group =
-      python::translate_errors([&] { return found_group(std::move(charter), surroundings); });
-  per_process<Census<Group>>().add(group);
+      python::translate_errors([&] { return build_group(std::move(group_options), host); });
+  per_process<WeakRegistry<Group>>().add(group);
   return group;
 }
 
-void publish_last_words(const std::string& words) {
+void publish_exit_reason(const std::string& words) {
   for (const auto& group : live_groups()) {
     if (const auto job = group->job()) {
-      job->board().monitor().publish_last_words(words);
+      job->view().detector().publish_exit_reason(words);
     }
   }
 }
@@ -54,10 +54,10 @@ void interrupt_busy_groups() {
 }
 
 void close_all_groups() {
-  const auto close_all = [](const Watch& watch) {
-    DeviceWatchdog::instance().close_all(watch);
+  const auto close_all = [](const CancelCheck& cancel_check) {
+    DeviceWatchdog::instance().close_all(cancel_check);
     for (const auto& group : live_groups()) {
-      group->close("", watch);
+      group->close("", cancel_check);
     }
   };
   try {
@@ -66,8 +66,8 @@ void close_all_groups() {
     std::ranges::for_each(live_groups(), &Group::abort);
     close_all([] {});
   }
-  Progress::instance().stop_lingering();
-  Callbacks::instance().stop();
+  Progress::instance().stop_draining();
+  CallbackExecutor::instance().stop();
   python::retire();
 }
 

@@ -6,10 +6,10 @@
 namespace ucc_safe {
 
 // Makes a group with all engines, and keeps track of it. Call it without the GIL.
-std::shared_ptr<Group> open_group(Charter charter);
+std::shared_ptr<Group> open_group(GroupOptions group_options);
 
 // Tells every job of this process why it is ending.
-void publish_last_words(const std::string& words);
+void publish_exit_reason(const std::string& words);
 
 // Before a shrink: fails all groups of `job` with the loss that prompted it.
 void fail_groups(const std::shared_ptr<Job>& job);

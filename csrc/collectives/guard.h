@@ -13,11 +13,11 @@ namespace ucc_safe {
 // follows from agreed facts alone. For one thread at a time.
 class Collectives {
  public:
-  Collectives(const Party& party, const Route& route, bool checks);
+  Collectives(const GroupInfo& group_info, const Topology& topology, bool checks);
 
   // The Ops that follow belong to this call.
   void begin_call(std::uint64_t number);
-  bool used_two_levels() const { return used_two_levels_; }
+  bool was_hierarchical() const { return was_hierarchical_; }
 
   // Compares fingerprints, runs the Op and confirms it. Throws Error on a mismatch.
   Task run(const Op& op);
@@ -26,34 +26,34 @@ class Collectives {
 
  private:
   Task checked(const Op& op, bool move_data);
-  void prepare_opening(const Op& op);
+  void prepare_header(const Op& op);
   Task explain_mismatch(const Op& op);
   Task dispatch(const Op& op);
 
   Task barrier();
   Task reduce_at_once(const Op& op);
-  Task reduce_in_pieces(const Op& op);
+  Task reduce_in_chunks(const Op& op);
   Task reduce_scatter(const Op& op);
   Task all_gather(const Op& op);
   Task broadcast_directly(const Op& op);
-  Task broadcast_in_shares(const Op& op);
+  Task broadcast_in_shards(const Op& op);
   Task all_to_all(const Op& op);
 
-  // Picks the Shares for so many bytes, and gets the opening out of their way if need be.
-  Task choose_shares(std::size_t bytes);
+  // Picks the Shards for so many bytes, and gets the opening out of their way if need be.
+  Task choose_shards(std::size_t bytes);
   // Cuts `piece` into nearly equal shares, in inputs_ and outputs_.
-  void cut(Bytes piece);
+  void cut(Bytes chunk);
 
-  const Party& party_;
+  const GroupInfo& group_info_;
   const bool checks_;
   Rounds rounds_;
-  FlatShares flat_;
-  std::optional<TwoLevelShares> two_level_;
-  Shares* shares_ = &flat_;
+  FlatShards flat_;
+  std::optional<HierarchicalShards> hierarchical_;
+  Shards* shards_ = &flat_;
   std::uint64_t call_ = 0;
-  bool used_two_levels_ = false;
-  Opening opening_;
-  Arithmetic arithmetic_;
+  bool was_hierarchical_ = false;
+  CallHeader header_;
+  Reducer reducer_;
   std::vector<ConstBytes> inputs_;
   std::vector<Bytes> outputs_;
   Scratch scratch_;

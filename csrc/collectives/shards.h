@@ -7,42 +7,42 @@
 namespace ucc_safe {
 
 // How to reduce, once the opening round has told every rank's factor.
-struct Arithmetic {
+struct Reducer {
   kernels::Reduction reduction;
-  const Opening* opening = nullptr;
+  const CallHeader* header = nullptr;
 
   // Folds what the given members hold (all of them, if none is given) into `bytes` of scalars.
-  void fold(kernels::Stage stage, std::span<const std::byte* const> sources, std::byte* out,
-            std::size_t bytes, std::span<const int> members = {}) const;
+  void reduce(kernels::Stage stage, std::span<const std::byte* const> sources, std::byte* out,
+              std::size_t bytes, std::span<const int> members = {}) const;
 };
 
-class Shares {
+class Shards {
  public:
-  virtual ~Shares() = default;
+  virtual ~Shards() = default;
 
   // The most bytes in a share.
   virtual std::size_t reduce_limit(const kernels::Reduction& reduction) const = 0;
-  virtual std::size_t spread_limit() const = 0;
+  virtual std::size_t all_gather_limit() const = 0;
 
   // `out` becomes the reduction of every rank's `shares[own rank]`. It may be that share itself.
-  virtual Task reduce(const std::vector<ConstBytes>& shares, std::byte* out,
-                      const Arithmetic& arithmetic) = 0;
+  virtual Task reduce(const std::vector<ConstBytes>& shards, std::byte* out,
+                      const Reducer& reducer) = 0;
   // Each rank's `own` reaches its place in every rank's `shares`.
-  virtual Task spread(ConstBytes own, const std::vector<Bytes>& shares) = 0;
+  virtual Task all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) = 0;
 };
 
 // Every rank sends straight to every other.
-class FlatShares final : public Shares {
+class FlatShards final : public Shards {
  public:
-  explicit FlatShares(Rounds& rounds) : rounds_(rounds) {}
+  explicit FlatShards(Rounds& rounds) : rounds_(rounds) {}
 
   std::size_t reduce_limit(const kernels::Reduction&) const override {
-    return rounds_.traits().cell;
+    return rounds_.traits().max_peer_bytes;
   }
-  std::size_t spread_limit() const override { return rounds_.traits().block; }
-  Task reduce(const std::vector<ConstBytes>& shares, std::byte* out,
-              const Arithmetic& arithmetic) override;
-  Task spread(ConstBytes own, const std::vector<Bytes>& shares) override;
+  std::size_t all_gather_limit() const override { return rounds_.traits().max_shared_bytes; }
+  Task reduce(const std::vector<ConstBytes>& shards, std::byte* out,
+              const Reducer& reducer) override;
+  Task all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) override;
 
  private:
   Rounds& rounds_;

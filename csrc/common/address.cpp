@@ -14,11 +14,11 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-Descriptor open_socket(int family) {
-  return Descriptor([family] { return socket(family, SOCK_STREAM | kSocketFlags, 0); });
+UniqueFd open_socket(int family) {
+  return UniqueFd([family] { return socket(family, SOCK_STREAM | kSocketFlags, 0); });
 }
 
-void set_option(const Descriptor& socket, int level, int name, int value) {
+void set_option(const UniqueFd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
@@ -31,7 +31,7 @@ std::string address_text(const sockaddr& address) {
   return text.data();
 }
 
-Descriptor dial(const Endpoint& endpoint) {
+UniqueFd dial(const Endpoint& endpoint) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
@@ -42,7 +42,7 @@ Descriptor dial(const Endpoint& endpoint) {
     return {};
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  Descriptor socket = open_socket(found->ai_family);
+  UniqueFd socket = open_socket(found->ai_family);
   if (!socket) {
     return {};
   }
@@ -72,8 +72,8 @@ Listener::Listener() : socket_(open_socket(AF_INET6)) {
   port_ = ntohs(address.sin6_port);
 }
 
-Descriptor Listener::accept() const {
-  return Descriptor([this] { return accept4(fd(), nullptr, nullptr, kSocketFlags); });
+UniqueFd Listener::accept() const {
+  return UniqueFd([this] { return accept4(fd(), nullptr, nullptr, kSocketFlags); });
 }
 
 }  // namespace ucc_safe

@@ -21,7 +21,7 @@ inline bool is_ipv6(const std::string& address) { return address.find(':') != st
 std::string address_text(const sockaddr& address);
 
 // Starts to connect. Returns no descriptor, with errno set, if that fails at once.
-Descriptor dial(const Endpoint& endpoint);
+UniqueFd dial(const Endpoint& endpoint);
 
 // Listens on a free port of every interface, since the one that works is not yet known.
 class Listener {
@@ -29,10 +29,10 @@ class Listener {
   Listener();
   std::uint16_t port() const { return port_; }
   int fd() const { return socket_.get(); }
-  Descriptor accept() const;  // no descriptor if nobody waits
+  UniqueFd accept() const;  // no descriptor if nobody waits
 
  private:
-  Descriptor socket_;
+  UniqueFd socket_;
   std::uint16_t port_ = 0;
 };
 

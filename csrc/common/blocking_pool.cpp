@@ -5,7 +5,7 @@
 
 namespace ucc_safe {
 
-struct Errands::Desk {
+struct BlockingPool::Worker {
   // Empty once the thread is dismissed.
   std::function<void()> take() {
     std::unique_lock lock(mutex);
@@ -19,35 +19,35 @@ struct Errands::Desk {
   bool dismissed = false;
 };
 
-Errands::~Errands() {
-  if (desk_) {
+BlockingPool::~BlockingPool() {
+  if (worker_) {
     dismiss();
     thread_.join();
   }
 }
 
-void Errands::hand_over(std::function<void()> errand) {
-  if (!desk_) {
-    auto desk = std::make_shared<Desk>();
-    thread_ = start_thread("ucc_safe:errand", [desk] {
-      while (const auto next = desk->take()) {
+void BlockingPool::post(std::function<void()> task) {
+  if (!worker_) {
+    auto worker = std::make_shared<Worker>();
+    thread_ = start_thread("ucc_safe:errand", [worker] {
+      while (const auto next = worker->take()) {
         next();
       }
     });
-    desk_ = std::move(desk);
+    worker_ = std::move(worker);
   }
   {
-    const std::scoped_lock lock(desk_->mutex);
-    desk_->next = std::move(errand);
+    const std::scoped_lock lock(worker_->mutex);
+    worker_->next = std::move(task);
   }
-  desk_->changed.notify_one();
+  worker_->changed.notify_one();
 }
 
-void Errands::dismiss() {
-  const std::shared_ptr<Desk> desk = std::move(desk_);
-  const std::scoped_lock lock(desk->mutex);
-  desk->dismissed = true;
-  desk->changed.notify_one();
+void BlockingPool::dismiss() {
+  const std::shared_ptr<Worker> worker = std::move(worker_);
+  const std::scoped_lock lock(worker->mutex);
+  worker->dismissed = true;
+  worker->changed.notify_one();
 }
 
 }  // namespace ucc_safe

@@ -12,24 +12,23 @@
 namespace ucc_safe {
 
 // Runs one errand at a time on a thread that it keeps between them. For one thread.
-class Errands {
+class BlockingPool {
  public:
-  Errands() = default;
-  Errands(const Errands&) = delete;
-  Errands& operator=(const Errands&) = delete;
-  ~Errands();
+  BlockingPool() = default;
+  BlockingPool(const BlockingPool&) = delete;
+  BlockingPool& operator=(const BlockingPool&) = delete;
+  ~BlockingPool();
 
   // Returns the result of `work`. If `watch` throws first, the thread is left to finish alone, so
   // `work` must own all that it touches.
   template <typename Work>
-  std::invoke_result_t<Work> run(Work work, const Watch& watch) {
-    auto errand =
-        std::make_shared<std::packaged_task<std::invoke_result_t<Work>()>>(std::move(work));
-    auto result = errand->get_future();
-    hand_over([errand] { (*errand)(); });
+  std::invoke_result_t<Work> run(Work work, const CancelCheck& cancel_check) {
+    auto task = std::make_shared<std::packaged_task<std::invoke_result_t<Work>()>>(std::move(work));
+    auto result = task->get_future();
+    post([task] { (*task)(); });
     try {
-      while (result.wait_for(kWatchInterval) != std::future_status::ready) {
-        watch();
+      while (result.wait_for(kCancelCheckInterval) != std::future_status::ready) {
+        cancel_check();
       }
     } catch (...) {
       dismiss();
@@ -40,18 +39,18 @@ class Errands {
   }
 
  private:
-  struct Desk;
+  struct Worker;
 
-  void hand_over(std::function<void()> errand);
+  void post(std::function<void()> task);
   void dismiss();
 
-  std::shared_ptr<Desk> desk_;
+  std::shared_ptr<Worker> worker_;
   std::thread thread_;
 };
 
 template <typename Work>
-std::invoke_result_t<Work> run_errand(Work work, const Watch& watch) {
-  return Errands().run(std::move(work), watch);
+std::invoke_result_t<Work> run_blocking(Work work, const CancelCheck& cancel_check) {
+  return BlockingPool().run(std::move(work), cancel_check);
 }
 
 }  // namespace ucc_safe

@@ -66,20 +66,20 @@ class Call {
   // A recv has all its data.
   virtual void on_received() {}
   // Just before done() turns true. Must not block.
-  virtual void on_settling() noexcept {}
+  virtual void on_completing() noexcept {}
   // After done() has turned true, with no lock held. Must not block on the progress thread, which
   // includes dropping `self` if that can take the GIL.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): it hands the call over
-  virtual void on_settled(std::shared_ptr<Call> /*self*/) noexcept {}
+  virtual void on_completed(std::shared_ptr<Call> /*self*/) noexcept {}
 
  private:
   friend class Group;
-  friend class Mailbox;
-  friend class Supervisor;
+  friend class P2PMatcher;
+  friend class Watchdog;
 
   std::uint64_t number_ = 0;
   const void* group_ = nullptr;
-  History::Ticket ticket_ = 0;
+  CallLog::Ticket ticket_ = 0;
   std::optional<Stopwatch> stalled_;
   std::atomic<bool> demanded_{false};
   std::atomic<bool> done_{false};

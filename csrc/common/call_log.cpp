@@ -7,15 +7,15 @@
 
 namespace ucc_safe {
 
-History& History::instance() { return per_process<History>(); }
+CallLog& CallLog::instance() { return per_process<CallLog>(); }
 
-void History::lock() {
+void CallLog::lock() {
   while (busy_.exchange(true, std::memory_order_acquire)) {
     sched_yield();
   }
 }
 
-History::Ticket History::record(std::string_view group, std::uint64_t number,
+CallLog::Ticket CallLog::record(std::string_view group, std::uint64_t number,
                                 const Signature& signature) {
   lock();
   const Ticket ticket = next_++;
@@ -29,7 +29,7 @@ History::Ticket History::record(std::string_view group, std::uint64_t number,
   return ticket;
 }
 
-void History::finish(Ticket ticket) {
+void CallLog::finish(Ticket ticket) {
   lock();
   if (next_ - ticket <= kLength) {
     ring_[ticket % kLength].finished = true;
@@ -37,7 +37,7 @@ void History::finish(Ticket ticket) {
   unlock();
 }
 
-void History::copy_to(Snapshot& snapshot) {
+void CallLog::copy_to(Snapshot& snapshot) {
   bool locked = false;
   for (int waited_ms = 0; !locked && waited_ms < 100; ++waited_ms) {
     locked = !busy_.exchange(true, std::memory_order_acquire);
@@ -52,7 +52,7 @@ void History::copy_to(Snapshot& snapshot) {
   }
 }
 
-FixedText<319> describe(const History::Entry& entry) {
+FixedText<319> describe(const CallLog::Entry& entry) {
   FixedText<319> text;
   text << describe(entry.signature).view()
        << (is_message(entry.signature.kind) ? " (message " : " (call ") << entry.number

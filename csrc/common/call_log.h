@@ -10,7 +10,7 @@
 
 namespace ucc_safe {
 
-class History {
+class CallLog {
  public:
   static constexpr std::size_t kLength = 32;
 
@@ -28,7 +28,7 @@ class History {
 
   using Ticket = std::uint64_t;
 
-  static History& instance();
+  static CallLog& instance();
 
   Ticket record(std::string_view group, std::uint64_t number, const Signature& signature);
   void finish(Ticket ticket);
@@ -46,6 +46,6 @@ class History {
 };
 
 // `all_reduce(sum) of 4 x float32 (call 97 of group "tp")`. Async-signal-safe.
-FixedText<319> describe(const History::Entry& entry);
+FixedText<319> describe(const CallLog::Entry& entry);
 
 }  // namespace ucc_safe

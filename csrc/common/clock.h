@@ -13,8 +13,8 @@ using namespace std::chrono_literals;
 
 inline constexpr Seconds kForever{std::numeric_limits<double>::infinity()};
 
-// No waiter sleeps longer than this before it looks at its deadline and its Watch.
-inline constexpr Seconds kWatchInterval = 50ms;
+// No waiter sleeps longer than this before it looks at its deadline and its CancelCheck.
+inline constexpr Seconds kCancelCheckInterval = 50ms;
 
 // Counts only the time during which its owner kept looking, so that a job that was suspended does
 // not wake to expired deadlines. Read it at least twice a second.

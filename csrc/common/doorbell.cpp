@@ -76,19 +76,19 @@ void Backoff::pause(bool will_ring) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
   } else {
     const Seconds nap =
-        will_ring ? kWatchInterval : std::clamp(idle / 64, kShortestNap, kLongestNap);
+        will_ring ? kCancelCheckInterval : std::clamp(idle / 64, kShortestNap, kLongestNap);
     const timespec timeout{0, std::chrono::duration_cast<std::chrono::nanoseconds>(nap).count()};
     syscall(SYS_futex, &armed_->rings_, FUTEX_WAIT, rings_seen_, &timeout, nullptr, 0);
   }
   rings_seen_ = armed_->rings_.load(std::memory_order_acquire);
 }
 
-void poll_until(const std::function<bool()>& done, const Watch& watch) {
+void poll_until(const std::function<bool()>& done, const CancelCheck& cancel_check) {
   Backoff backoff(Backoff::Role::Caller);
-  for (auto last_watch = Clock::now(); !done(); backoff.pause(false)) {
-    if (const auto now = Clock::now(); now - last_watch >= kWatchInterval) {
-      last_watch = now;
-      watch();
+  for (auto last_check = Clock::now(); !done(); backoff.pause(false)) {
+    if (const auto now = Clock::now(); now - last_check >= kCancelCheckInterval) {
+      last_check = now;
+      cancel_check();
     }
   }
 }

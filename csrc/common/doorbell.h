@@ -56,6 +56,6 @@ class Backoff {
 };
 
 // For what rings no doorbell, such as a device. Only `watch` sets a deadline.
-void poll_until(const std::function<bool()>& done, const Watch& watch);
+void poll_until(const std::function<bool()>& done, const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

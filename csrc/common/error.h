@@ -59,7 +59,7 @@ struct Interrupted {
 
 // Called every few dozen milliseconds during a wait, with no lock held. It ends the wait by
 // throwing.
-using Watch = std::function<void()>;
+using CancelCheck = std::function<void()>;
 
 // "rank 3" or "ranks 1, 2 and 5".
 std::string name_ranks(std::vector<int> ranks);

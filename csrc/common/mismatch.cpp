@@ -6,15 +6,15 @@
 
 namespace ucc_safe {
 
-Failure disagreement(Failure::Kind kind, const std::string& headline,
-                     const std::vector<Stance>& stances) {
+Failure describe_mismatch(Failure::Kind kind, const std::string& headline,
+                          const std::vector<RankValue>& rank_values) {
   std::map<std::string, std::vector<int>> by_text;
-  for (const Stance& stance : stances) {
-    by_text[stance.text].push_back(stance.rank);
+  for (const RankValue& rank_value : rank_values) {
+    by_text[rank_value.text].push_back(rank_value.rank);
   }
-  using Side = std::pair<std::string, std::vector<int>>;
-  std::vector<Side> sides(by_text.begin(), by_text.end());
-  std::ranges::sort(sides, {}, [](const Side& side) {
+  using TensorArgs = std::pair<std::string, std::vector<int>>;
+  std::vector<TensorArgs> sides(by_text.begin(), by_text.end());
+  std::ranges::sort(sides, {}, [](const TensorArgs& side) {
     return std::pair(side.second.size(), side.second.front());
   });
   const bool has_largest =
@@ -23,7 +23,7 @@ Failure disagreement(Failure::Kind kind, const std::string& headline,
   Failure failure{kind, {}, headline};
   std::vector<std::string> labels;
   std::size_t width = 0;
-  for (const Side& side : sides) {
+  for (const TensorArgs& side : sides) {
     if (has_largest && &side == &sides.back()) {
       labels.push_back(cat("the other ", side.second.size(), ":"));
     } else {

@@ -8,14 +8,14 @@
 
 namespace ucc_safe {
 
-struct Stance {
+struct RankValue {
   int rank = 0;
   std::string text;  // ranks with equal texts agree
 };
 
 // Blames those outside the largest set that agrees; everyone if no set is the largest. The message
 // is `headline` and a line for each side.
-Failure disagreement(Failure::Kind kind, const std::string& headline,
-                     const std::vector<Stance>& stances);
+Failure describe_mismatch(Failure::Kind kind, const std::string& headline,
+                          const std::vector<RankValue>& rank_values);
 
 }  // namespace ucc_safe

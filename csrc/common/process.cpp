@@ -83,7 +83,7 @@ void leak(std::shared_ptr<void> object) {
   registry.leaked.push_back(std::move(object));
 }
 
-Descriptor::Descriptor(const std::function<int()>& open) {
+UniqueFd::UniqueFd(const std::function<int()>& open) {
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
   fd_ = open();
@@ -92,8 +92,8 @@ Descriptor::Descriptor(const std::function<int()>& open) {
   }
 }
 
-Descriptor::~Descriptor() {
-  if (fd_ >= 0 && !origin_.forked()) {
+UniqueFd::~UniqueFd() {
+  if (fd_ >= 0 && !fork_guard_.forked()) {
     const int pending_error = errno;
     Registry& registry = Registry::get();
     const std::scoped_lock lock(registry.mutex);

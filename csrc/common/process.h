@@ -19,7 +19,7 @@ std::thread start_thread(const char* name, std::function<void()> body);
 unsigned fork_generation();
 
 // Remembers the process that made its owner.
-class Origin {
+class ForkGuard {
  public:
   bool forked() const { return generation_ != fork_generation(); }
 
@@ -31,12 +31,12 @@ class Origin {
 template <typename T>
 T& per_process() {
   struct Instance {
-    Origin origin;
+    ForkGuard fork_guard;
     T value;
   };
   static std::atomic<Instance*> current{nullptr};
   Instance* seen = current.load(std::memory_order_acquire);
-  if (seen == nullptr || seen->origin.forked()) {
+  if (seen == nullptr || seen->fork_guard.forked()) {
     auto fresh = std::make_unique<Instance>();
     if (current.compare_exchange_strong(seen, fresh.get())) {
       seen = fresh.release();
@@ -50,25 +50,25 @@ void leak(std::shared_ptr<void> object);
 
 // Owns a descriptor, and closes it in every forked child: a DataLoader worker that held our
 // sockets open would hide its parent's death.
-class Descriptor {
+class UniqueFd {
  public:
-  Descriptor() = default;
+  UniqueFd() = default;
   // `open` returns a new descriptor, or -1 with errno set. No fork happens while it runs.
-  explicit Descriptor(const std::function<int()>& open);
-  Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
-  Descriptor& operator=(Descriptor&& other) noexcept {
+  explicit UniqueFd(const std::function<int()>& open);
+  UniqueFd(UniqueFd&& other) noexcept { *this = std::move(other); }
+  UniqueFd& operator=(UniqueFd&& other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(origin_, other.origin_);
+    std::swap(fork_guard_, other.fork_guard_);
     return *this;
   }
-  ~Descriptor();
+  ~UniqueFd();
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
   int fd_ = -1;
-  Origin origin_;
+  ForkGuard fork_guard_;
 };
 
 }  // namespace ucc_safe

@@ -32,7 +32,7 @@ void Segment::Unmap::operator()(std::byte* memory) const { munmap(memory, size);
 Segment Segment::create(std::size_t size) {
   const std::uint64_t cookie = random_word();
   const std::string name = file_name(cookie);
-  Descriptor file([&] { return memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+  UniqueFd file([&] { return memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   check_system(file.get(), "memfd_create");
   // In small steps, since a signal undoes the step that it interrupts.
   constexpr std::size_t kStep = 256 * kKiB;
@@ -65,7 +65,7 @@ Segment Segment::attach(const Locator& locator, std::size_t size) {
                                                                 file_name(locator.cookie))) {
     throw std::runtime_error(path + " belongs to another process");
   }
-  const Descriptor file([&] { return open(path.c_str(), O_RDWR | O_CLOEXEC); });
+  const UniqueFd file([&] { return open(path.c_str(), O_RDWR | O_CLOEXEC); });
   struct stat status{};
   check_system(file ? fstat(file.get(), &status) : -1, path.c_str());
   if (std::cmp_not_equal(status.st_size, size)) {

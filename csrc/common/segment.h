@@ -39,7 +39,7 @@ class Segment {
   Segment(int fd, std::size_t size);
 
   std::unique_ptr<std::byte, Unmap> memory_;
-  Descriptor file_;
+  UniqueFd file_;
   std::uint64_t cookie_ = 0;
 };
 

@@ -9,7 +9,7 @@ namespace ucc_safe {
 
 // Keeps none of them alive. Any thread may call.
 template <typename T>
-class Census {
+class WeakRegistry {
  public:
   void add(const std::shared_ptr<T>& object) {
     const std::scoped_lock lock(mutex_);

@@ -17,11 +17,11 @@ at::Tensor host_buffer(const at::Tensor& bytes, bool pinned) {
 
 }  // namespace
 
-DeferredMessage::DeferredMessage(Step step, int tag, std::uint64_t device,
+DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t device,
                                  std::shared_ptr<DeviceContext> context)
-    : TensorCall({std::move(step)}),
+    : TensorCall({std::move(tensor_op)}),
       context_(std::move(context)),
-      flat_(steps()[0], 0, {.copies = sends() && device != 0}),
+      flat_(ops()[0], 0, {.copies = sends() && device != 0}),
       start_(current_stream(context_->device())) {
   const c10::DeviceGuard guard(context_->device());
   const at::Tensor& bytes = flat_.out[0];
@@ -50,8 +50,8 @@ DeferredMessage::~DeferredMessage() {
   }
 }
 
-void DeferredMessage::on_settling() noexcept {
-  TensorCall::on_settling();
+void DeferredMessage::on_completing() noexcept {
+  TensorCall::on_completing();
   if (envelope.device != 0) {
     --(sends() ? context_->deferred_sends : context_->deferred_recvs);
   }
@@ -99,7 +99,7 @@ const Event& DeferredMessage::finish_recv() {
     const c10::StreamGuard stream_guard(stream);
     const BelowAutograd guard;
     start_.block(stream);
-    record_stream(steps()[0].out.tensors[0], stream);
+    record_stream(ops()[0].out.tensors[0], stream);
     record_stream(flat_.out[0], stream);
     if (work_) {
       work_->block(stream);
@@ -121,13 +121,14 @@ void DeferredMessage::order_stream() {
   });
 }
 
-bool DeferredMessage::has_landed() {
+bool DeferredMessage::has_finished_on_device() {
   return python::translate_errors([&] {
     raise_if_lost();
-    const bool landed = context_->explain(
-        [&] { return sends() ? !work_ || work_->has_landed() : finish_recv().query(); });
+    const bool finished = context_->explain([&] {
+      return sends() ? !work_ || work_->has_finished_on_device() : finish_recv().query();
+    });
     raise_if_lost();  // an abort ends the kernel too
-    return landed;
+    return finished;
   });
 }
 

@@ -13,7 +13,8 @@ class DeferredMessage final : public TensorCall,
                               public std::enable_shared_from_this<DeferredMessage> {
  public:
   // `device` is for the envelope.
-  DeferredMessage(Step step, int tag, std::uint64_t device, std::shared_ptr<DeviceContext> context);
+  DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t device,
+                  std::shared_ptr<DeviceContext> context);
   DeferredMessage(const DeferredMessage&) = delete;
   DeferredMessage& operator=(const DeferredMessage&) = delete;
   ~DeferredMessage() override;
@@ -23,7 +24,7 @@ class DeferredMessage final : public TensorCall,
 
   std::vector<c10::Device> devices() const override { return {context_->device()}; }
   void order_stream() override;
-  bool has_landed() override;
+  bool has_finished_on_device() override;
 
  private:
   bool sends() const { return signature.kind == CallKind::Send; }
@@ -31,7 +32,7 @@ class DeferredMessage final : public TensorCall,
   void on_granted() override;
   const std::byte* payload() override { return is_downloaded() ? host_data_ : nullptr; }
   bool is_downloaded() const { return has_flag_ && downloaded_->is_set(); }
-  void on_settling() noexcept override;
+  void on_completing() noexcept override;
   void prepare_thread() const noexcept override { dedicate_thread_to(context_->device()); }
   void complete(c10::ivalue::Future& future, c10::IValue value) override;
   void raise_if_lost() const;

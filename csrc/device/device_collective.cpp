@@ -16,18 +16,20 @@ namespace {
 using Path = EngineSelection::Path;
 
 // Calls that NCCL serves with the same algorithm, and so over the same connections.
-std::uint64_t kind_of(const Steps& steps) {
+std::uint64_t kind_of(const TensorOps& ops) {
   std::uint64_t count = 0;
-  for (const Step& step : steps) {
-    count += step.signature.count;
+  for (const TensorOp& tensor_op : ops) {
+    count += tensor_op.signature.count;
   }
-  const Step& first = steps.front();
+  const TensorOp& first = ops.front();
   return mix(mix(mix(mix(0, static_cast<int>(first.signature.kind)), static_cast<int>(first.dtype)),
                  static_cast<int>(first.signature.op)),
              std::bit_width(count));
 }
 
-bool is_sparse(const Step& step) { return step.signature.kind == CallKind::SparseAllReduce; }
+bool is_sparse(const TensorOp& tensor_op) {
+  return tensor_op.signature.kind == CallKind::SparseAllReduce;
+}
 
 // One collective, from the caller's first step to its last. Only one of a group exists at a time.
 class Launch {
@@ -53,16 +55,16 @@ class Launch {
     state_.mutex.unlock();
   }
 
-  PendingWorkPtr run(Steps steps) {
-    steps_ = std::move(steps);
-    if (context_->party().size() == 1 && std::ranges::none_of(steps_, is_sparse)) {
+  PendingWorkPtr run(TensorOps ops) {
+    ops_ = std::move(ops);
+    if (context_->group_info().size() == 1 && std::ranges::none_of(ops_, is_sparse)) {
       return copy_to_self();
     }
-    const bool suits_engines = std::ranges::all_of(steps_, FlatCall::can_express);
+    const bool suits_engines = std::ranges::all_of(ops_, FlatCall::can_express);
     if (is_captured_) {
       return capture(suits_engines);
     }
-    const std::shared_ptr<CheckCall> checked = suits_engines ? decide(steps_) : nullptr;
+    const std::shared_ptr<CheckCall> checked = suits_engines ? decide(ops_) : nullptr;
     const Path path = suits_engines ? context_->engines().path() : Path::Host;
     return path == Path::Vendor ? through_vendor(checked)
            : path == Path::Ucc  ? through_ucc()
@@ -70,11 +72,11 @@ class Launch {
   }
 
   // Returns the check that it took, or null if the engines were known.
-  std::shared_ptr<CheckCall> decide(const Steps& steps) {
+  std::shared_ptr<CheckCall> decide(const TensorOps& ops) {
     if (context_->engines().path() != Path::Undecided) {
       return nullptr;
     }
-    auto check = std::make_shared<CheckCall>(steps, request_.timeout);
+    auto check = std::make_shared<CheckCall>(ops, request_.timeout);
     check->decides_for = context_.get();
     run_on_host(check);
     return check;
@@ -106,7 +108,7 @@ class Launch {
   // held until the caller's stream is behind the call, so their memory can be reused at once.
   void choose_stream(bool is_async) {
     if (is_async) {
-      tensors_ = std::make_unique<Custody>(steps_);
+      tensors_ = std::make_unique<StorageGuard>(ops_);
       Event(stream_).block(context_->stream());
       stream_ = context_->stream();
     }
@@ -154,7 +156,7 @@ class Launch {
     } catch (const std::exception& error) {
       // The other ranks will launch, and wait for this one.
       work->give_up();
-      throw Error(failure_of(work->name(context_->party()), context_->fail(error)));
+      throw Error(failure_of(work->name(context_->group_info()), context_->fail(error)));
     }
     group_.hurry(*call);
     return work;
@@ -164,9 +166,9 @@ class Launch {
     choose_stream(request_.async);
     std::vector<FlatCall> calls = flatten_for_vendor();
     // NCCL connects when it first uses an algorithm, and blocks the host until all ranks do.
-    const bool is_new = state_.kinds_seen.insert(kind_of(steps_)).second;
+    const bool is_new = state_.kinds_seen.insert(kind_of(ops_)).second;
     if (!check) {
-      check = std::make_shared<CheckCall>(steps_, request_.timeout);
+      check = std::make_shared<CheckCall>(ops_, request_.timeout);
       if (!is_new && may_use_device_gate()) {
         check->ticket = state_.gate.issue();
         group_.submit(check, true);
@@ -178,7 +180,7 @@ class Launch {
   }
 
   std::vector<FlatCall> flatten_for_vendor() const {
-    return flatten(steps_, context_->party().rank, context_->device().is_cuda());
+    return flatten(ops_, context_->group_info().rank, context_->device().is_cuda());
   }
 
   void launch_on_vendor(std::vector<FlatCall>& calls) const {
@@ -188,11 +190,11 @@ class Launch {
   }
 
   PendingWorkPtr capture(bool suits_engines) {
-    context_->check_may_capture(steps_.front().signature.kind);
-    TORCH_CHECK_VALUE(suits_engines, call_name(steps_.front().signature.kind),
+    context_->check_may_capture(ops_.front().signature.kind);
+    TORCH_CHECK_VALUE(suits_engines, call_name(ops_.front().signature.kind),
                       " cannot be captured in a graph: this call needs the host");
     std::vector<FlatCall> calls = flatten_for_vendor();
-    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
     run_on_host(check);
     context_->has_unseen_kernels = true;
     launch_on_vendor(calls);
@@ -203,8 +205,8 @@ class Launch {
   // waits.
   PendingWorkPtr through_ucc() {
     choose_stream(false);
-    Transfer transfer(context_->engines().mover(), context_->party(), steps_);
-    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    Transfer transfer(context_->engines().transport(), context_->group_info(), ops_);
+    const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
     check->confirms_transfer = true;
     group_.submit(check, true);
     try {
@@ -215,7 +217,7 @@ class Launch {
       });
     } catch (const std::exception& error) {
       const std::runtime_error trouble(cat("ucc on ", context_->device(), ": ", first_line(error)));
-      throw Error(failure_of(name_call(*check, context_->party()), context_->fail(trouble)));
+      throw Error(failure_of(name_call(*check, context_->group_info()), context_->fail(trouble)));
     }
     raise_if_failed(*check);
     ++context_->ucc_calls;
@@ -225,11 +227,13 @@ class Launch {
   // UCC may move data only while it is polled, so there is no pause during an exchange.
   void drive(Transfer& transfer, CheckCall& check) const {
     if (check.is_transferred) {
-      context_->engines().mover()->poll_quietly();  // peers may still need this rank's last answers
+      context_->engines()
+          .transport()
+          ->poll_quietly();  // peers may still need this rank's last answers
     } else if (check.is_compared && !check.done()) {
       bool is_over = transfer.advance();
       for (Stopwatch spent;
-           !is_over && transfer.exchanging() && spent.elapsed() < kWatchInterval;) {
+           !is_over && transfer.exchanging() && spent.elapsed() < kCancelCheckInterval;) {
         std::this_thread::yield();
         is_over = transfer.advance();
       }
@@ -240,16 +244,16 @@ class Launch {
   }
 
   PendingWorkPtr through_host() {
-    context_->check_may_stage(steps_.front().signature.kind);
+    context_->check_may_stage(ops_.front().signature.kind);
     // The size of a sparse result is not known before the call is over.
     const bool is_gated =
-        request_.async && may_use_device_gate() && std::ranges::none_of(steps_, is_sparse);
+        request_.async && may_use_device_gate() && std::ranges::none_of(ops_, is_sparse);
     choose_stream(is_gated);
-    Steps host;
-    std::ranges::transform(steps_, std::back_inserter(host), copy_to_host);
+    TensorOps host;
+    std::ranges::transform(ops_, std::back_inserter(host), copy_to_host);
     const auto upload = [&] {
       for (std::size_t i = 0; i < host.size(); ++i) {
-        copy_from_host(host[i], steps_[i]);
+        copy_from_host(host[i], ops_[i]);
       }
     };
     const auto call = std::make_shared<StagedCall>(host, *context_, stream_, request_.timeout);
@@ -264,28 +268,28 @@ class Launch {
   }
 
   PendingWorkPtr copy_to_self() {
-    const auto check = std::make_shared<CheckCall>(steps_, request_.timeout);
+    const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
     run_on_host(check);
     if (!is_captured_) {
       choose_stream(false);
     }
     const BelowAutograd guard;
-    const bool entangled = steps_.size() > 1 && are_entangled(steps_);
+    const bool entangled = ops_.size() > 1 && are_entangled(ops_);
     Tensors inputs;
-    for (const Step& step : steps_) {
-      const at::Tensor& output = step.out.tensors[0];
-      const at::Tensor& input = step.in.tensors.empty() ? output : step.in.tensors[0];
+    for (const TensorOp& tensor_op : ops_) {
+      const at::Tensor& output = tensor_op.out.tensors[0];
+      const at::Tensor& input = tensor_op.in.tensors.empty() ? output : tensor_op.in.tensors[0];
       const bool is_overwritten =
           entangled || (!input.is_same(output) && input.is_alias_of(output));
       inputs.push_back(is_overwritten ? input.clone() : input);
     }
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
-      const at::Tensor& output = steps_[i].out.tensors[0];
-      if (steps_[i].writes_out && !inputs[i].is_same(output)) {
+    for (std::size_t i = 0; i < ops_.size(); ++i) {
+      const at::Tensor& output = ops_[i].out.tensors[0];
+      if (ops_[i].writes_out && !inputs[i].is_same(output)) {
         output.copy_(inputs[i].reshape(output.sizes()));
       }
-      if (steps_[i].factor != 1) {
-        output.mul_(steps_[i].factor);
+      if (ops_[i].factor != 1) {
+        output.mul_(ops_[i].factor);
       }
     }
     return finish_unwatched(*check);
@@ -297,17 +301,17 @@ class Launch {
   const Request& request_;
   c10::Stream stream_;
   const bool is_captured_;
-  Steps steps_;
-  std::unique_ptr<Custody> tensors_;
+  TensorOps ops_;
+  std::unique_ptr<StorageGuard> tensors_;
   std::optional<c10::StreamGuard> guard_;
 };
 
 }  // namespace
 
-WorkPtr launch_collective(const ContextPtr& context, Steps steps, const Request& request) {
+WorkPtr launch_collective(const ContextPtr& context, TensorOps ops, const Request& request) {
   const bool has_work = needs_work(request.async);
-  Tensors outputs = has_work ? outputs_of(steps) : Tensors();
-  PendingWorkPtr work = Launch(context, request).run(std::move(steps));
+  Tensors outputs = has_work ? outputs_of(ops) : Tensors();
+  PendingWorkPtr work = Launch(context, request).run(std::move(ops));
   return has_work ? c10::make_intrusive<DeviceWork>(context, std::move(work), std::move(outputs))
                   : nullptr;
 }
@@ -317,10 +321,10 @@ WorkPtr launch_barrier(const ContextPtr& context, const Request& request) {
 }
 
 void connect(const ContextPtr& context, Seconds timeout) {
-  Steps steps(1);
-  steps[0].signature.device = DeviceKind::Other;  // so that it does not pass for a barrier
+  TensorOps ops(1);
+  ops[0].signature.device = DeviceKind::Other;  // so that it does not pass for a barrier
   const Request request{timeout};
-  Launch(context, request).decide(steps);
+  Launch(context, request).decide(ops);
 }
 
 }  // namespace ucc_safe

@@ -10,7 +10,7 @@ using ContextPtr = std::shared_ptr<DeviceContext>;
 
 // These may return null for a call that is not async. A call that the context cannot serve raises
 // ValueError.
-WorkPtr launch_collective(const ContextPtr& context, Steps steps, const Request& request);
+WorkPtr launch_collective(const ContextPtr& context, TensorOps ops, const Request& request);
 // As on NCCL, it also waits for the current stream and for the group's collectives on the device.
 WorkPtr launch_barrier(const ContextPtr& context, const Request& request);
 

@@ -14,8 +14,8 @@ namespace {
 constexpr Seconds kGraceForKernels = 500ms;
 // After a mismatch, all ranks have launched the calls before it, so those should finish.
 constexpr Seconds kGraceAfterMismatch = 5s;
-constexpr Seconds kPatienceWithUnawaited = 5s;
-constexpr Seconds kPatienceWithVendor = 2s;
+constexpr Seconds kUnawaitedTimeout = 5s;
+constexpr Seconds kVendorTimeout = 2s;
 
 bool keeps_gpu_in(const Group& group) {
   const auto job = group.job();
@@ -34,10 +34,10 @@ DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
           device, python::wants_high_priority(options_) ? Priority::High : Priority::Normal)),
       copy_stream_(pooled_stream(device, Priority::Messages)),
       barrier_stream_(pooled_stream(device, Priority::Messages)),
-      has_gates_(party().size() > 1 && Gate::is_supported(copy_stream_)),
+      has_gates_(group_info().size() > 1 && Gate::is_supported(copy_stream_)),
       store_(std::make_shared<TorchStore>(c10::make_intrusive<c10d::PrefixStore>("device", store))),
       launch_state_(has_gates_),
-      pending_(party()),
+      pending_(group_info()),
       engines_(group_, device, [this] { return make_group_vendor(); }) {}
 
 std::shared_ptr<Store> DeviceContext::store() const {
@@ -52,7 +52,7 @@ EngineSelection::Vendor DeviceContext::make_group_vendor() try {
   const auto job = group_->job();
   const std::uint64_t identity =
       mix(checksum(python::identify_device(device_)), job->member(job->self()).host.id) | 1;
-  return {make_vendor(party().ranks, false), "", identity};
+  return {make_vendor(group_info().ranks, false), "", identity};
 } catch (const EngineError& error) {
   return {nullptr, error.what(), 0};
 }
@@ -60,15 +60,16 @@ EngineSelection::Vendor DeviceContext::make_group_vendor() try {
 std::shared_ptr<VendorBackend> DeviceContext::make_vendor(const std::vector<int>& ranks,
                                                           bool is_pair) {
   const std::string suffix = is_pair ? cat(":", ranks[0], "->", ranks[1]) : "";
-  const auto sealed = c10::make_intrusive<SealedStore>(store(), group_->id(), "vendor" + suffix);
-  const int rank = std::ranges::find(ranks, party().own_global_rank()) - ranks.begin();
+  const auto checksummed =
+      c10::make_intrusive<ChecksummedStore>(store(), group_->id(), "vendor" + suffix);
+  const int rank = std::ranges::find(ranks, group_info().own_global_rank()) - ranks.begin();
   auto vendor = std::make_shared<VendorBackend>(
-      python::make_vendor_backend(
-          sealed, {party().name + suffix, rank, ranks, device_, options_, is_pair, keeps_gpu_}),
-      sealed);
+      python::make_vendor_backend(checksummed, {group_info().name + suffix, rank, ranks, device_,
+                                                options_, is_pair, keeps_gpu_}),
+      checksummed);
   const std::scoped_lock lock(mutex_);
   if (!store_) {
-    sealed->close();  // so that it cannot connect
+    checksummed->close();  // so that it cannot connect
   }
   return vendors_.emplace_back(std::move(vendor));
 }
@@ -110,7 +111,7 @@ Failure DeviceContext::fail(const std::exception& error) {
   Stopwatch waited;
   poll_until([&] { return group_->status().failure || waited.elapsed() > kDiagnosisTime; }, [] {});
   const Failure cause =
-      group_->status().failure.value_or(failure_on(party().own_global_rank(), error));
+      group_->status().failure.value_or(failure_on(group_info().own_global_rank(), error));
   group_->fail(cause);
   return cause;
 }
@@ -121,19 +122,19 @@ void DeviceContext::abort() {
 }
 
 void DeviceContext::poll() try {
-  group_->check_mail();
+  group_->poll_requests();
   if (!may_have_kernels()) {
     return;
   }
   if (const auto& vendor = engines_.vendor().backend) {
     vendor->check_health();
   }
-  if (auto landed = pending_.retire(); !landed.empty()) {
+  if (auto finished = pending_.retire(); !finished.empty()) {
     // Their tensors may want the GIL, for which this thread must not wait.
-    Callbacks::instance().post(
-        [landed = std::move(landed), device = device_] {
+    CallbackExecutor::instance().post(
+        [finished = std::move(finished), device = device_] {
           dedicate_thread_to(device);
-          std::ranges::for_each(landed, &PendingWork::release_tensors);
+          std::ranges::for_each(finished, &PendingWork::release_tensors);
         },
         0, this);
   }
@@ -145,7 +146,7 @@ void DeviceContext::poll() try {
 std::optional<Failure> DeviceContext::find_failure() {
   std::optional<Failure> failure = group_->status().failure;
   if (const std::scoped_lock lock(mutex_); !failure && !device_error_.empty()) {
-    const int self = party().own_global_rank();
+    const int self = group_info().own_global_rank();
     failure = {
         Failure::Kind::Other, {self}, cat(device_, " failed on rank ", self, ": ", device_error_)};
   }
@@ -187,11 +188,11 @@ void DeviceContext::open_gates() {
 }
 
 // A call that something depends on has its timeout. One that nothing does may never be matched.
-void DeviceContext::drain(const Watch& watch) {
+void DeviceContext::drain(const CancelCheck& cancel_check) {
   Stopwatch waited;
   poll_until(
       [&] {
-        const bool is_overdue = waited.elapsed() > kPatienceWithUnawaited;
+        const bool is_overdue = waited.elapsed() > kUnawaitedTimeout;
         const auto works = pending_.contents();
         const auto is_needed = [](const auto& work) {
           return work->is_awaited || work->is_checked();
@@ -203,16 +204,16 @@ void DeviceContext::drain(const Watch& watch) {
             works.empty() && (deferred_sends + deferred_recvs == 0 || is_overdue);
         return !is_watched || (is_settled && !group_->status().failure);
       },
-      watch);
+      cancel_check);
 }
 
-void DeviceContext::close(const Watch& watch) {
+void DeviceContext::close(const CancelCheck& cancel_check) {
   if (group_->forked() || is_closed_.exchange(true)) {
     return;
   }
   std::exception_ptr interrupted;
   try {
-    drain(watch);
+    drain(cancel_check);
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
     group_->interrupt();
@@ -229,9 +230,9 @@ void DeviceContext::close(const Watch& watch) {
   poll_until(
       [&] {
         return may_have_kernels() || communicators_have_ended() ||
-               waited.elapsed() > kPatienceWithVendor;
+               waited.elapsed() > kVendorTimeout;
       },
-      watch);
+      cancel_check);
   if (interrupted) {
     std::rethrow_exception(interrupted);
   }

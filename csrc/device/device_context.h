@@ -33,7 +33,7 @@ class DeviceContext {
 
   Group& group() const { return *group_; }
   const std::shared_ptr<Group>& shared_group() const { return group_; }
-  const Party& party() const { return group_->party(); }
+  const GroupInfo& group_info() const { return group_->group_info(); }
   c10::Device device() const { return device_; }
   std::shared_ptr<Store> store() const;
   bool keeps_gpu() const { return keeps_gpu_; }
@@ -75,7 +75,7 @@ class DeviceContext {
   void abort();
   // Lets launched calls finish, and ends the communicators. It comes before the group's own close,
   // after which nobody would notice a lost rank.
-  void close(const Watch& watch);
+  void close(const CancelCheck& cancel_check);
 
   // For the DeviceWatchdog. poll() calls the device, and so may block.
   void poll();
@@ -96,7 +96,7 @@ class DeviceContext {
 
  private:
   EngineSelection::Vendor make_group_vendor();
-  void drain(const Watch& watch);
+  void drain(const CancelCheck& cancel_check);
 
   const std::shared_ptr<Group> group_;
   const c10::Device device_;

@@ -21,11 +21,11 @@ std::uint64_t identity_for_messages(DeviceContext& context) {
 // What the mailbox has of a message that is launched at once. Like a CheckCall, it holds no tensor.
 class MessageCheck final : public Call {
  public:
-  MessageCheck(const Step& step, std::uint64_t device, Seconds limit) {
+  MessageCheck(const TensorOp& tensor_op, std::uint64_t device, Seconds limit) {
     static std::byte nowhere;
-    signature = step.signature;
+    signature = tensor_op.signature;
     timeout = limit;
-    envelope = {step.root, 0, Bytes(&nowhere, step.out.tensors[0].nbytes()), device};
+    envelope = {tensor_op.root, 0, Bytes(&nowhere, tensor_op.out.tensors[0].nbytes()), device};
     demand();  // the device waits for it from now on
   }
 
@@ -37,7 +37,7 @@ class MessageCheck final : public Call {
 
 // The sender's watchdog answers, whatever the sender itself is doing. A recv that is launched at
 // once is covered by every way of waiting, so this is worth blocking for.
-void request_connection(DeviceContext& context, const Step& recv, std::uint64_t device,
+void request_connection(DeviceContext& context, const TensorOp& recv, std::uint64_t device,
                         Seconds timeout) {
   const auto request = std::make_shared<MessageCheck>(recv, device, timeout);
   request->envelope.connects = true;
@@ -48,15 +48,15 @@ void request_connection(DeviceContext& context, const Step& recv, std::uint64_t 
 }
 
 // Null if the message has to be deferred.
-PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair, const Step& step,
-                              std::uint64_t device, Seconds timeout) {
+PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair,
+                              const TensorOp& tensor_op, std::uint64_t device, Seconds timeout) {
   PairCommunicator::Connection* const connection = pair.connection();
   if (connection == nullptr || context.has_failed) {
     return nullptr;
   }
-  const bool sends = step.signature.kind == CallKind::Send;
-  FlatCall flat(step, 0, {});
-  const auto check = std::make_shared<MessageCheck>(step, device, timeout);
+  const bool sends = tensor_op.signature.kind == CallKind::Send;
+  FlatCall flat(tensor_op, 0, {});
+  const auto check = std::make_shared<MessageCheck>(tensor_op, device, timeout);
   check->envelope.launched = true;
 
   const std::scoped_lock lock(pair.launch_mutex);
@@ -78,7 +78,7 @@ PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair, co
     const c10::StreamGuard guard(is_gated ? *pair.stream : current);
     launch_on_pair(context, pair, std::move(flat), work, is_gated ? check->ticket : Gate::Ticket());
   } catch (const std::exception& error) {
-    throw Error(failure_of(work->name(context.party()), context.fail(error)));
+    throw Error(failure_of(work->name(context.group_info()), context.fail(error)));
   }
   if (is_gated) {
     context.group().hurry(*check);
@@ -97,7 +97,7 @@ void relay(DeviceContext& context, PairCommunicator& pair, Call& message) {
     const std::scoped_lock lock(pair.launch_mutex);
     launch_on_pair(context, pair, FlatCall(kind, bytes, 0), work);
   }
-  poll_until([&] { return message.done() || work->has_landed(); }, [] {});
+  poll_until([&] { return message.done() || work->has_finished_on_device(); }, [] {});
   if (const auto failure = work->failure()) {
     throw Error(*failure);
   }
@@ -108,41 +108,41 @@ void relay(DeviceContext& context, PairCommunicator& pair, Call& message) {
 
 }  // namespace
 
-WorkPtr launch_message(const ContextPtr& context, Step step, const Request& request) {
-  const CallKind kind = step.signature.kind;
-  const at::Tensor& tensor = step.out.tensors[0];
-  const bool has_peer = step.signature.rank != Signature::kNoRank;
-  const bool is_direct =
-      request.tag == 0 && tensor.numel() > 0 && (!has_peer || step.root != context->party().rank);
+WorkPtr launch_message(const ContextPtr& context, TensorOp tensor_op, const Request& request) {
+  const CallKind kind = tensor_op.signature.kind;
+  const at::Tensor& tensor = tensor_op.out.tensors[0];
+  const bool has_peer = tensor_op.signature.rank != Signature::kNoRank;
+  const bool is_direct = request.tag == 0 && tensor.numel() > 0 &&
+                         (!has_peer || tensor_op.root != context->group_info().rank);
   const std::uint64_t device = is_direct ? identity_for_messages(*context) : 0;
   if (device == 0) {
     context->check_may_stage(kind);
   } else if (kind == CallKind::Send || (has_peer && is_plain(tensor) && context->has_gates())) {
-    PairCommunicator& pair = context->pair(kind, step.root);
+    PairCommunicator& pair = context->pair(kind, tensor_op.root);
     const bool is_first = kind == CallKind::Recv && !pair.was_requested.exchange(true);
     if (is_first && pair.connection() == nullptr) {
-      request_connection(*context, step, device, request.timeout);
+      request_connection(*context, tensor_op, device, request.timeout);
     }
     if (pair.connection() != nullptr) {
-      const ProfiledLaunch profiled({step});
-      if (auto work = launch_at_once(*context, pair, step, device, request.timeout)) {
+      const ProfiledLaunch profiled({tensor_op});
+      if (auto work = launch_at_once(*context, pair, tensor_op, device, request.timeout)) {
         // A first message is the likeliest to be wrong, and its own wait() should say so.
         return c10::make_intrusive<DeviceWork>(context, std::move(work), Tensors{tensor}, is_first);
       }
     }
   }
-  Steps steps{std::move(step)};
-  auto custody = std::make_unique<Custody>(steps);
+  TensorOps ops{std::move(tensor_op)};
+  auto storage_guard = std::make_unique<StorageGuard>(ops);
   const auto call =
-      std::make_shared<DeferredMessage>(std::move(steps[0]), request.tag, device, context);
-  call->set_custody(std::move(custody));
+      std::make_shared<DeferredMessage>(std::move(ops[0]), request.tag, device, context);
+  call->set_storage_guard(std::move(storage_guard));
   return start_call(context->shared_group(), call, request);
 }
 
-WorkPtr capture_messages(const ContextPtr& context, const Steps& steps) {
+WorkPtr capture_messages(const ContextPtr& context, const TensorOps& ops) {
   std::vector<FlatCall> calls;
-  for (const Step& step : steps) {
-    calls.emplace_back(step, 0, FlatCall::Options());
+  for (const TensorOp& tensor_op : ops) {
+    calls.emplace_back(tensor_op, 0, FlatCall::Options());
   }
   {
     const std::scoped_lock lock(context->launch_state().mutex);
@@ -151,9 +151,9 @@ WorkPtr capture_messages(const ContextPtr& context, const Steps& steps) {
   }
   std::ranges::for_each(calls, &FlatCall::copy_back);
   context->vendor_calls += calls.size();
-  const auto work = std::make_shared<PendingWork>(MessageCheck(steps[0], 0, kForever), nullptr);
+  const auto work = std::make_shared<PendingWork>(MessageCheck(ops[0], 0, kForever), nullptr);
   work->set_end(std::make_shared<const Event>(current_stream(context->device())));
-  return c10::make_intrusive<DeviceWork>(context, work, outputs_of(steps));
+  return c10::make_intrusive<DeviceWork>(context, work, outputs_of(ops));
 }
 
 std::uint64_t DeviceDirectPath::device() const { return identity_for_messages(*context_); }

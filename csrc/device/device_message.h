@@ -11,10 +11,10 @@ namespace ucc_safe {
 // Once the pair is connected, a message is launched at once, a recv behind a gate that the match
 // opens. Otherwise, or if an earlier message is still undecided, it is deferred: the pair's thread
 // launches it after the match.
-WorkPtr launch_message(const ContextPtr& context, Step step, const Request& request);
+WorkPtr launch_message(const ContextPtr& context, TensorOp tensor_op, const Request& request);
 
 // For a graph: launches them as one on the group's communicator, without a check.
-WorkPtr capture_messages(const ContextPtr& context, const Steps& steps);
+WorkPtr capture_messages(const ContextPtr& context, const TensorOps& ops);
 
 // The mailbox's way to the pairs of a context.
 class DeviceDirectPath final : public DirectPath {

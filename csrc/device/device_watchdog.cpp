@@ -16,7 +16,7 @@ constexpr auto kTick = 10ms;
 constexpr Seconds kTimeToStop = 5s;
 // For a rank that has failed a group to stop its device, or to raise in its callers.
 constexpr Seconds kTimeToReact = 1500ms;
-constexpr Seconds kPatienceWithPeers = 10s;
+constexpr Seconds kPeerTimeout = 10s;
 constexpr Seconds kTimeToSetAbortFlags = 100ms;
 
 void sleep_until(const std::function<bool()>& done, Seconds limit) {
@@ -35,9 +35,9 @@ void fail_in_background(const std::shared_ptr<DeviceContext>& context, const Fai
 
 std::string name_victim(DeviceContext& context) {
   const auto works = context.pending().contents();
-  return works.empty()
-             ? cat("a graph or a borrowed communicator of group \"", context.party().name, "\"")
-             : works.front()->name(context.party());
+  return works.empty() ? cat("a graph or a borrowed communicator of group \"",
+                             context.group_info().name, "\"")
+                       : works.front()->name(context.group_info());
 }
 
 void free_device(const Contexts& contexts, const Failure& cause) {
@@ -48,15 +48,14 @@ void free_device(const Contexts& contexts, const Failure& cause) {
   const auto all = [&](const auto& holds) {
     return [&, holds] { return std::ranges::all_of(contexts, holds); };
   };
-  sleep_until(all([](const auto& one) { return one->group().others_are_absent(); }),
-              kPatienceWithPeers);
+  sleep_until(all([](const auto& one) { return one->group().others_are_absent(); }), kPeerTimeout);
   std::this_thread::sleep_for(kTimeToReact + (contexts[0]->keeps_gpu() ? 0s : kTimeToStop));
   for (const auto& context : contexts) {
     context->end_communicators(false);
   }
   std::this_thread::sleep_for(kTimeToSetAbortFlags);
   std::ranges::for_each(contexts, &DeviceContext::open_gates);
-  sleep_until(all(&DeviceContext::communicators_have_ended), kPatienceWithPeers);
+  sleep_until(all(&DeviceContext::communicators_have_ended), kPeerTimeout);
   for (const auto& context : contexts) {
     context->is_watched = false;
   }
@@ -69,10 +68,10 @@ std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
   return devices_[device].stop;
 }
 
-void DeviceWatchdog::watch(const std::shared_ptr<DeviceContext>& context) {
+void DeviceWatchdog::add(const std::shared_ptr<DeviceContext>& context) {
   std::call_once(started_, [&] {
     start_thread("ucc_safe:device", [this] { poll_devices(); }).detach();
-    start_thread("ucc_safe:gpudog", [this] { supervise(); }).detach();
+    start_thread("ucc_safe:gpudog", [this] { run_watchdog(); }).detach();
   });
   std::unique_lock lock(mutex_);
   Device& device = devices_[context->device()];
@@ -125,7 +124,7 @@ void DeviceWatchdog::poll_devices() {
   }
 }
 
-void DeviceWatchdog::supervise() {
+void DeviceWatchdog::run_watchdog() {
   while (true) {
     for (const auto& context : await_contexts()) {
       if (const auto cause =
@@ -215,10 +214,10 @@ void DeviceWatchdog::interrupt_busy_groups() {
   }
 }
 
-void DeviceWatchdog::close_all(const Watch& watch) {
+void DeviceWatchdog::close_all(const CancelCheck& cancel_check) {
   const Contexts open = contexts();
   for (auto context = open.rbegin(); context != open.rend(); ++context) {
-    (*context)->close(watch);
+    (*context)->close(cancel_check);
   }
   const std::unique_lock idle(polling_, std::chrono::system_clock::now() + 1s);
 }

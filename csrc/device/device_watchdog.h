@@ -26,12 +26,12 @@ class DeviceWatchdog {
   // Why the device has been stopped.
   std::optional<Failure> stop_of(c10::Device device);
   // Until it is closed or has failed.
-  void watch(const std::shared_ptr<DeviceContext>& context);
+  void add(const std::shared_ptr<DeviceContext>& context);
 
   // For Ctrl-C in a wait of torch's own.
   void interrupt_busy_groups();
   // At exit. After it, no thread of ours calls a device that works.
-  void close_all(const Watch& watch);
+  void close_all(const CancelCheck& cancel_check);
 
  private:
   using Contexts = std::vector<std::shared_ptr<DeviceContext>>;
@@ -46,7 +46,7 @@ class DeviceWatchdog {
   // Takes those that match off the list.
   Contexts take(const std::function<bool(const DeviceContext&)>& matches);
   void poll_devices();
-  void supervise();
+  void run_watchdog();
   void handle(const std::shared_ptr<DeviceContext>& context, const Failure& cause);
   void stop_device(const Contexts& contexts, const Failure& cause);
 

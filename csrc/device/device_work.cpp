@@ -8,7 +8,7 @@ namespace ucc_safe {
 
 DeviceWork::DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
                        bool waits_for_check)
-    : c10d::Work(context->party().rank,
+    : c10d::Work(context->group_info().rank,
                  label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
       context_(std::move(context)),
       work_(std::move(work)),
@@ -22,19 +22,20 @@ void DeviceWork::raise_if_failed() const {
   }
 }
 
-bool DeviceWork::has_landed() const {
+bool DeviceWork::has_finished_on_device() const {
   raise_if_failed();
-  const bool landed = work_->is_checked() && context_->explain([&] { return work_->has_landed(); });
+  const bool finished =
+      work_->is_checked() && context_->explain([&] { return work_->has_finished_on_device(); });
   raise_if_failed();  // an abort ends the kernel too
-  return landed;
+  return finished;
 }
 
 bool DeviceWork::isCompleted() {
-  const bool landed = python::translate_errors([&] { return has_landed(); });
-  if (landed) {
+  const bool finished = python::translate_errors([&] { return has_finished_on_device(); });
+  if (finished) {
     work_->release_tensors();
   }
-  return landed;
+  return finished;
 }
 
 std::exception_ptr DeviceWork::exception() const {
@@ -54,10 +55,10 @@ std::vector<at::Tensor> DeviceWork::result() {
 
 void DeviceWork::wait_on_host(Seconds limit) const {
   Stopwatch waited;
-  context_->wait_until([&] { return has_landed() || waited.elapsed() >= limit; });
-  if (!has_landed()) {
+  context_->wait_until([&] { return has_finished_on_device() || waited.elapsed() >= limit; });
+  if (!has_finished_on_device()) {
     throw Error(Failure::Kind::Timeout, {},
-                cat(work_->name(context_->party()),
+                cat(work_->name(context_->group_info()),
                     " had not finished when the timeout of this wait expired after ", limit.count(),
                     " s; the call goes on"));
   }

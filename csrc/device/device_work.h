@@ -30,7 +30,7 @@ class DeviceWork final : public c10d::Work {
 
  private:
   void raise_if_failed() const;
-  bool has_landed() const;
+  bool has_finished_on_device() const;
   void wait_on_host(Seconds limit) const;
 
   const std::shared_ptr<DeviceContext> context_;

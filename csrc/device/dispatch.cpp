@@ -10,16 +10,16 @@
 namespace ucc_safe {
 namespace {
 
-c10::Device device_of(const Step& step) {
-  return (step.out.tensors.empty() ? step.in : step.out).tensors[0].device();
+c10::Device device_of(const TensorOp& tensor_op) {
+  return (tensor_op.out.tensors.empty() ? tensor_op.in : tensor_op.out).tensors[0].device();
 }
 
-c10::Device device_of(const Steps& steps) {
-  const std::string_view call = call_name(steps.front().signature.kind);
-  const c10::Device device = device_of(steps.front());
-  for (const Step& step : steps) {
-    TORCH_CHECK_VALUE(device_of(step) == device, call, ": one tensor is on ", device,
-                      " and another on ", device_of(step));
+c10::Device device_of(const TensorOps& ops) {
+  const std::string_view call = call_name(ops.front().signature.kind);
+  const c10::Device device = device_of(ops.front());
+  for (const TensorOp& tensor_op : ops) {
+    TORCH_CHECK_VALUE(device_of(tensor_op) == device, call, ": one tensor is on ", device,
+                      " and another on ", device_of(tensor_op));
   }
   return device;
 }
@@ -40,7 +40,7 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
   if (!is_open_) {
     TORCH_CHECK_VALUE(at::accelerator::isAccelerator(device.type()), call,
                       ": no engine serves tensors on ", device);
-    const bool is_alone = group_->party().size() == 1;
+    const bool is_alone = group_->group_info().size() == 1;
     TORCH_CHECK_VALUE(is_alone || !ucc_safe::is_capturing(current_stream(device)), call,
                       " cannot be captured in a graph: run one collective on this group and device "
                       "before the capture");
@@ -51,7 +51,7 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
     if (!is_open_) {
       const auto context = std::make_shared<DeviceContext>(group_, device, store_, options_);
       if (!is_alone) {
-        DeviceWatchdog::instance().watch(context);
+        DeviceWatchdog::instance().add(context);
       }
       context_ = context;
       group_->set_direct_path(&direct_path_.emplace(context));
@@ -59,7 +59,7 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
     }
   }
   TORCH_CHECK_VALUE(device == context_->device(), call, ": the tensor is on ", device,
-                    ", but this rank uses group \"", group_->party().name, "\" on ",
+                    ", but this rank uses group \"", group_->group_info().name, "\" on ",
                     context_->device(), "; make a group for each device");
   return context_;
 }
@@ -70,20 +70,20 @@ std::optional<Failure> DeviceDispatch::failure_on(c10::Device device) const {
 }
 
 // The group fails the call, as it would any other, and so tells the other ranks.
-WorkPtr DeviceDispatch::refuse(Steps steps, const Failure& cause, const Request& request) {
+WorkPtr DeviceDispatch::refuse(TensorOps ops, const Failure& cause, const Request& request) {
   group_->fail(cause);
-  return start_call(group_, std::make_shared<TensorCall>(std::move(steps)), request);
+  return start_call(group_, std::make_shared<TensorCall>(std::move(ops)), request);
 }
 
-WorkPtr DeviceDispatch::post(Steps steps, const Request& request) {
-  const c10::Device device = device_of(steps);
+WorkPtr DeviceDispatch::post(TensorOps ops, const Request& request) {
+  const c10::Device device = device_of(ops);
   if (const auto cause = failure_on(device)) {
-    return refuse(std::move(steps), *cause, request);
+    return refuse(std::move(ops), *cause, request);
   }
-  const ContextPtr& context = open(device, call_name(steps.front().signature.kind));
+  const ContextPtr& context = open(device, call_name(ops.front().signature.kind));
   python::note_device_call();
   try {
-    return context->explain([&] { return launch(context, std::move(steps), request); });
+    return context->explain([&] { return launch(context, std::move(ops), request); });
   } catch (const Error& error) {
     if (!request.async) {
       throw;
@@ -92,29 +92,29 @@ WorkPtr DeviceDispatch::post(Steps steps, const Request& request) {
   }
 }
 
-WorkPtr DeviceDispatch::launch(const ContextPtr& context, Steps steps, const Request& request) {
-  const Signature& signature = steps.front().signature;
+WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const Request& request) {
+  const Signature& signature = ops.front().signature;
   if (!is_message(signature.kind)) {
-    const ProfiledLaunch profiled(steps);
-    return launch_collective(context, std::move(steps), request);
+    const ProfiledLaunch profiled(ops);
+    return launch_collective(context, std::move(ops), request);
   }
   if (!is_capturing()) {
-    return launch_message(context, std::move(steps.front()), request);
+    return launch_message(context, std::move(ops.front()), request);
   }
   context->check_may_capture(signature.kind);
   TORCH_CHECK_VALUE(
       request.tag == 0 && signature.rank != Signature::kNoRank, call_name(signature.kind),
       " cannot be captured in a graph: there, a message needs its peer and has no tag");
   if (!batch_) {
-    return capture_messages(context, steps);
+    return capture_messages(context, ops);
   }
-  batch_->push_back(std::move(steps.front()));
+  batch_->push_back(std::move(ops.front()));
   return c10::make_intrusive<BatchWork>(std::vector<WorkPtr>());
 }
 
 WorkPtr DeviceDispatch::post_barrier(const Request& request) {
   if (const auto cause = failure_on(context_->device())) {
-    return refuse(Steps(1), *cause, request);
+    return refuse(TensorOps(1), *cause, request);
   }
   return context_->explain([&] { return launch_barrier(context_, request); });
 }
@@ -135,17 +135,17 @@ c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, 
   if (connects) {
     connect(device, timeout);
   }
-  if (group_->party().size() == 1) {
+  if (group_->group_info().size() == 1) {
     const std::scoped_lock lock(mutex_);
     if (!own_vendor_) {
-      const auto vendor = context->make_vendor(group_->party().ranks, false);
+      const auto vendor = context->make_vendor(group_->group_info().ranks, false);
       vendor->torch_backend()->eagerConnectSingleDevice(device);
       own_vendor_ = vendor;
     }
     return own_vendor_->torch_backend();
   }
   const EngineSelection& engines = context->engines();
-  TORCH_CHECK_VALUE(engines.vendor_takes_messages(), "group \"", group_->party().name,
+  TORCH_CHECK_VALUE(engines.vendor_takes_messages(), "group \"", group_->group_info().name,
                     "\" does not use NCCL on ", device, "; see ucc_safe.status()");
   return engines.vendor().backend->torch_backend();
 }
@@ -199,7 +199,7 @@ std::optional<DeviceDispatch::Status> DeviceDispatch::describe(Group::Status& st
 
 void DeviceDispatch::abort() { is_open() ? context_->abort() : group_->abort(); }
 
-void DeviceDispatch::close(const Watch& watch) {
+void DeviceDispatch::close(const CancelCheck& cancel_check) {
   if (group_->forked()) {
     return;
   }
@@ -208,7 +208,7 @@ void DeviceDispatch::close(const Watch& watch) {
     store_.reset();
   }
   if (is_open_) {
-    context_->close(watch);
+    context_->close(cancel_check);
   }
 }
 

@@ -22,7 +22,7 @@ class DeviceDispatch {
   bool is_open() const { return is_open_ && !group_->forked(); }
   const VendorOptions& options() const { return options_; }
 
-  WorkPtr post(Steps steps, const Request& request);
+  WorkPtr post(TensorOps ops, const Request& request);
   WorkPtr post_barrier(const Request& request);  // only if is_open()
   // For `device_id=`. All members call it.
   void connect(c10::Device device, Seconds timeout);
@@ -45,13 +45,13 @@ class DeviceDispatch {
 
   void abort();
   // Before the group's own close.
-  void close(const Watch& watch);
+  void close(const CancelCheck& cancel_check);
 
  private:
   const ContextPtr& open(c10::Device device, std::string_view call);
   std::optional<Failure> failure_on(c10::Device device) const;
-  WorkPtr launch(const ContextPtr& context, Steps steps, const Request& request);
-  WorkPtr refuse(Steps steps, const Failure& cause, const Request& request);
+  WorkPtr launch(const ContextPtr& context, TensorOps ops, const Request& request);
+  WorkPtr refuse(TensorOps ops, const Failure& cause, const Request& request);
 
   const std::shared_ptr<Group> group_;
   const VendorOptions options_;
@@ -65,7 +65,7 @@ class DeviceDispatch {
   std::optional<DeviceDirectPath> direct_path_;
   std::atomic<bool> is_open_{false};
 
-  std::optional<Steps> batch_;  // for the thread that captures
+  std::optional<TensorOps> batch_;  // for the thread that captures
 };
 
 }  // namespace ucc_safe

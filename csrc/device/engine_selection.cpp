@@ -44,7 +44,7 @@ void EngineSelection::list_candidates(const Job& job) {
       reasons.push_back(found != engines.end() ? found->missing : cat("its torch has no ", type));
     }
     if (is_for_this_type) {
-      candidates_.push_back({name, EngineVote::refusal_among(group_->party(), reasons)});
+      candidates_.push_back({name, EngineVote::refusal_among(group_->group_info(), reasons)});
       nobody_has_ucc_ |= name == kUccName && !contains(reasons, "");
     }
   }
@@ -58,7 +58,7 @@ Task EngineSelection::decide(Collectives& collectives, const std::shared_ptr<Sto
     if (is_ucc && path == Path::Vendor) {
       candidate.refusal.reset();  // it was never needed
     } else if (!candidate.refusal) {
-      EngineVote vote(collectives, group_->party(), candidate.name);
+      EngineVote vote(collectives, group_->group_info(), candidate.name);
       Task test = is_ucc ? try_ucc(vote, store, timeout) : try_vendor(vote, timeout);
       co_await std::move(test);
       candidate.refusal = vote.refusal();
@@ -73,23 +73,24 @@ Task EngineSelection::decide(Collectives& collectives, const std::shared_ptr<Sto
 
 Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& store,
                               Seconds timeout) {
-  const auto made = std::make_shared<std::shared_ptr<Mover>>();
+  const auto made = std::make_shared<std::shared_ptr<Transport>>();
   const EngineVote::SelfTest test = [made, group = group_, job = group_->job(), store,
-                                     device = device_](const Watch& watch) {
-    std::shared_ptr<Mover> tested;
-    Meeting meeting(store, group->party(), 30s, [&] {
-      watch();
+                                     device = device_](const CancelCheck& cancel_check) {
+    std::shared_ptr<Transport> tested;
+    StoreClient store_client(store, group->group_info(), 30s, [&] {
+      cancel_check();
       if (tested) {
         tested->poll_quietly();  // peers may still need this rank's last answers
       }
     });
-    Rendezvous rendezvous(meeting, "");
+    Rendezvous rendezvous(store_client, "");
     Vote setup(rendezvous);
     setup.take_part([&] {
-      const auto mover = make_ucc_mover(
-          {setup, meeting, group->party(), group->id(), *job, group->members()}, device.is_cuda());
-      try_out(mover, group->party(), device, watch);
-      tested = mover;
+      const auto transport = make_ucc_transport(
+          {setup, store_client, group->group_info(), group->id(), *job, group->members()},
+          device.is_cuda());
+      self_test(transport, group->group_info(), device, cancel_check);
+      tested = transport;
       setup.agree();
     });
     rendezvous.finish();
@@ -97,15 +98,16 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
   };
   co_await vote.run(device_, test, timeout);
   if (!vote.refusal()) {
-    mover_ = *made;
-    group_->adopt(mover_);
+    transport_ = *made;
+    group_->adopt(transport_);
   }
 }
 
 Task EngineSelection::try_vendor(EngineVote& vote, Seconds timeout) {
   co_await vote.compare_devices(vendor_.identity, vendor_.trouble);
   if (!vote.refusal()) {
-    const EngineVote::SelfTest test = [backend = vendor_.backend, device = device_](const Watch&) {
+    const EngineVote::SelfTest test = [backend = vendor_.backend,
+                                       device = device_](const CancelCheck&) {
       backend->connect_for_collectives(device);
     };
     co_await vote.run(device_, test, timeout);
@@ -137,12 +139,12 @@ void EngineSelection::announce(Path path) {
     throw Error(Failure::Kind::Bootstrap, ranks,
                 cat(cause, ", and UCC_SAFE_ENGINES names no other engine for these tensors"));
   }
-  const Party& party = group_->party();
+  const GroupInfo& group_info = group_->group_info();
   const auto job = group_->job();
-  if (!cause.empty() && party.rank == 0 && job && job->is_news(cause)) {
+  if (!cause.empty() && group_info.rank == 0 && job && job->is_first_warning(cause)) {
     log(Level::Warning, cat(outcome, ", because ", cause));
   }
-  log(Level::Info, cat("in group \"", party.name, "\", ", outcome));
+  log(Level::Info, cat("in group \"", group_info.name, "\", ", outcome));
 }
 
 std::map<std::string, std::string> EngineSelection::refusals() const {

@@ -30,7 +30,7 @@ class EngineSelection {
   Path path() const { return path_; }
   bool may_stage() const { return may_stage_; }
   // It exists if the path is Ucc.
-  const std::shared_ptr<Mover>& mover() const { return mover_; }
+  const std::shared_ptr<Transport>& transport() const { return transport_; }
 
   const std::string& vendor_name() const { return vendor_name_; }
   const Vendor& vendor() const { return vendor_; }
@@ -65,7 +65,7 @@ class EngineSelection {
 
   // The driving thread's, until the path is decided.
   std::vector<Candidate> candidates_;
-  std::shared_ptr<Mover> mover_;
+  std::shared_ptr<Transport> transport_;
 
   std::atomic<Path> path_{Path::Host};
   std::atomic<bool> vendor_is_connected_{false};

@@ -18,19 +18,22 @@ void EngineVote::Ballot::decline(Kind how, std::string_view why) {
   (why.empty() ? "it failed" : why).copy(text.data(), text.size());
 }
 
-EngineVote::EngineVote(Collectives& collectives, const Party& party, std::string engine)
-    : collectives_(collectives), party_(party), engine_(std::move(engine)), all_(party.size()) {}
+EngineVote::EngineVote(Collectives& collectives, const GroupInfo& group_info, std::string engine)
+    : collectives_(collectives),
+      group_info_(group_info),
+      engine_(std::move(engine)),
+      all_(group_info.size()) {}
 
 std::optional<EngineVote::Refusal> EngineVote::refusal_among(
-    const Party& party, const std::vector<std::string>& reasons) {
+    const GroupInfo& group_info, const std::vector<std::string>& reasons) {
   const auto first = std::ranges::find_if_not(reasons, &std::string::empty);
   if (first == reasons.end()) {
     return std::nullopt;
   }
   std::vector<int> ranks;
-  for (int member = 0; member < party.size(); ++member) {
+  for (int member = 0; member < group_info.size(); ++member) {
     if (reasons[member] == *first) {
-      ranks.push_back(party.ranks[member]);
+      ranks.push_back(group_info.ranks[member]);
     }
   }
   return Refusal{ranks, cat(name_ranks(ranks), ": ", *first)};
@@ -43,27 +46,27 @@ Task EngineVote::compare_devices(std::uint64_t identity, const std::string& trou
   }
   co_await vote();
   std::map<std::uint64_t, int> users;
-  for (int member = 0; member < party_.size(); ++member) {
+  for (int member = 0; member < group_info_.size(); ++member) {
     const auto [first, is_new] = users.emplace(all_[member].identity, member);
     if (!is_new && all_[member].kind == Ballot::Kind::Yes) {
-      all_[member].decline(Ballot::Kind::No,
-                           cat("it shares its device with rank ", party_.ranks[first->second]));
+      all_[member].decline(Ballot::Kind::No, cat("it shares its device with rank ",
+                                                 group_info_.ranks[first->second]));
     }
   }
   count();
 }
 
 EngineVote::Ballot EngineVote::ballot_after(c10::Device device, const SelfTest& test,
-                                            const Watch& watch) {
+                                            const CancelCheck& cancel_check) {
   Ballot ballot;
   try {
     dedicate_thread_to(device);
     const c10::StreamGuard guard(pooled_stream(device, Priority::Messages));
-    test(watch);
+    test(cancel_check);
   } catch (const Declined& declined) {
     declined.own_reason.empty() ? ballot.decline(Ballot::Kind::TimedOut, declined.what())
                                 : ballot.decline(Ballot::Kind::No, declined.own_reason);
-  } catch (const TrialTimeout& timeout) {
+  } catch (const SelfTestTimeout& timeout) {
     ballot.decline(Ballot::Kind::TimedOut, timeout.what());
   } catch (const std::exception& error) {
     ballot.decline(Ballot::Kind::No, first_line(error));
@@ -103,8 +106,8 @@ Task EngineVote::run(c10::Device device, const SelfTest& test, Seconds timeout) 
     if (worst() == Ballot::Kind::Overdue) {
       const std::vector<int> ranks = ranks_still_running();
       throw Error(Failure::Kind::Timeout, ranks,
-                  cat("group \"", party_.name, "\" reached its timeout after ", timeout.count(),
-                      " s: ", engine_, " has not started on ", name_ranks(ranks)));
+                  cat("group \"", group_info_.name, "\" reached its timeout after ",
+                      timeout.count(), " s: ", engine_, " has not started on ", name_ranks(ranks)));
     }
     votes_left -= worst() > Ballot::Kind::Overdue ? 1 : 0;
   } while (votes_left > 0 && !ranks_still_running().empty());
@@ -129,24 +132,24 @@ EngineVote::Ballot::Kind EngineVote::worst() const {
 
 std::vector<int> EngineVote::ranks_still_running() const {
   std::vector<int> ranks;
-  for (int member = 0; member < party_.size(); ++member) {
+  for (int member = 0; member < group_info_.size(); ++member) {
     if (all_[member].kind == Ballot::Kind::Running || all_[member].kind == Ballot::Kind::Overdue) {
-      ranks.push_back(party_.ranks[member]);
+      ranks.push_back(group_info_.ranks[member]);
     }
   }
   return ranks;
 }
 
 void EngineVote::count() {
-  const Ballot::Kind gravest = worst();
+  const Ballot::Kind worst_kind = worst();
   std::vector<std::string> reasons;
   reasons.reserve(all_.size());
   for (const Ballot& ballot : all_) {
-    reasons.emplace_back(ballot.text.begin(), ballot.kind == gravest
+    reasons.emplace_back(ballot.text.begin(), ballot.kind == worst_kind
                                                   ? std::ranges::find(ballot.text, '\0')
                                                   : ballot.text.begin());
   }
-  refusal_ = refusal_among(party_, reasons);
+  refusal_ = refusal_among(group_info_, reasons);
 }
 
 }  // namespace ucc_safe

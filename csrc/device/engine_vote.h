@@ -16,13 +16,14 @@ class EngineVote {
     std::string reason;  // "ranks 1 and 2: ..."
   };
 
-  // It may block for ever, and throws if anything is wrong. The Watch ends it once nobody waits.
-  using SelfTest = std::function<void(const Watch&)>;
+  // It may block for ever, and throws if anything is wrong. The CancelCheck ends it once nobody
+  // waits.
+  using SelfTest = std::function<void(const CancelCheck&)>;
 
-  EngineVote(Collectives& collectives, const Party& party, std::string engine);
+  EngineVote(Collectives& collectives, const GroupInfo& group_info, std::string engine);
 
   // Of the members whose reason is not empty, those with the same as the first.
-  static std::optional<Refusal> refusal_among(const Party& party,
+  static std::optional<Refusal> refusal_among(const GroupInfo& group_info,
                                               const std::vector<std::string>& reasons);
 
   // Refuses if a member has `trouble`, or two have one `identity`.
@@ -44,14 +45,15 @@ class EngineVote {
     std::array<char, 247> text{};
   };
 
-  static Ballot ballot_after(c10::Device device, const SelfTest& test, const Watch& watch);
+  static Ballot ballot_after(c10::Device device, const SelfTest& test,
+                             const CancelCheck& cancel_check);
   Task vote();
   Ballot::Kind worst() const;
   std::vector<int> ranks_still_running() const;
   void count();
 
   Collectives& collectives_;
-  const Party& party_;
+  const GroupInfo& group_info_;
   const std::string engine_;
   Ballot own_;
   std::vector<Ballot> all_;

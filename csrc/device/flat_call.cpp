@@ -55,8 +55,8 @@ bool collide(const at::Tensor& part, const at::Tensor& whole, int rank) {
 
 }  // namespace
 
-bool FlatCall::can_express(const Step& step) {
-  switch (step.signature.kind) {
+bool FlatCall::can_express(const TensorOp& tensor_op) {
+  switch (tensor_op.signature.kind) {
     case CallKind::AllReduce:
     case CallKind::Reduce:
     case CallKind::ReduceScatter: break;
@@ -64,8 +64,8 @@ bool FlatCall::can_express(const Step& step) {
     case CallKind::SparseAllReduce: return false;
     default: return true;
   }
-  const Operator op = step.reduction.op;
-  switch (step.reduction.scalar) {
+  const Operator op = tensor_op.reduction.op;
+  switch (tensor_op.reduction.scalar) {
     case Scalar::Bool: return op != Operator::Xor;
     case Scalar::Int8:
     case Scalar::UInt8:
@@ -84,15 +84,15 @@ bool FlatCall::can_express(const Step& step) {
 FlatCall::FlatCall(CallKind kind, const at::Tensor& tensor, int peer)
     : kind(kind), root(peer), out{as_bytes(as_flat(tensor))} {}
 
-FlatCall::FlatCall(const Step& step, int rank, Options options)
-    : kind(step.signature.kind),
-      root(step.root),
-      op(operator_for(step.reduction)),
+FlatCall::FlatCall(const TensorOp& tensor_op, int rank, Options options)
+    : kind(tensor_op.signature.kind),
+      root(tensor_op.root),
+      op(operator_for(tensor_op.reduction)),
       copies_(options.copies),
-      factor_(step.factor) {
+      factor_(tensor_op.factor) {
   const BelowAutograd guard;
-  const Scalar scalar = step.reduction.scalar;
-  if (options.premultiplies && step.reduction.op == Operator::PremulSum &&
+  const Scalar scalar = tensor_op.reduction.scalar;
+  if (options.premultiplies && tensor_op.reduction.op == Operator::PremulSum &&
       (scalar == Scalar::Float32 || scalar == Scalar::Float64)) {
     op.op_ = c10d::ReduceOp::PREMUL_SUM;
     op.supplement_ = c10::make_intrusive<PremulSupplement>(std::exchange(factor_, 1));
@@ -100,15 +100,15 @@ FlatCall::FlatCall(const Step& step, int rank, Options options)
   copies_ = copies_ || factor_ != 1;
   switch (kind) {
     case CallKind::AllReduce:
-    case CallKind::Reduce: flatten_reduce(step); break;
-    case CallKind::ReduceScatter: flatten_reduce_scatter(step, rank); break;
-    case CallKind::AllGather: flatten_all_gather(step, rank); break;
+    case CallKind::Reduce: flatten_reduce(tensor_op); break;
+    case CallKind::ReduceScatter: flatten_reduce_scatter(tensor_op, rank); break;
+    case CallKind::AllGather: flatten_all_gather(tensor_op, rank); break;
     case CallKind::Broadcast:
     case CallKind::Send:
     case CallKind::Recv:
-      out = {as_bytes(flat(step.out.tensors[0], step.reads_out, step.writes_out))};
+      out = {as_bytes(flat(tensor_op.out.tensors[0], tensor_op.reads_out, tensor_op.writes_out))};
       break;
-    default: flatten_all_to_all(step);
+    default: flatten_all_to_all(tensor_op);
   }
 }
 
@@ -119,16 +119,16 @@ void FlatCall::copy_back() const {
   }
 }
 
-void FlatCall::flatten_reduce(const Step& step) {
-  out = {as_numbers(flat(step.out.tensors[0], step.reads_out, step.writes_out))};
+void FlatCall::flatten_reduce(const TensorOp& tensor_op) {
+  out = {as_numbers(flat(tensor_op.out.tensors[0], tensor_op.reads_out, tensor_op.writes_out))};
   if (factor_ != 1) {
     out[0].mul_(factor_);
   }
 }
 
-void FlatCall::flatten_reduce_scatter(const Step& step, int rank) {
-  in = {as_numbers(joined(step.in, false))};
-  out = {as_numbers(padded(step.out.tensors[0], std::ranges::max(step.in.counts), true))};
+void FlatCall::flatten_reduce_scatter(const TensorOp& tensor_op, int rank) {
+  in = {as_numbers(joined(tensor_op.in, false))};
+  out = {as_numbers(padded(tensor_op.out.tensors[0], std::ranges::max(tensor_op.in.counts), true))};
   if (factor_ != 1) {
     in[0].mul_(factor_);
   } else if (collide(out[0], in[0], rank)) {
@@ -136,19 +136,20 @@ void FlatCall::flatten_reduce_scatter(const Step& step, int rank) {
   }
 }
 
-void FlatCall::flatten_all_gather(const Step& step, int rank) {
-  out = {as_bytes(joined(step.out, true))};
-  in = {as_bytes(padded(step.in.tensors[0], std::ranges::max(step.out.counts), false))};
+void FlatCall::flatten_all_gather(const TensorOp& tensor_op, int rank) {
+  out = {as_bytes(joined(tensor_op.out, true))};
+  in = {as_bytes(padded(tensor_op.in.tensors[0], std::ranges::max(tensor_op.out.counts), false))};
   if (collide(in[0], out[0], rank)) {
     in[0] = in[0].clone();
   }
 }
 
 // Also gather and scatter, where most parts are empty.
-void FlatCall::flatten_all_to_all(const Step& step) {
-  const auto options = (step.in.tensors.empty() ? step.out : step.in).tensors[0].options();
-  in = parts(step.in, false, options);
-  out = parts(step.out, true, options);
+void FlatCall::flatten_all_to_all(const TensorOp& tensor_op) {
+  const auto options =
+      (tensor_op.in.tensors.empty() ? tensor_op.out : tensor_op.in).tensors[0].options();
+  in = parts(tensor_op.in, false, options);
+  out = parts(tensor_op.out, true, options);
   for (at::Tensor& input : in) {
     const auto overlaps = [&](const at::Tensor& output) { return overlap(input, output); };
     input = as_bytes(std::ranges::any_of(out, overlaps) ? input.clone() : input);
@@ -172,26 +173,26 @@ at::Tensor FlatCall::flat(const at::Tensor& tensor, bool reads, bool writes) {
 }
 
 // One for each rank.
-Tensors FlatCall::parts(const Side& side, bool is_output, const at::TensorOptions& options) {
+Tensors FlatCall::parts(const TensorArgs& args, bool is_output, const at::TensorOptions& options) {
   Tensors parts;
-  for (const at::Tensor& tensor : side.tensors) {
+  for (const at::Tensor& tensor : args.tensors) {
     parts.push_back(flat(tensor, !is_output, is_output));
   }
-  if (parts.size() == side.counts.size()) {
+  if (parts.size() == args.counts.size()) {
     return parts;
   }
-  return (parts.empty() ? at::empty({0}, options) : parts[0]).split_with_sizes(side.counts);
+  return (parts.empty() ? at::empty({0}, options) : parts[0]).split_with_sizes(args.counts);
 }
 
 // Equal parts in one tensor. Uneven ones are padded.
-at::Tensor FlatCall::joined(const Side& side, bool is_output) {
-  if (side.tensors.size() == 1) {
-    return flat(side.tensors[0], !is_output, is_output);
+at::Tensor FlatCall::joined(const TensorArgs& args, bool is_output) {
+  if (args.tensors.size() == 1) {
+    return flat(args.tensors[0], !is_output, is_output);
   }
-  const std::int64_t most = std::ranges::max(side.counts);
-  at::Tensor whole = at::empty({most * std::ssize(side.counts)}, side.tensors[0].options());
-  for (std::int64_t rank = 0; rank < std::ssize(side.counts); ++rank) {
-    link(side.tensors[rank], whole.narrow(0, rank * most, most), is_output);
+  const std::int64_t most = std::ranges::max(args.counts);
+  at::Tensor whole = at::empty({most * std::ssize(args.counts)}, args.tensors[0].options());
+  for (std::int64_t rank = 0; rank < std::ssize(args.counts); ++rank) {
+    link(args.tensors[rank], whole.narrow(0, rank * most, most), is_output);
   }
   return whole;
 }
@@ -213,14 +214,14 @@ at::Tensor FlatCall::link(const at::Tensor& tensor, at::Tensor room, bool is_out
   return room;
 }
 
-std::vector<FlatCall> flatten(const Steps& steps, int rank, bool premultiplies) {
+std::vector<FlatCall> flatten(const TensorOps& ops, int rank, bool premultiplies) {
   // The steps run at the same time, so an output must not overlap an earlier input either.
   const bool copies =
-      steps.size() > 1 && (are_entangled(steps) || are_entangled({steps.rbegin(), steps.rend()}));
+      ops.size() > 1 && (are_entangled(ops) || are_entangled({ops.rbegin(), ops.rend()}));
   std::vector<FlatCall> calls;
-  calls.reserve(steps.size());
-  for (const Step& step : steps) {
-    calls.emplace_back(step, rank, FlatCall::Options{copies, premultiplies});
+  calls.reserve(ops.size());
+  for (const TensorOp& tensor_op : ops) {
+    calls.emplace_back(tensor_op, rank, FlatCall::Options{copies, premultiplies});
   }
   return calls;
 }

@@ -13,14 +13,14 @@ namespace ucc_safe {
 class FlatCall {
  public:
   // Whether the engines have this call, dtype and operator. That follows from agreed facts alone.
-  static bool can_express(const Step& step);
+  static bool can_express(const TensorOp& tensor_op);
 
   struct Options {
     bool copies = false;         // of all tensors, even of those that could be used where they lie
     bool premultiplies = false;  // the engine has PREMUL_SUM for float32 and float64
   };
 
-  FlatCall(const Step& step, int rank, Options options);
+  FlatCall(const TensorOp& tensor_op, int rank, Options options);
   // A message, which is contiguous.
   FlatCall(CallKind kind, const at::Tensor& tensor, int peer);
   // After the engine.
@@ -35,14 +35,14 @@ class FlatCall {
   Tensors out;
 
  private:
-  void flatten_reduce(const Step& step);
-  void flatten_reduce_scatter(const Step& step, int rank);
-  void flatten_all_gather(const Step& step, int rank);
-  void flatten_all_to_all(const Step& step);
+  void flatten_reduce(const TensorOp& tensor_op);
+  void flatten_reduce_scatter(const TensorOp& tensor_op, int rank);
+  void flatten_all_gather(const TensorOp& tensor_op, int rank);
+  void flatten_all_to_all(const TensorOp& tensor_op);
 
   at::Tensor flat(const at::Tensor& tensor, bool reads, bool writes);
-  Tensors parts(const Side& side, bool is_output, const at::TensorOptions& options);
-  at::Tensor joined(const Side& side, bool is_output);
+  Tensors parts(const TensorArgs& args, bool is_output, const at::TensorOptions& options);
+  at::Tensor joined(const TensorArgs& args, bool is_output);
   at::Tensor padded(const at::Tensor& tensor, std::int64_t length, bool is_output);
   at::Tensor link(const at::Tensor& tensor, at::Tensor room, bool is_output);
 
@@ -52,6 +52,6 @@ class FlatCall {
 };
 
 // The steps of one call. All read their inputs as they were before it, even if they overlap.
-std::vector<FlatCall> flatten(const Steps& steps, int rank, bool premultiplies);
+std::vector<FlatCall> flatten(const TensorOps& ops, int rank, bool premultiplies);
 
 }  // namespace ucc_safe

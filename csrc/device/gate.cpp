@@ -93,7 +93,7 @@ void Gate::open_all() const {
   }
 }
 
-StreamFlag::StreamFlag(c10::Stream stream, const std::function<void()>& watch) {
+StreamFlag::StreamFlag(c10::Stream stream, const std::function<void()>& cancel_check) {
   if (CudaDriver::of(stream.device()) != nullptr) {
     const c10::DeviceGuard guard(stream.device());
     word_ = WordPool::instance().take();
@@ -103,7 +103,7 @@ StreamFlag::StreamFlag(c10::Stream stream, const std::function<void()>& watch) {
     WordPool::instance().give_back(std::exchange(word_, nullptr));
   }
   const Event event(stream);
-  poll_until([&] { return event.query(); }, watch);
+  poll_until([&] { return event.query(); }, cancel_check);
 }
 
 StreamFlag::~StreamFlag() {

@@ -43,7 +43,7 @@ class Gate {
 class StreamFlag {
  public:
   // On a device without gates, it waits here, and calls `watch` meanwhile.
-  StreamFlag(c10::Stream stream, const std::function<void()>& watch);
+  StreamFlag(c10::Stream stream, const std::function<void()>& cancel_check);
   StreamFlag(const StreamFlag&) = delete;
   StreamFlag& operator=(const StreamFlag&) = delete;
   ~StreamFlag();

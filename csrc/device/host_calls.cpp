@@ -9,13 +9,14 @@ namespace ucc_safe {
 namespace {
 
 // For Collectives::compare, which reads nothing but sizes.
-Op outline_of(const Step& step) {
+Op outline_of(const TensorOp& tensor_op) {
   static std::byte nowhere;
-  Op op{step.signature, {}, {}, c10::elementSize(step.dtype), step.root, step.reduction};
-  if (is_pairwise(step.signature.kind)) {
-    for (std::size_t member = 0; member < step.in.counts.size(); ++member) {
-      op.in.emplace_back(&nowhere, step.in.counts[member] * op.element_size);
-      op.out.emplace_back(&nowhere, step.out.counts[member] * op.element_size);
+  Op op{tensor_op.signature, {}, {}, c10::elementSize(tensor_op.dtype), tensor_op.root,
+        tensor_op.reduction};
+  if (is_pairwise(tensor_op.signature.kind)) {
+    for (std::size_t member = 0; member < tensor_op.in.counts.size(); ++member) {
+      op.in.emplace_back(&nowhere, tensor_op.in.counts[member] * op.element_size);
+      op.out.emplace_back(&nowhere, tensor_op.out.counts[member] * op.element_size);
     }
   }
   return op;
@@ -23,10 +24,10 @@ Op outline_of(const Step& step) {
 
 }  // namespace
 
-CheckCall::CheckCall(const Steps& steps, Seconds limit) {
-  signature = steps.front().signature;
+CheckCall::CheckCall(const TensorOps& ops, Seconds limit) {
+  signature = ops.front().signature;
   timeout = limit;
-  std::ranges::transform(steps, std::back_inserter(outlines_), outline_of);
+  std::ranges::transform(ops, std::back_inserter(outlines_), outline_of);
 }
 
 Task CheckCall::run(Collectives& collectives) {
@@ -52,25 +53,25 @@ Task CheckCall::run(Collectives& collectives) {
   co_await collectives.run(barrier);
 }
 
-StagedCall::StagedCall(Steps host_steps, const DeviceContext& context, c10::Stream stream,
+StagedCall::StagedCall(TensorOps host_ops, const DeviceContext& context, c10::Stream stream,
                        Seconds limit)
-    : steps_(std::move(host_steps)),
-      rank_(context.party().rank),
-      size_(context.party().size()),
+    : ops_(std::move(host_ops)),
+      rank_(context.group_info().rank),
+      size_(context.group_info().size()),
       device_(context.device()),
       downloaded_(stream, python::check_signals) {
-  signature = steps_.front().signature;
+  signature = ops_.front().signature;
   timeout = limit;
   polls = true;
 }
 
 Task StagedCall::run(Collectives& collectives) {
   co_await until([&] { return downloaded_.is_set(); });
-  for (const Step& step : steps_) {
-    if (step.signature.kind == CallKind::SparseAllReduce) {
-      co_await sparse_all_reduce(collectives, step, rank_, size_);
+  for (const TensorOp& tensor_op : ops_) {
+    if (tensor_op.signature.kind == CallKind::SparseAllReduce) {
+      co_await sparse_all_reduce(collectives, tensor_op, rank_, size_);
     } else {
-      const Staging staging(step, rank_);
+      const Staging staging(tensor_op, rank_);
       co_await collectives.run(staging.op());
     }
   }
@@ -79,17 +80,17 @@ Task StagedCall::run(Collectives& collectives) {
 
 // Freeing pinned memory calls the device, which the progress thread must not do. On a device that
 // has been stopped, it would end the process.
-void StagedCall::on_settled(std::shared_ptr<Call> self) noexcept {
+void StagedCall::on_completed(std::shared_ptr<Call> self) noexcept {
   if (failure()) {
     leak(std::move(self));
   } else {
-    Callbacks::instance().post(
-        [steps = std::move(steps_), device = device_] { dedicate_thread_to(device); }, 0, group());
+    CallbackExecutor::instance().post(
+        [ops = std::move(ops_), device = device_] { dedicate_thread_to(device); }, 0, group());
   }
 }
 
 DeviceBarrier::DeviceBarrier(c10::Stream stream)
-    : TensorCall(Steps(1)), drained_(stream, python::check_signals) {
+    : TensorCall(TensorOps(1)), drained_(stream, python::check_signals) {
   polls = true;
 }
 

@@ -10,7 +10,7 @@ namespace ucc_safe {
 // peers and still free memory as it would with NCCL.
 class CheckCall final : public Call {
  public:
-  CheckCall(const Steps& steps, Seconds timeout);
+  CheckCall(const TensorOps& ops, Seconds timeout);
 
   // What follows the comparison; all optional. They are set before the call is submitted.
   DeviceContext* decides_for = nullptr;  // chooses its engines; the caller waits for that
@@ -31,15 +31,15 @@ class CheckCall final : public Call {
 // Runs the collective on copies in host memory, once a stream has made them.
 class StagedCall final : public Call {
  public:
-  StagedCall(Steps host_steps, const DeviceContext& context, c10::Stream stream, Seconds timeout);
+  StagedCall(TensorOps host_ops, const DeviceContext& context, c10::Stream stream, Seconds timeout);
 
   Gate::Ticket ticket;  // to open at the end; set before the call is submitted
 
  private:
   Task run(Collectives& collectives) override;
-  void on_settled(std::shared_ptr<Call> self) noexcept override;
+  void on_completed(std::shared_ptr<Call> self) noexcept override;
 
-  Steps steps_;
+  TensorOps ops_;
   const int rank_;
   const int size_;
   const c10::Device device_;

@@ -40,29 +40,29 @@ void upload(const at::Tensor& host, const at::Tensor& tensor) {
 
 }  // namespace
 
-Step copy_to_host(const Step& step) {
+TensorOp copy_to_host(const TensorOp& tensor_op) {
   const BelowAutograd guard;
-  Step host = step;
-  for (Side* side : {&host.in, &host.out}) {
-    for (at::Tensor& tensor : side->tensors) {
+  TensorOp host = tensor_op;
+  for (TensorArgs* args : {&host.in, &host.out}) {
+    for (at::Tensor& tensor : args->tensors) {
       tensor = tensor.is_sparse()
                    ? at::Tensor()
                    : at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
     }
   }
-  for (std::size_t i = 0; i < step.in.tensors.size(); ++i) {
-    download(step.in.tensors[i], host.in.tensors[i]);
+  for (std::size_t i = 0; i < tensor_op.in.tensors.size(); ++i) {
+    download(tensor_op.in.tensors[i], host.in.tensors[i]);
   }
-  for (std::size_t i = 0; step.reads_out && i < step.out.tensors.size(); ++i) {
-    download(step.out.tensors[i], host.out.tensors[i]);
+  for (std::size_t i = 0; tensor_op.reads_out && i < tensor_op.out.tensors.size(); ++i) {
+    download(tensor_op.out.tensors[i], host.out.tensors[i]);
   }
   return host;
 }
 
-void copy_from_host(const Step& host, const Step& step) {
+void copy_from_host(const TensorOp& host, const TensorOp& tensor_op) {
   const BelowAutograd guard;
-  for (std::size_t i = 0; step.writes_out && i < step.out.tensors.size(); ++i) {
-    upload(host.out.tensors[i], step.out.tensors[i]);
+  for (std::size_t i = 0; tensor_op.writes_out && i < tensor_op.out.tensors.size(); ++i) {
+    upload(host.out.tensors[i], tensor_op.out.tensors[i]);
   }
 }
 

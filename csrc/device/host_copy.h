@@ -7,7 +7,7 @@
 namespace ucc_safe {
 
 // The inputs are good once the stream has got this far. A sparse step waits for that.
-Step copy_to_host(const Step& step);
-void copy_from_host(const Step& host, const Step& step);
+TensorOp copy_to_host(const TensorOp& tensor_op);
+void copy_from_host(const TensorOp& host, const TensorOp& tensor_op);
 
 }  // namespace ucc_safe

@@ -26,8 +26,8 @@ void connect_pair(DeviceContext& context, PairCommunicator& pair, CallKind kind,
   if (pair.connection() != nullptr) {
     return;
   }
-  const int self = context.party().own_global_rank();
-  const int other = context.party().ranks[peer];
+  const int self = context.group_info().own_global_rank();
+  const int other = context.group_info().ranks[peer];
   auto vendor = context.make_vendor(
       kind == CallKind::Send ? std::vector{self, other} : std::vector{other, self}, true);
   const Gate gate(context.has_gates() && kind == CallKind::Recv);

@@ -18,7 +18,7 @@ void PendingWork::set_end(VendorBackend::WorkPtr work) {
   is_launched_ = true;
 }
 
-bool PendingWork::has_landed() const {
+bool PendingWork::has_finished_on_device() const {
   return work_ ? has_finished(*work_) : event_ && event_->query();
 }
 
@@ -31,7 +31,7 @@ void PendingWork::block(c10::Stream stream) const {
   }
 }
 
-void PendingWork::hold(std::unique_ptr<Custody> tensors) {
+void PendingWork::hold(std::unique_ptr<StorageGuard> tensors) {
   const std::scoped_lock lock(mutex_);
   tensors_ = std::move(tensors);
 }
@@ -44,7 +44,7 @@ void PendingWork::allow_resizing() {
 }
 
 void PendingWork::release_tensors() {
-  std::unique_ptr<Custody> dying;
+  std::unique_ptr<StorageGuard> dying;
   const std::scoped_lock lock(mutex_);
   dying.swap(tensors_);
 }
@@ -60,7 +60,7 @@ std::optional<Failure> PendingWork::failure() const {
 void PendingQueue::add(const PendingWorkPtr& work) {
   const std::scoped_lock lock(mutex_);
   if (failure_) {
-    throw Error(failure_of(work->name(party_), *failure_));
+    throw Error(failure_of(work->name(group_info_), *failure_));
   }
   if (works_.empty()) {
     since_progress_ = {};
@@ -69,31 +69,31 @@ void PendingQueue::add(const PendingWorkPtr& work) {
 }
 
 std::vector<PendingWorkPtr> PendingQueue::retire() {
-  std::vector<PendingWorkPtr> landed;
+  std::vector<PendingWorkPtr> finished;
   bool collectives_are_stuck = false;  // they land in order
   for (PendingWorkPtr& work : contents()) {
     const bool is_collective = !is_message(work->kind());
     if (is_collective && collectives_are_stuck) {
       continue;
     }
-    if (work->is_launched_ && work->is_checked() && work->has_landed()) {
-      landed.push_back(std::move(work));
+    if (work->is_launched_ && work->is_checked() && work->has_finished_on_device()) {
+      finished.push_back(std::move(work));
     } else {
       collectives_are_stuck |= is_collective;
     }
   }
   const std::scoped_lock lock(mutex_);
-  if (failure_ || landed.empty()) {
+  if (failure_ || finished.empty()) {
     return {};  // after an abort, every call seems to land
   }
   since_progress_ = {};
-  auto next = landed.begin();
+  auto next = finished.begin();
   works_.remove_if([&](const PendingWorkPtr& work) {
-    const bool has_landed = next != landed.end() && *next == work;
-    next += has_landed ? 1 : 0;
-    return has_landed;
+    const bool has_finished_on_device = next != finished.end() && *next == work;
+    next += has_finished_on_device ? 1 : 0;
+    return has_finished_on_device;
   });
-  return landed;
+  return finished;
 }
 
 std::vector<PendingWorkPtr> PendingQueue::contents() const {
@@ -122,10 +122,10 @@ std::optional<Failure> PendingQueue::find_timeout(c10::Device device) {
   if (since_progress_.elapsed() < work.timeout_) {
     return std::nullopt;
   }
-  return Failure{Failure::Kind::Timeout, party_.ranks,
-                 cat(work.name(party_), " reached its timeout after ", work.timeout_.count(),
+  return Failure{Failure::Kind::Timeout, group_info_.ranks,
+                 cat(work.name(group_info_), " reached its timeout after ", work.timeout_.count(),
                      " s: it was launched on ", device, ", but the device of at least one of ",
-                     name_ranks(party_.ranks), " has not done its part")};
+                     name_ranks(group_info_.ranks), " has not done its part")};
 }
 
 void PendingQueue::fail(const Failure& cause) {
@@ -136,7 +136,7 @@ void PendingQueue::fail(const Failure& cause) {
   failure_ = cause;
   for (const PendingWorkPtr& work : works_) {
     const std::scoped_lock work_lock(work->mutex_);
-    work->failure_ = failure_of(work->name(party_), cause);
+    work->failure_ = failure_of(work->name(group_info_), cause);
     leak(work);
   }
 }

@@ -22,15 +22,17 @@ class PendingWork {
   void give_up() { is_launched_ = true; }  // what it has left on the stream is unknown
 
   // These two call the device. has_landed() throws if that or the communicator has failed.
-  bool has_landed() const;
+  bool has_finished_on_device() const;
   void block(c10::Stream stream) const;
 
   // The tensors of a call on one of our streams, until the caller's stream is behind it.
-  void hold(std::unique_ptr<Custody> tensors);
+  void hold(std::unique_ptr<StorageGuard> tensors);
   void allow_resizing();
   void release_tensors();  // may take the GIL
 
-  std::string name(const Party& party) const { return name_call(kind_, number_, party); }
+  std::string name(const GroupInfo& group_info) const {
+    return name_call(kind_, number_, group_info);
+  }
   CallKind kind() const { return kind_; }
   std::uint64_t number() const { return number_; }
   const CallPtr& check() const { return check_; }  // may be null
@@ -54,7 +56,7 @@ class PendingWork {
   std::atomic<bool> is_launched_{false};
 
   mutable std::mutex mutex_;
-  std::unique_ptr<Custody> tensors_;
+  std::unique_ptr<StorageGuard> tensors_;
   std::optional<Failure> failure_;
 };
 
@@ -63,7 +65,7 @@ using PendingWorkPtr = std::shared_ptr<PendingWork>;
 // Those of one group. Any thread may call, and only retire() calls the device.
 class PendingQueue {
  public:
-  explicit PendingQueue(const Party& party) : party_(party) {}
+  explicit PendingQueue(const GroupInfo& group_info) : group_info_(group_info) {}
 
   // Before the launch. Throws Error once the queue has failed.
   void add(const PendingWorkPtr& work);
@@ -82,7 +84,7 @@ class PendingQueue {
   std::optional<Failure> failure() const;
 
  private:
-  const Party& party_;
+  const GroupInfo& group_info_;
 
   mutable std::mutex mutex_;
   std::list<PendingWorkPtr> works_;

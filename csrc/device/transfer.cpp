@@ -17,7 +17,7 @@ Bytes memory_of(const at::Tensor& flat) {
 }
 
 // Half types accumulate in float32, and NaN wins MIN and MAX.
-void fold_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor result) {
+void reduce_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor result) {
   const at::ScalarType dtype = result.scalar_type();
   switch (op) {
     case c10d::ReduceOp::AVG: at::mean_out(result, rows, 0, false, dtype); break;
@@ -30,15 +30,19 @@ void fold_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor resu
 
 }  // namespace
 
-Transfer::Transfer(std::shared_ptr<Mover> mover, const Party& party, const Steps& steps)
-    : mover_(std::move(mover)), rank_(party.rank), size_(party.size()), task_(run()) {
-  buffers_->calls = flatten(steps, rank_, false);
+Transfer::Transfer(std::shared_ptr<Transport> transport, const GroupInfo& group_info,
+                   const TensorOps& ops)
+    : transport_(std::move(transport)),
+      rank_(group_info.rank),
+      size_(group_info.size()),
+      task_(run()) {
+  buffers_->calls = flatten(ops, rank_, false);
 }
 
 Transfer::~Transfer() {
   if (!finished_) {
     leak(buffers_);
-    leak(mover_);
+    leak(transport_);
   }
 }
 
@@ -55,8 +59,8 @@ Task Transfer::run() {
     if (call.kind == CallKind::AllReduce || call.kind == CallKind::Reduce) {
       co_await reduce(call);
     } else if (call.kind == CallKind::ReduceScatter) {
-      const Tensors shares = call.in[0].tensor_split(size_);
-      co_await fold(shares, call.out[0], call.op);
+      const Tensors shards = call.in[0].tensor_split(size_);
+      co_await reduce_shards(shards, call.out[0], call.op);
     } else if (call.kind == CallKind::Broadcast) {
       co_await broadcast(call);
     } else {
@@ -74,48 +78,49 @@ Task Transfer::reduce(const FlatCall& call) {
   const auto wants = [&](int member) {
     return call.kind != CallKind::Reduce || member == call.root;
   };
-  const Tensors shares = call.out[0].tensor_split(size_);
-  buffers_->result = wants(rank_) ? shares[rank_] : at::empty_like(shares[rank_]);
-  co_await fold(shares, buffers_->result, call.op);
+  const Tensors shards = call.out[0].tensor_split(size_);
+  buffers_->result = wants(rank_) ? shards[rank_] : at::empty_like(shards[rank_]);
+  co_await reduce_shards(shards, buffers_->result, call.op);
   for (int member = 0; member < size_; ++member) {
     to_[member] = wants(member) ? buffers_->result : at::Tensor();
-    from_[member] = wants(rank_) ? shares[member] : at::Tensor();
+    from_[member] = wants(rank_) ? shards[member] : at::Tensor();
   }
   co_await swap();
 }
 
 // Each member gets one share from the root, and passes it on.
 Task Transfer::broadcast(const FlatCall& call) {
-  const Tensors shares = call.out[0].tensor_split(size_);
+  const Tensors shards = call.out[0].tensor_split(size_);
   const bool is_root = rank_ == call.root;
-  to_ = is_root ? shares : Tensors(size_);
+  to_ = is_root ? shards : Tensors(size_);
   from_ = Tensors(size_);
-  from_[call.root] = shares[rank_];
+  from_[call.root] = shards[rank_];
   co_await swap();
-  to_ = Tensors(size_, shares[rank_]);
+  to_ = Tensors(size_, shards[rank_]);
   to_[call.root].reset();
-  from_ = is_root ? Tensors(size_) : shares;
+  from_ = is_root ? Tensors(size_) : shards;
   co_await swap();
 }
 
 // The first share is the longest, so all members take the same number of rounds.
-Task Transfer::fold(const Tensors& shares, const at::Tensor& result, const c10d::ReduceOp& op) {
+Task Transfer::reduce_shards(const Tensors& shards, const at::Tensor& result,
+                             const c10d::ReduceOp& op) {
   const std::int64_t length = static_cast<std::int64_t>(kScratch) / result.element_size() / size_;
   to_.resize(size_);
   from_.resize(size_);
-  for (std::int64_t start = 0; start < shares[0].numel(); start += length) {
-    const auto piece_of = [&](const at::Tensor& flat) {
+  for (std::int64_t start = 0; start < shards[0].numel(); start += length) {
+    const auto chunk_of = [&](const at::Tensor& flat) {
       return flat.slice(0, start, start + length);
     };
-    const at::Tensor piece = piece_of(result);
+    const at::Tensor chunk = chunk_of(result);
     from_.clear();
     buffers_->rows.reset();  // so that the allocator can give the same block again
-    buffers_->rows = at::empty({size_, piece.numel()}, piece.options());
-    std::ranges::transform(shares, to_.begin(), piece_of);
+    buffers_->rows = at::empty({size_, chunk.numel()}, chunk.options());
+    std::ranges::transform(shards, to_.begin(), chunk_of);
     from_ = buffers_->rows.unbind();
     co_await swap();
-    if (piece.numel() > 0) {
-      fold_rows(buffers_->rows, op, piece);
+    if (chunk.numel() > 0) {
+      reduce_rows(buffers_->rows, op, chunk);
     }
   }
 }
@@ -134,29 +139,30 @@ Task Transfer::swap() {
   }
   co_await until([&] { return ready.query(); });
   exchanging_ = true;
-  co_await mover_->exchange(round);
+  co_await transport_->exchange(round);
   exchanging_ = false;
 }
 
-void try_out(const std::shared_ptr<Mover>& mover, const Party& party, c10::Device device,
-             const Watch& watch) {
-  const std::int64_t size = party.size();
+void self_test(const std::shared_ptr<Transport>& transport, const GroupInfo& group_info,
+               c10::Device device, const CancelCheck& cancel_check) {
+  const std::int64_t size = group_info.size();
   const Seconds limit = 10s + 20ms * size;
   // UCX moves small and large parts in different ways.
-  for (const std::int64_t share : {1, 32 * 1024}) {
-    const at::Tensor pattern = at::arange(1, share * size + 1, at::kLong);
-    Steps steps(1);
-    steps[0].signature.kind = CallKind::AllReduce;
-    steps[0].out.tensors = {(pattern * (party.rank + 1)).to(device)};
-    Transfer transfer(mover, party, steps);
+  for (const std::int64_t shard : {1, 32 * 1024}) {
+    const at::Tensor pattern = at::arange(1, shard * size + 1, at::kLong);
+    TensorOps ops(1);
+    ops[0].signature.kind = CallKind::AllReduce;
+    ops[0].out.tensors = {(pattern * (group_info.rank + 1)).to(device)};
+    Transfer transfer(transport, group_info, ops);
     Backoff backoff(Backoff::Role::Caller);
     for (Stopwatch waited; !transfer.advance(); backoff.pause(false)) {
-      watch();
+      cancel_check();
       if (waited.elapsed() > limit) {
-        throw TrialTimeout(cat("its test collective did not finish within ", limit.count(), " s"));
+        throw SelfTestTimeout(
+            cat("its test collective did not finish within ", limit.count(), " s"));
       }
     }
-    if (!steps[0].out.tensors[0].cpu().equal(pattern * (size * (size + 1) / 2))) {
+    if (!ops[0].out.tensors[0].cpu().equal(pattern * (size * (size + 1) / 2))) {
       throw EngineError("its test collective gave a wrong sum");
     }
   }

@@ -1,4 +1,4 @@
-// Collectives on device tensors, as rounds of a Mover.
+// Collectives on device tensors, as rounds of a Transport.
 #pragma once
 
 #include "bootstrap/store_client.h"
@@ -12,13 +12,13 @@ namespace ucc_safe {
 // nothing waiting on the device. For one thread, with the same stream current at every call.
 class Transfer {
  public:
-  Transfer(std::shared_ptr<Mover> mover, const Party& party, const Steps& steps);
+  Transfer(std::shared_ptr<Transport> transport, const GroupInfo& group_info, const TensorOps& ops);
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
   // Unless it has finished, peers may still reach its buffers, so those are leaked.
   ~Transfer();
 
-  // Returns whether all its work is finished or enqueued. Throws what the Mover throws.
+  // Returns whether all its work is finished or enqueued. Throws what the Transport throws.
   bool advance();
   // Grows as long as it is not stuck.
   std::uint64_t progress() const { return progress_; }
@@ -35,10 +35,10 @@ class Transfer {
   Task run();
   Task reduce(const FlatCall& call);
   Task broadcast(const FlatCall& call);
-  Task fold(const Tensors& shares, const at::Tensor& result, const c10d::ReduceOp& op);
+  Task reduce_shards(const Tensors& shards, const at::Tensor& result, const c10d::ReduceOp& op);
   Task swap();
 
-  const std::shared_ptr<Mover> mover_;
+  const std::shared_ptr<Transport> transport_;
   const int rank_;
   const int size_;
   const std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
@@ -51,8 +51,8 @@ class Transfer {
   Task task_;
 };
 
-// Checks sums of two sizes. Throws TrialTimeout after some seconds, or EngineError.
-void try_out(const std::shared_ptr<Mover>& mover, const Party& party, c10::Device device,
-             const Watch& watch);
+// Checks sums of two sizes. Throws SelfTestTimeout after some seconds, or EngineError.
+void self_test(const std::shared_ptr<Transport>& transport, const GroupInfo& group_info,
+               c10::Device device, const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

@@ -13,7 +13,8 @@ class VendorBackend {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-  VendorBackend(c10::intrusive_ptr<c10d::Backend> backend, c10::intrusive_ptr<SealedStore> store)
+  VendorBackend(c10::intrusive_ptr<c10d::Backend> backend,
+                c10::intrusive_ptr<ChecksummedStore> store)
       : backend_(std::move(backend)), store_(std::move(store)) {}
 
   const c10::intrusive_ptr<c10d::Backend>& torch_backend() const { return backend_; }
@@ -42,7 +43,7 @@ class VendorBackend {
   WorkPtr launch_together(std::span<FlatCall> calls);
 
   const c10::intrusive_ptr<c10d::Backend> backend_;
-  const c10::intrusive_ptr<SealedStore> store_;
+  const c10::intrusive_ptr<ChecksummedStore> store_;
   mutable std::mutex probe_mutex_;
   WorkPtr probe_;  // any Work reports the errors of its communicator
   std::atomic<bool> is_ending_{false};

@@ -34,13 +34,13 @@ std::array<FatalSignal, 5> fatal_signals{{
 
 std::atomic<bool> switched_on{false};
 std::atomic<StackDumper> stack_dumper{nullptr};
-std::atomic<History*> history{nullptr};
+std::atomic<CallLog*> call_log{nullptr};
 std::atomic<pthread_t> reporting_thread{};
 std::atomic<bool> report_done{false};
 
 // Only the thread that reports touches these.
 std::array<char, 24 * kKiB> stack_buffer;
-History::Snapshot calls;
+CallLog::Snapshot calls;
 FixedText<32 * kKiB> text;
 
 // The traceback of the thread that crashed, or all of them if it runs no Python.
@@ -69,14 +69,14 @@ void report_crash(const FatalSignal& signal) {
   const std::string_view stacks = stack_dumper.load()(stack_buffer);
 
   text << signal.name << "\n" << crashed_thread(stacks);
-  Monitor::publish_last_words_in_signal(text.view());
+  FailureDetector::publish_exit_reason_in_signal(text.view());
   report({"signal", signal.name, stacks, {}, true});
 
   text.clear();
   text << "[ucc_safe rank " << own_rank() << "] fatal: " << name.view() << " died of "
        << signal.name << "\n"
        << stacks << "Last calls:\n";
-  history.load()->copy_to(calls);
+  call_log.load()->copy_to(calls);
   for (std::size_t i = calls.size - std::min(calls.size, kCallsShown); i < calls.size; ++i) {
     text << "  " << describe(calls.entries[i]).view() << "\n";
   }
@@ -162,7 +162,7 @@ void install_handlers() {
 void handle_crashes(bool enabled, StackDumper dump_stacks) {
   static std::once_flag installed;
   stack_dumper = dump_stacks;
-  history = &History::instance();
+  call_log = &CallLog::instance();
   switched_on = enabled;
   if (enabled) {
     std::call_once(installed, install_handlers);

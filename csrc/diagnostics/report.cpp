@@ -37,8 +37,8 @@ struct State {
   Path temporary;
   bool reported = false;
   bool explained = false;
-  History* history = nullptr;
-  History::Snapshot calls;
+  CallLog* call_log = nullptr;
+  CallLog::Snapshot calls;
   FixedText<512 * kKiB> json;
 };
 
@@ -158,9 +158,9 @@ void write_report(State& state, const Incident& incident, const timespec& now) {
   json << "], ";
   put_field(state, "traceback", incident.traceback);
   json << "},\n \"calls\": [";
-  state.history->copy_to(state.calls);
+  state.call_log->copy_to(state.calls);
   for (std::size_t i = 0; i < state.calls.size; ++i) {
-    const History::Entry& call = state.calls.entries[i];
+    const CallLog::Entry& call = state.calls.entries[i];
     json << (i == 0 ? "\n  {" : ",\n  {");
     put_field(state, "group", call.group.view());
     json << ", \"number\": " << call.number << ", ";
@@ -218,7 +218,7 @@ void configure_reports(const Reporter& reporter) {
   state.rank = reporter.rank;
   state.world_size = reporter.world_size;
   state.reported = state.explained = false;
-  state.history = &History::instance();
+  state.call_log = &CallLog::instance();
   shared_state = &state;
 }
 

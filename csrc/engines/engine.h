@@ -11,7 +11,7 @@
 namespace ucc_safe {
 
 // The fingerprints that travel with the first round of a collective.
-struct Opening {
+struct CallHeader {
   struct Disagreement : std::exception {};
 
   Fingerprint own;
@@ -38,7 +38,7 @@ struct Round {
   bool shared = false;  // every entry of `out` is the same, and all members know all sizes
   std::vector<ConstBytes> out;
   std::vector<Inbound> in;
-  Opening* opening = nullptr;  // to be filled and checked before a byte is written
+  CallHeader* header = nullptr;  // to be filled and checked before a byte is written
 };
 
 // Carries frames between two members, reliably and in order. Never blocks.
@@ -64,28 +64,29 @@ class Channel {
 };
 
 // What must be polled until all members have left its group.
-class Lingerer {
+class Drainable {
  public:
-  virtual ~Lingerer() = default;
+  virtual ~Drainable() = default;
 
   virtual void poll_quietly() {}
   virtual void release() {}  // may block
 };
 
-using Lingerers = std::vector<std::shared_ptr<Lingerer>>;
+using Drainables = std::vector<std::shared_ptr<Drainable>>;
 
 // Used by one thread at a time. It throws EngineError, and is never used again after that or after
 // a cancelled task. Its destructor must not wait for peers: it leaks what release() has not freed.
-class Engine : public Lingerer {
+class Engine : public Drainable {
  public:
   struct Traits {
-    std::size_t cell = 0;      // the most bytes between two members in a round
-    std::size_t block = 0;     // the most in a shared round, where each Inbound has its `into`
-    std::size_t one_shot = 0;  // up to here, an allreduce sends everything to everyone
-    bool rings = false;        // it rings the Doorbell, so that waiters need not poll
-    bool direct = false;       // all members read one copy of what is shared
-    bool exposes = false;      // a peer or a card may reach buffers while we do not poll
-    bool lingers = false;      // it must be polled until all members have left
+    std::size_t max_peer_bytes = 0;  // the most bytes between two members in a round
+    std::size_t max_shared_bytes =
+        0;                       // the most in a shared round, where each Inbound has its `into`
+    std::size_t one_shot = 0;    // up to here, an allreduce sends everything to everyone
+    bool notifies = false;       // it rings the Doorbell, so that waiters need not poll
+    bool direct = false;         // all members read one copy of what is shared
+    bool remote_access = false;  // a peer or a card may reach buffers while we do not poll
+    bool needs_drain = false;    // it must be polled until all members have left
   };
 
   virtual Traits traits() const = 0;
@@ -95,12 +96,12 @@ class Engine : public Lingerer {
   virtual Channel& channel() = 0;
 
   // Its device and its own last words, for an error.
-  virtual std::string circumstances() const { return ""; }
+  virtual std::string describe_state() const { return ""; }
 };
 
 // Moves the bytes of a round between the memories of devices. It is used as an Engine is, and
 // always exposes its buffers.
-class Mover : public Lingerer {
+class Transport : public Drainable {
  public:
   virtual Task exchange(const Round& round) = 0;  // each Inbound has its `into`
 };

@@ -38,16 +38,16 @@ bool balanced(std::span<const Fingerprint> all) {
 
 Failure different_calls(std::span<const Fingerprint> all, const std::string& group,
                         const std::vector<int>& ranks) {
-  std::vector<Stance> stances;
+  std::vector<RankValue> rank_values;
   for (std::size_t i = 0; i < all.size(); ++i) {
     // Ranks that agree share one text, though their pairwise counts may differ.
     const Fingerprint& first =
         *std::ranges::find_if(all, [&](auto& one) { return same(one, all[i]); });
-    stances.push_back(
+    rank_values.push_back(
         {ranks[i], cat(describe(first.signature).view(),
                        first.call == all[0].call ? "" : cat(" as call ", first.call))});
   }
-  return disagreement(Failure::Kind::Mismatch, headline(all[0].call, group), stances);
+  return describe_mismatch(Failure::Kind::Mismatch, headline(all[0].call, group), rank_values);
 }
 
 Failure different_sizes(const Fingerprint& own, std::span<const BadPair> pairs,

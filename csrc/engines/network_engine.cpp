@@ -33,23 +33,24 @@ NetworkEngine::NetworkEngine(int rank, int size)
 
 Engine::Traits NetworkEngine::network_traits() const {
   Traits traits;
-  traits.cell = std::clamp(round_down(8 * kMiB / size_, kCacheLine), 16 * kKiB, 2 * kMiB);
-  traits.block = std::max(traits.cell, round_down(16 * kMiB / size_, kCacheLine));
+  traits.max_peer_bytes = std::clamp(round_down(8 * kMiB / size_, kCacheLine), 16 * kKiB, 2 * kMiB);
+  traits.max_shared_bytes =
+      std::max(traits.max_peer_bytes, round_down(16 * kMiB / size_, kCacheLine));
   // Between two members it moves no more than two phases would.
   traits.one_shot = size_ == 2 ? 128 * kKiB : std::max<std::size_t>(64 * kKiB / size_, 32);
-  traits.lingers = true;
+  traits.needs_drain = true;
   return traits;
 }
 
 Task NetworkEngine::exchange(Round& round) {
-  const bool riding = round.opening != nullptr && rides(round);
-  if (riding || (round.opening != nullptr && round.opening->needed)) {
-    co_await swap_records(round.opening->own, riding ? round.out[0] : ConstBytes());
+  const bool riding = round.header != nullptr && rides(round);
+  if (riding || (round.header != nullptr && round.header->needed)) {
+    co_await swap_records(round.header->own, riding ? round.out[0] : ConstBytes());
     for (int member = 0; member < size_; ++member) {
-      std::memcpy(&round.opening->all[member], record_of(member) + offsetof(Header, fingerprint),
+      std::memcpy(&round.header->all[member], record_of(member) + offsetof(Header, fingerprint),
                   sizeof(Fingerprint));
     }
-    round.opening->check();
+    round.header->check();
   }
   if (!riding) {
     place_inbound(round);
@@ -104,24 +105,24 @@ Task NetworkEngine::swap_records(const Fingerprint& fingerprint, ConstBytes payl
   std::byte* own = own_record_.data();
   copy_bytes(own + offsetof(Header, fingerprint), bytes_of(fingerprint));
   copy_bytes(own + sizeof(Header), payload);
-  copy_bytes(own, bytes_of(due_seal(own, rank_)));
+  copy_bytes(own, bytes_of(expected_checksum(own, rank_)));
   co_await allgather(own_record_, records_);
   for (int member = 0; member < size_; ++member) {
-    const std::uint64_t seal = due_seal(record_of(member), member);
-    if (std::memcmp(record_of(member), &seal, sizeof seal) != 0) {
+    const std::uint64_t checksum = expected_checksum(record_of(member), member);
+    if (std::memcmp(record_of(member), &checksum, sizeof checksum) != 0) {
       throw EngineError("it reported success, but delivered wrong data");
     }
   }
 }
 
-std::uint64_t NetworkEngine::due_seal(const std::byte* record, int writer) const {
-  std::uint64_t seal = mix(mix(0, swaps_), writer);
-  for (std::size_t offset = sizeof seal; offset < record_size_; offset += sizeof seal) {
+std::uint64_t NetworkEngine::expected_checksum(const std::byte* record, int writer) const {
+  std::uint64_t checksum = mix(mix(0, swaps_), writer);
+  for (std::size_t offset = sizeof checksum; offset < record_size_; offset += sizeof checksum) {
     std::uint64_t word = 0;
     std::memcpy(&word, record + offset, sizeof word);
-    seal = mix(seal, word);
+    checksum = mix(checksum, word);
   }
-  return seal;
+  return checksum;
 }
 
 }  // namespace ucc_safe

@@ -30,12 +30,12 @@ class NetworkEngine : public Engine {
 
  private:
   struct Header {
-    std::uint64_t seal = 0;
+    std::uint64_t checksum = 0;
     Fingerprint fingerprint;
   };
 
   Task swap_records(const Fingerprint& fingerprint, ConstBytes payload);
-  std::uint64_t due_seal(const std::byte* record, int writer) const;
+  std::uint64_t expected_checksum(const std::byte* record, int writer) const;
   bool rides(const Round& round) const;
   void place_inbound(Round& round);
   const std::byte* record_of(int member) const { return &records_[member * record_size_]; }

@@ -17,7 +17,7 @@ class Rounds {
   int size() const { return size_; }
 
   // The next round carries it.
-  void open_with(Opening& opening) { opening_ = &opening; }
+  void attach_header(CallHeader& header) { header_ = &header; }
 
   void personal() { reset(false, {}); }
   void shared(ConstBytes own) { reset(true, own); }
@@ -27,7 +27,7 @@ class Rounds {
   void expect_from_all(std::size_t size) { round_.in.assign(size_, {size, nullptr}); }
 
   Task run() {
-    round_.opening = std::exchange(opening_, nullptr);
+    round_.header = std::exchange(header_, nullptr);
     return engine_.exchange(round_);
   }
 
@@ -54,7 +54,7 @@ class Rounds {
   const int rank_;
   const int size_;
   Round round_;
-  Opening* opening_ = nullptr;
+  CallHeader* header_ = nullptr;
   std::vector<const std::byte*> sources_;
 };
 

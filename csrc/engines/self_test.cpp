@@ -7,23 +7,24 @@
 namespace ucc_safe {
 namespace {
 
-class Trial : Channel::Receiver {
+class SelfTestRun : Channel::Receiver {
  public:
-  Trial(Engine& engine, const Party& party)
-      : party_(party),
-        rounds_(engine, party.rank, party.size()),
-        words_(std::min(rounds_.traits().cell, 128 * kKiB / party.size()) / sizeof(std::uint64_t) +
+  SelfTestRun(Engine& engine, const GroupInfo& group_info)
+      : group_info_(group_info),
+        rounds_(engine, group_info.rank, group_info.size()),
+        words_(std::min(rounds_.traits().max_peer_bytes, 128 * kKiB / group_info.size()) /
+                   sizeof(std::uint64_t) +
                1),
-        out_(words_ * party.size()),
-        in_(words_ * party.size()) {
-    words_ = std::min(words_, rounds_.traits().cell / sizeof(std::uint64_t));
+        out_(words_ * group_info.size()),
+        in_(words_ * group_info.size()) {
+    words_ = std::min(words_, rounds_.traits().max_peer_bytes / sizeof(std::uint64_t));
   }
-  virtual ~Trial() = default;
+  virtual ~SelfTestRun() = default;
 
   Task run() {
-    const int self = party_.rank;
+    const int self = group_info_.rank;
     rounds_.personal();
-    for (int member = 0; member < party_.size(); ++member) {
+    for (int member = 0; member < group_info_.size(); ++member) {
       std::ranges::fill(part(out_, member), word(self, member));
       rounds_.send(member, std::as_bytes(part(out_, member)));
       rounds_.expect(member, std::as_writable_bytes(part(in_, member)));
@@ -35,7 +36,7 @@ class Trial : Channel::Receiver {
     co_await rounds_.engine().confirm();
 
     Channel& channel = rounds_.engine().channel();
-    const int next = (self + 1) % party_.size();
+    const int next = (self + 1) % group_info_.size();
     const std::uint64_t greeting = word(self, next);
     co_await until([&] { return channel.try_send(next, bytes_of(greeting), {}); });
     co_await until([&] {
@@ -58,24 +59,24 @@ class Trial : Channel::Receiver {
 
   std::vector<int> unheard() {
     std::vector<int> peers;
-    for (int member = 0; member < party_.size(); ++member) {
-      const auto right = std::ranges::count(part(in_, member), word(member, party_.rank));
-      if (member != party_.rank && std::cmp_not_equal(right, words_)) {
-        peers.push_back(party_.ranks[member]);
+    for (int member = 0; member < group_info_.size(); ++member) {
+      const auto right = std::ranges::count(part(in_, member), word(member, group_info_.rank));
+      if (member != group_info_.rank && std::cmp_not_equal(right, words_)) {
+        peers.push_back(group_info_.ranks[member]);
       }
     }
     return peers;
   }
 
   void on_frame(int peer, ConstBytes frame) override {
-    const std::uint64_t due = word(peer, party_.rank);
+    const std::uint64_t due = word(peer, group_info_.rank);
     if (!std::ranges::equal(frame, bytes_of(due))) {
-      throw EngineError(cat("it delivered a wrong message from rank ", party_.ranks[peer]));
+      throw EngineError(cat("it delivered a wrong message from rank ", group_info_.ranks[peer]));
     }
     greeted_ = true;
   }
 
-  const Party party_;
+  const GroupInfo group_info_;
   Rounds rounds_;
   std::size_t words_;
   std::vector<std::uint64_t> out_;
@@ -85,26 +86,26 @@ class Trial : Channel::Receiver {
 
 }  // namespace
 
-void try_out(Engine& engine, const Party& party, const Watch& watch) {
-  const Seconds limit = 5s + 20ms * (party.size() / 50 * 50);
-  const auto trial = std::make_shared<Trial>(engine, party);
+void self_test(Engine& engine, const GroupInfo& group_info, const CancelCheck& cancel_check) {
+  const Seconds limit = 5s + 20ms * (group_info.size() / 50 * 50);
+  const auto test = std::make_shared<SelfTestRun>(engine, group_info);
   try {
-    Task task = trial->run();
+    Task task = test->run();
     Backoff backoff(Backoff::Role::Caller);
     Stopwatch waited;
-    for (Seconds next_watch = kWatchInterval; !task.done();) {
-      task.step() ? backoff.reset() : backoff.pause(engine.traits().rings);
+    for (Seconds next_check = kCancelCheckInterval; !task.done();) {
+      task.step() ? backoff.reset() : backoff.pause(engine.traits().notifies);
       if (const Seconds elapsed = waited.elapsed(); elapsed > limit) {
-        throw TrialTimeout(
-            cat(trial->what_is_missing(), " within ", limit.count(), " s", engine.circumstances()));
-      } else if (elapsed > next_watch) {
-        next_watch = elapsed + kWatchInterval;
-        watch();
+        throw SelfTestTimeout(
+            cat(test->what_is_missing(), " within ", limit.count(), " s", engine.describe_state()));
+      } else if (elapsed > next_check) {
+        next_check = elapsed + kCancelCheckInterval;
+        cancel_check();
       }
     }
   } catch (...) {
-    if (engine.traits().exposes) {
-      leak(trial);
+    if (engine.traits().remote_access) {
+      leak(test);
     }
     throw;
   }

@@ -8,7 +8,7 @@ namespace ucc_safe {
 
 // Moves known bytes between every pair of members, and round a ring of channels. Connections are
 // made lazily, and one that cannot be made may even report success, so only values prove anything.
-// Throws TrialTimeout after a few seconds, or EngineError.
-void try_out(Engine& engine, const Party& party, const Watch& watch);
+// Throws SelfTestTimeout after a few seconds, or EngineError.
+void self_test(Engine& engine, const GroupInfo& group_info, const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

@@ -6,40 +6,40 @@
 namespace ucc_safe {
 namespace {
 
-void test(Offer& offer, const EngineSetup& setup) {
-  if (offer.engine == nullptr) {
+void test(EngineResult& result, const EngineSetup& setup) {
+  if (result.engine == nullptr) {
     return;
   }
-  Party reached = setup.party;
-  if (!offer.islands.empty()) {
-    const auto [island, place] = find_island(offer.islands, setup.party.rank);
+  GroupInfo reached = setup.group_info;
+  if (!result.nodes.empty()) {
+    const auto [node, place] = find_node(result.nodes, setup.group_info.rank);
     reached.rank = place;
     reached.ranks.clear();
-    for (const int member : island) {
-      reached.ranks.push_back(setup.party.ranks[member]);
+    for (const int member : node) {
+      reached.ranks.push_back(setup.group_info.ranks[member]);
     }
   }
   try {
-    try_out(*offer.engine, reached, setup.meeting.watch());
+    self_test(*result.engine, reached, setup.store_client.cancel_check());
   } catch (...) {
-    if (offer.engine->traits().exposes) {
-      leak(std::move(offer.engine));
+    if (result.engine->traits().remote_access) {
+      leak(std::move(result.engine));
     }
     throw;
   }
 }
 
-Offer make_and_test(const Candidate& candidate, const EngineSetup& setup) {
-  Offer offer;
+EngineResult make_and_test(const EngineFactory& factory, const EngineSetup& setup) {
+  EngineResult result;
   setup.vote.take_part([&] {
-    Offer made = candidate.make(setup);
-    if (made.engine != nullptr || !made.islands.empty()) {
+    EngineResult made = factory.make(setup);
+    if (made.engine != nullptr || !made.nodes.empty()) {
       test(made, setup);
       setup.vote.agree();
     }
-    offer = std::move(made);
+    result = std::move(made);
   });
-  return offer;
+  return result;
 }
 
 std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& indices) {
@@ -50,49 +50,50 @@ std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& in
 
 }  // namespace
 
-Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& setup, Job& job,
-                   bool starts_job) {
-  Route route;
+Topology choose_topology(const std::vector<EngineFactory>& factories, const EngineSetup& setup,
+                         Job& job, bool starts_job) {
+  Topology topology;
   std::vector<int> culprits;
   std::vector<std::string> lines;
   std::map<std::string, Job::Refusal> refusals;
   std::string label;
-  for (const Candidate& candidate : candidates) {
-    if (const auto reason = job.recall(candidate.label, setup.members)) {
-      route.declined[candidate.label] = *reason;
+  for (const EngineFactory& factory : factories) {
+    if (const auto reason = job.recall(factory.label, setup.members)) {
+      topology.declined[factory.label] = *reason;
       continue;
     }
     try {
-      Offer offer = make_and_test(candidate, setup);
-      if (!offer.islands.empty()) {
-        route.near = {candidate.name, std::move(offer.engine)};
-        route.islands = std::move(offer.islands);
-      } else if (offer.engine != nullptr) {
-        route.wide = {candidate.name, std::move(offer.engine)};
-        label = candidate.label;
+      EngineResult result = make_and_test(factory, setup);
+      if (!result.nodes.empty()) {
+        topology.intra_node = {factory.name, std::move(result.engine)};
+        topology.nodes = std::move(result.nodes);
+      } else if (result.engine != nullptr) {
+        topology.inter_node = {factory.name, std::move(result.engine)};
+        label = factory.label;
         break;
       }
     } catch (const Declined& declined) {
-      route.declined[candidate.label] = declined.what();
-      lines.push_back(cat(candidate.label, " was declined by ", declined.what()));
-      std::ranges::copy(pick(setup.party.ranks, declined.members), std::back_inserter(culprits));
-      refusals[candidate.label] = {pick(setup.members, declined.members), declined.what()};
+      topology.declined[factory.label] = declined.what();
+      lines.push_back(cat(factory.label, " was declined by ", declined.what()));
+      std::ranges::copy(pick(setup.group_info.ranks, declined.members),
+                        std::back_inserter(culprits));
+      refusals[factory.label] = {pick(setup.members, declined.members), declined.what()};
     }
   }
 
-  if (route.wide.engine == nullptr) {
-    setup.meeting.await_diagnosis();  // a rank that died may have made the others decline
+  if (topology.inter_node.engine == nullptr) {
+    setup.store_client.await_diagnosis();  // a rank that died may have made the others decline
     std::ranges::sort(culprits);
     culprits.erase(std::ranges::unique(culprits).begin(), culprits.end());
     std::string cause = cat("no engine in UCC_SAFE_ENGINES=", join(job.settings().engines, ","),
                             " reaches all its ranks");
-    for (const auto& [engine, reason] : route.declined) {
+    for (const auto& [engine, reason] : topology.declined) {
       cause += cat("\n  ", engine, " was declined by ", reason);
     }
-    if (!route.near.name.empty() || route.declined.empty()) {
+    if (!topology.intra_node.name.empty() || topology.declined.empty()) {
       cause += "\n  shm serves only ranks that share memory; add ucc or gloo";
     }
-    throw Error(setup.meeting.failure(culprits, cause));
+    throw Error(setup.store_client.failure(culprits, cause));
   }
   // Only now is it certain that no loss caused them. Not in a shrink, which can fail on some
   // survivors alone, and leave them to skip different engines.
@@ -101,22 +102,21 @@ Route choose_route(const std::vector<Candidate>& candidates, const EngineSetup& 
       job.remember(engine, std::move(refusal));
     }
   }
-  if (auto earlier = route.declined.extract(route.wide.name)) {
-    route.declined[route.wide.name + " on all devices"] = earlier.mapped();
+  if (auto earlier = topology.declined.extract(topology.inter_node.name)) {
+    topology.declined[topology.inter_node.name + " on all devices"] = earlier.mapped();
   }
   const std::string outcome =
-      cat("using ", route.islands.empty() ? "" : route.near.name + " and ", label);
-  if (!lines.empty() && setup.party.rank == 0 && job.is_news(join(lines, "; "))) {
+      cat("using ", topology.nodes.empty() ? "" : topology.intra_node.name + " and ", label);
+  if (!lines.empty() && setup.group_info.rank == 0 && job.is_first_warning(join(lines, "; "))) {
     log(Level::Warning, cat(outcome, ", because ", join(lines, "; ")));
   }
-  log(Level::Info, cat("group \"", setup.party.name, "\" is ", outcome));
-  return route;
+  log(Level::Info, cat("group \"", setup.group_info.name, "\" is ", outcome));
+  return topology;
 }
 
-std::pair<const std::vector<int>&, int> find_island(const Islands& islands, int rank) {
-  const auto& island =
-      *std::ranges::find_if(islands, [&](auto& one) { return contains(one, rank); });
-  return {island, static_cast<int>(std::ranges::find(island, rank) - island.begin())};
+std::pair<const std::vector<int>&, int> find_node(const Nodes& nodes, int rank) {
+  const auto& node = *std::ranges::find_if(nodes, [&](auto& one) { return contains(one, rank); });
+  return {node, static_cast<int>(std::ranges::find(node, rank) - node.begin())};
 }
 
 }  // namespace ucc_safe

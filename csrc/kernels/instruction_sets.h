@@ -17,7 +17,7 @@ struct Job {
 
 struct InstructionSet {
   std::string_view name;
-  void (*fold)(const Job&);
+  void (*reduce)(const Job&);
 };
 
 // Those that this processor runs, the fastest first.
@@ -26,11 +26,11 @@ std::span<const InstructionSet> available_instruction_sets();
 // What reduce() does, on a given instruction set.
 void reduce_with(const InstructionSet& instruction_set, const Job& job);
 
-void fold_baseline(const Job& job);
+void reduce_baseline(const Job& job);
 #if defined(__x86_64__)
-void fold_avx2(const Job& job);
-void fold_avx512(const Job& job);
-void fold_avx512_bf16(const Job& job);
+void reduce_avx2(const Job& job);
+void reduce_avx512(const Job& job);
+void reduce_avx512_bf16(const Job& job);
 #endif
 
 }  // namespace ucc_safe::kernels

@@ -34,11 +34,11 @@ UCC_SAFE_INLINE V combine(V total, V next) {
 // Reduces sources of format `In` to format `Out`. Each step reads a few vectors from every source,
 // keeps their totals in registers and writes once: one pass, in which `out` may be a source.
 template <typename Cpu, Operator Op, typename In, typename Out = In>
-class Fold {
+class ReduceLoop {
  public:
   UCC_SAFE_TARGET [[gnu::noinline]] static void run(const Job& job) {
     // Local copies, because a write through `out` could change anything that `job` refers to.
-    const Fold fold(job);
+    const ReduceLoop loop(job);
     const auto sources = job.sources;
     const std::size_t count = job.count;
     constexpr std::size_t kStep = kLanes * kVectors;
@@ -47,17 +47,17 @@ class Fold {
     if (count >= kStep && sources.size() == 2) {
       const std::array pair{sources[0], sources[1]};
       for (; count - at >= kStep; at += kStep) {
-        fold.step<kLanes, kVectors>(pair, at);
+        loop.step<kLanes, kVectors>(pair, at);
       }
     }
     for (; count - at >= kStep; at += kStep) {
-      fold.step<kLanes, kVectors>(sources, at);
+      loop.step<kLanes, kVectors>(sources, at);
     }
     for (; count - at >= kLanes; at += kLanes) {
-      fold.step<kLanes, 1>(sources, at);
+      loop.step<kLanes, 1>(sources, at);
     }
     for (; at < count; ++at) {
-      fold.step<1, 1>(sources, at);
+      loop.step<1, 1>(sources, at);
     }
   }
 
@@ -70,7 +70,7 @@ class Fold {
   static constexpr bool kAlternating =
       std::is_base_of_v<BFloat16, In> && std::is_same_v<In, Out> && Vectors % 2 == 0;
 
-  explicit Fold(const Job& job)
+  explicit ReduceLoop(const Job& job)
       : factors_(job.factors.data()), out_(job.out), divisor_(job.reduction.divisor) {}
 
   template <std::size_t Lanes, std::size_t Vectors, typename Sources>
@@ -129,75 +129,75 @@ class Fold {
 };
 
 template <typename Cpu>
-void fold_bools(const Job& job) {
+void reduce_bools(const Job& job) {
   switch (job.reduction.op) {
     case Operator::Product:
     case Operator::Min:
-    case Operator::And: return Fold<Cpu, Operator::And, Bool>::run(job);
-    case Operator::Xor: return Fold<Cpu, Operator::Xor, Bool>::run(job);
-    default: return Fold<Cpu, Operator::Or, Bool>::run(job);
+    case Operator::And: return ReduceLoop<Cpu, Operator::And, Bool>::run(job);
+    case Operator::Xor: return ReduceLoop<Cpu, Operator::Xor, Bool>::run(job);
+    default: return ReduceLoop<Cpu, Operator::Or, Bool>::run(job);
   }
 }
 
 // Avg is not here: see integer_average.h.
 template <typename Cpu, typename T>
-void fold_integers(const Job& job) {
+void reduce_integers(const Job& job) {
   using Wrapping = Plain<std::make_unsigned_t<T>>;
   switch (job.reduction.op) {
-    case Operator::Product: return Fold<Cpu, Operator::Product, Wrapping>::run(job);
-    case Operator::Min: return Fold<Cpu, Operator::Min, Plain<T>>::run(job);
-    case Operator::Max: return Fold<Cpu, Operator::Max, Plain<T>>::run(job);
-    case Operator::And: return Fold<Cpu, Operator::And, Wrapping>::run(job);
-    case Operator::Or: return Fold<Cpu, Operator::Or, Wrapping>::run(job);
-    case Operator::Xor: return Fold<Cpu, Operator::Xor, Wrapping>::run(job);
-    default: return Fold<Cpu, Operator::Sum, Wrapping>::run(job);
+    case Operator::Product: return ReduceLoop<Cpu, Operator::Product, Wrapping>::run(job);
+    case Operator::Min: return ReduceLoop<Cpu, Operator::Min, Plain<T>>::run(job);
+    case Operator::Max: return ReduceLoop<Cpu, Operator::Max, Plain<T>>::run(job);
+    case Operator::And: return ReduceLoop<Cpu, Operator::And, Wrapping>::run(job);
+    case Operator::Or: return ReduceLoop<Cpu, Operator::Or, Wrapping>::run(job);
+    case Operator::Xor: return ReduceLoop<Cpu, Operator::Xor, Wrapping>::run(job);
+    default: return ReduceLoop<Cpu, Operator::Sum, Wrapping>::run(job);
   }
 }
 
 template <typename Cpu, typename In, typename Out>
-void fold_floats_as(const Job& job) {
+void reduce_floats_as(const Job& job) {
   const Operator op = job.reduction.op;
   if (op == Operator::Avg && job.stage != Stage::First) {
-    return Fold<Cpu, Operator::Avg, In, Out>::run(job);
+    return ReduceLoop<Cpu, Operator::Avg, In, Out>::run(job);
   }
   if (op == Operator::PremulSum && job.stage != Stage::Last) {
-    return Fold<Cpu, Operator::PremulSum, In, Out>::run(job);
+    return ReduceLoop<Cpu, Operator::PremulSum, In, Out>::run(job);
   }
   switch (op) {
-    case Operator::Product: return Fold<Cpu, Operator::Product, In, Out>::run(job);
-    case Operator::Min: return Fold<Cpu, Operator::Min, In, Out>::run(job);
-    case Operator::Max: return Fold<Cpu, Operator::Max, In, Out>::run(job);
-    default: return Fold<Cpu, Operator::Sum, In, Out>::run(job);
+    case Operator::Product: return ReduceLoop<Cpu, Operator::Product, In, Out>::run(job);
+    case Operator::Min: return ReduceLoop<Cpu, Operator::Min, In, Out>::run(job);
+    case Operator::Max: return ReduceLoop<Cpu, Operator::Max, In, Out>::run(job);
+    default: return ReduceLoop<Cpu, Operator::Sum, In, Out>::run(job);
   }
 }
 
 template <typename Cpu, typename Format>
-void fold_floats(const Job& job) {
+void reduce_floats(const Job& job) {
   using Partial = Plain<typename Format::Number>;
   switch (job.stage) {
-    case Stage::Whole: return fold_floats_as<Cpu, Format, Format>(job);
-    case Stage::First: return fold_floats_as<Cpu, Format, Partial>(job);
-    case Stage::Last: return fold_floats_as<Cpu, Partial, Format>(job);
+    case Stage::Whole: return reduce_floats_as<Cpu, Format, Format>(job);
+    case Stage::First: return reduce_floats_as<Cpu, Format, Partial>(job);
+    case Stage::Last: return reduce_floats_as<Cpu, Partial, Format>(job);
   }
 }
 
 // `Cpu` gives kVectorBytes and the conversions from_float16 and to_float16.
 template <typename Cpu>
-void fold(const Job& job) {
+void reduce_with(const Job& job) {
   switch (job.reduction.scalar) {
-    case Scalar::Bool: return fold_bools<Cpu>(job);
-    case Scalar::Int8: return fold_integers<Cpu, std::int8_t>(job);
-    case Scalar::UInt8: return fold_integers<Cpu, std::uint8_t>(job);
-    case Scalar::Int16: return fold_integers<Cpu, std::int16_t>(job);
-    case Scalar::UInt16: return fold_integers<Cpu, std::uint16_t>(job);
-    case Scalar::Int32: return fold_integers<Cpu, std::int32_t>(job);
-    case Scalar::UInt32: return fold_integers<Cpu, std::uint32_t>(job);
-    case Scalar::Int64: return fold_integers<Cpu, std::int64_t>(job);
-    case Scalar::UInt64: return fold_integers<Cpu, std::uint64_t>(job);
-    case Scalar::Float16: return fold_floats<Cpu, Float16<Cpu>>(job);
-    case Scalar::BFloat16: return fold_floats<Cpu, BFloat16>(job);
-    case Scalar::Float32: return fold_floats<Cpu, Plain<float>>(job);
-    case Scalar::Float64: return fold_floats<Cpu, Plain<double>>(job);
+    case Scalar::Bool: return reduce_bools<Cpu>(job);
+    case Scalar::Int8: return reduce_integers<Cpu, std::int8_t>(job);
+    case Scalar::UInt8: return reduce_integers<Cpu, std::uint8_t>(job);
+    case Scalar::Int16: return reduce_integers<Cpu, std::int16_t>(job);
+    case Scalar::UInt16: return reduce_integers<Cpu, std::uint16_t>(job);
+    case Scalar::Int32: return reduce_integers<Cpu, std::int32_t>(job);
+    case Scalar::UInt32: return reduce_integers<Cpu, std::uint32_t>(job);
+    case Scalar::Int64: return reduce_integers<Cpu, std::int64_t>(job);
+    case Scalar::UInt64: return reduce_integers<Cpu, std::uint64_t>(job);
+    case Scalar::Float16: return reduce_floats<Cpu, Float16<Cpu>>(job);
+    case Scalar::BFloat16: return reduce_floats<Cpu, BFloat16>(job);
+    case Scalar::Float32: return reduce_floats<Cpu, Plain<float>>(job);
+    case Scalar::Float64: return reduce_floats<Cpu, Plain<double>>(job);
   }
 }
 

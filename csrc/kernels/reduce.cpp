@@ -106,10 +106,10 @@ std::size_t partial_size(const Reduction& reduction) {
 
 std::span<const InstructionSet> available_instruction_sets() {
 #if defined(__x86_64__)
-  static constexpr InstructionSet kSets[] = {{"avx512_bf16", fold_avx512_bf16},
-                                             {"avx512", fold_avx512},
-                                             {"avx2", fold_avx2},
-                                             {"sse2", fold_baseline}};
+  static constexpr InstructionSet kSets[] = {{"avx512_bf16", reduce_avx512_bf16},
+                                             {"avx512", reduce_avx512},
+                                             {"avx2", reduce_avx2},
+                                             {"sse2", reduce_baseline}};
   // These also ask whether the system saves the wide registers.
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !has_f16c()) {
@@ -123,9 +123,9 @@ std::span<const InstructionSet> available_instruction_sets() {
     return std::span(kSets).last(3);
   }
 #elif defined(__aarch64__)
-  static constexpr InstructionSet kSets[] = {{"neon", fold_baseline}};
+  static constexpr InstructionSet kSets[] = {{"neon", reduce_baseline}};
 #else
-  static constexpr InstructionSet kSets[] = {{"generic", fold_baseline}};
+  static constexpr InstructionSet kSets[] = {{"generic", reduce_baseline}};
 #endif
   return kSets;
 }
@@ -134,11 +134,11 @@ void reduce_with(const InstructionSet& instruction_set, const Job& job) {
   check(job);
   if (is_float(job.reduction.scalar)) {
     const DefaultFloatMode mode;
-    instruction_set.fold(job);
+    instruction_set.reduce(job);
   } else if (job.reduction.op == Operator::Avg) {
     average(job);
   } else {
-    instruction_set.fold(job);
+    instruction_set.reduce(job);
   }
 }
 

@@ -27,7 +27,7 @@ struct Avx2 {
 
 }  // namespace
 
-void fold_avx2(const Job& job) { fold<Avx2>(job); }
+void reduce_avx2(const Job& job) { reduce_with<Avx2>(job); }
 
 }  // namespace ucc_safe::kernels
 

@@ -30,7 +30,7 @@ struct Avx512 {
 
 }  // namespace
 
-void fold_avx512(const Job& job) { fold<Avx512>(job); }
+void reduce_avx512(const Job& job) { reduce_with<Avx512>(job); }
 
 }  // namespace ucc_safe::kernels
 

@@ -32,11 +32,11 @@ struct NativeBFloat16 : BFloat16 {
 
 }  // namespace
 
-void fold_avx512_bf16(const Job& job) {
+void reduce_avx512_bf16(const Job& job) {
   if (job.reduction.scalar == Scalar::BFloat16 && job.stage == Stage::Whole) {
-    fold_floats_as<Avx512, NativeBFloat16, NativeBFloat16>(job);
+    reduce_floats_as<Avx512, NativeBFloat16, NativeBFloat16>(job);
   } else {
-    fold_avx512(job);
+    reduce_avx512(job);
   }
 }
 

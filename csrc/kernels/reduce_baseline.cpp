@@ -69,6 +69,6 @@ struct Baseline {
 
 }  // namespace
 
-void fold_baseline(const Job& job) { fold<Baseline>(job); }
+void reduce_baseline(const Job& job) { reduce_with<Baseline>(job); }
 
 }  // namespace ucc_safe::kernels

@@ -18,18 +18,18 @@ constexpr Seconds kHandshakeLimit = 10s;
 constexpr std::size_t kMaxStrangers = 64;
 constexpr std::size_t kRecentNotices = 256;
 constexpr Seconds kGoodbyeLimit = 500ms;
-constexpr int kLastWordsLimitMs = 700;
+constexpr int kExitReasonLimitMs = 700;
 constexpr Seconds kPauseThatTcpSurvives = 60s;
 constexpr auto kDoubtAfterPause = 5s;
 
 // Shared with signal handlers.
-std::array<std::atomic<Monitor*>, 16> running{};
-FixedText<8 * kKiB> signal_words;
-std::atomic<bool> signal_words_ready{false};
+std::array<std::atomic<FailureDetector*>, 16> running{};
+FixedText<8 * kKiB> signal_reason;
+std::atomic<bool> signal_reason_ready{false};
 
-void replace_running(Monitor* before, Monitor* after) {
+void replace_running(FailureDetector* before, FailureDetector* after) {
   for (auto& slot : running) {
-    if (Monitor* expected = before; slot.compare_exchange_strong(expected, after)) {
+    if (FailureDetector* expected = before; slot.compare_exchange_strong(expected, after)) {
       return;
     }
   }
@@ -42,21 +42,21 @@ Seconds since_boot() {
   return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
 }
 
-std::string fate_frame(int member, const Fate& fate) {
-  return encode(Frame{Frame::Kind::Fate, member, 0, encode(fate)});
+std::string state_frame(int member, const PeerState& peer_state) {
+  return encode(Frame{Frame::Kind::PeerState, member, 0, encode(peer_state)});
 }
 
 }  // namespace
 
-Monitor::Monitor(Listener listener, const Credentials& credentials, Timing timing,
-                 Observer& observer)
+FailureDetector::FailureDetector(Listener listener, const Credentials& credentials, Timing timing,
+                                 Observer& observer)
     : credentials_(credentials),
       heartbeat_(std::clamp<Seconds>(timing.shortest_peer_timeout / 4, 5ms, kLongestHeartbeat)),
       peer_timeout_(timing.peer_timeout),
       observer_(observer),
       listener_(std::move(listener)),
       wakeup_([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }),
-      fates_(credentials.members),
+      peer_states_(credentials.members),
       seen_(credentials.members) {
   check_system(wakeup_.get(), "eventfd");
   [[maybe_unused]] static const int kForgetInChild =
@@ -65,7 +65,7 @@ Monitor::Monitor(Listener listener, const Credentials& credentials, Timing timin
   replace_running(nullptr, this);
 }
 
-Monitor::~Monitor() {
+FailureDetector::~FailureDetector() {
   replace_running(this, nullptr);
   stopping_ = true;
   wake();
@@ -73,23 +73,23 @@ Monitor::~Monitor() {
   say_goodbye();
 }
 
-void Monitor::connect(std::vector<Endpoint> endpoints) {
+void FailureDetector::connect(std::vector<Endpoint> endpoints) {
   const std::scoped_lock lock(mutex_);
   endpoints_ = std::move(endpoints);
   wake();
 }
 
-bool Monitor::connected() const {
+bool FailureDetector::connected() const {
   const std::scoped_lock lock(mutex_);
   return std::ranges::all_of(wanted_peers(), [&](int peer) { return linked_to(peer, true); });
 }
 
-std::size_t Monitor::link_count() const {
+std::size_t FailureDetector::link_count() const {
   const std::scoped_lock lock(mutex_);
   return links_.size();
 }
 
-void Monitor::publish(std::string body) {
+void FailureDetector::publish(std::string body) {
   const std::scoped_lock lock(mutex_);
   seen_[credentials_.member].insert(++serial_);
   recent_notices_.push_back(
@@ -98,19 +98,19 @@ void Monitor::publish(std::string body) {
   wake();
 }
 
-void Monitor::publish_last_words(std::string words) {
+void FailureDetector::publish_exit_reason(std::string words) {
   const std::scoped_lock lock(mutex_);
-  declare(credentials_.member, {Fate::Kind::Failed, std::move(words)});
+  declare(credentials_.member, {PeerState::Kind::Failed, std::move(words)});
   wake();
 }
 
-void Monitor::publish_last_words_in_signal(std::string_view words) {
-  signal_words << words;
-  signal_words_ready = true;
+void FailureDetector::publish_exit_reason_in_signal(std::string_view words) {
+  signal_reason << words;
+  signal_reason_ready = true;
   for (auto& slot : running) {
-    if (const Monitor* monitor = slot.load()) {
-      monitor->wake();
-      for (int waited_ms = 0; waited_ms < kLastWordsLimitMs && !monitor->signal_words_sent_;
+    if (const FailureDetector* detector = slot.load()) {
+      detector->wake();
+      for (int waited_ms = 0; waited_ms < kExitReasonLimitMs && !detector->signal_reason_sent_;
            ++waited_ms) {
         poll(nullptr, 0, 1);
       }
@@ -118,19 +118,19 @@ void Monitor::publish_last_words_in_signal(std::string_view words) {
   }
 }
 
-void Monitor::wake() const { eventfd_write(wakeup_.get(), 1); }
+void FailureDetector::wake() const { eventfd_write(wakeup_.get(), 1); }
 
-void Monitor::run() {
+void FailureDetector::run() {
   for (Seconds last_pass = since_boot(); !stopping_;) {
     if (const Seconds now = since_boot();
         now - std::exchange(last_pass, now) > std::min(peer_timeout_, kPauseThatTcpSurvives)) {
       doubts_resets_until_ = Clock::now() + kDoubtAfterPause;
     }
-    if (signal_words_ready && !signal_words_sent_) {
-      publish_last_words(std::string(signal_words.view()));
-      signal_words_sent_ = true;
+    if (signal_reason_ready && !signal_reason_sent_) {
+      publish_exit_reason(std::string(signal_reason.view()));
+      signal_reason_sent_ = true;
     }
-    std::vector<Frame> news;
+    std::vector<Frame> value;
     {
       const std::scoped_lock lock(mutex_);
       accept_links();
@@ -142,7 +142,8 @@ void Monitor::run() {
         judge(link);
         const bool stranger_stayed =
             !link.dialled() && !link.trusted() && link.silence() > kHandshakeLimit;
-        const bool peer_left = link.established() && fates_[link.peer()].kind == Fate::Kind::Left;
+        const bool peer_left =
+            link.established() && peer_states_[link.peer()].kind == PeerState::Kind::Left;
         return link.closed() || stranger_stayed || peer_left;
       });
       dial_missing_links();
@@ -153,11 +154,11 @@ void Monitor::run() {
       while (recent_notices_.size() > kRecentNotices) {
         recent_notices_.pop_front();
       }
-      news.swap(unreported_);
+      value.swap(unreported_);
     }
-    for (const Frame& frame : news) {
-      if (frame.kind == Frame::Kind::Fate) {
-        observer_.on_fate(frame.member, decode<Fate>(frame.body));
+    for (const Frame& frame : value) {
+      if (frame.kind == Frame::Kind::PeerState) {
+        observer_.on_peer_state(frame.member, decode<PeerState>(frame.body));
       } else {
         observer_.on_notice(frame.member, frame.body);
       }
@@ -166,7 +167,7 @@ void Monitor::run() {
   }
 }
 
-void Monitor::wait_for_traffic() {
+void FailureDetector::wait_for_traffic() {
   std::vector<pollfd> watched{{wakeup_.get(), POLLIN, 0}};
   Clock::duration pause{};
   {
@@ -187,10 +188,10 @@ void Monitor::wait_for_traffic() {
   eventfd_read(wakeup_.get(), &ignored);
 }
 
-void Monitor::accept_links() {
+void FailureDetector::accept_links() {
   const auto is_stranger = [](const Link& link) { return !link.dialled() && !link.trusted(); };
   for (std::size_t accepted = 0; accepted < kMaxStrangers / 4; ++accepted) {
-    Descriptor socket = listener_.accept();
+    UniqueFd socket = listener_.accept();
     accept_failed_ = !socket && errno != EAGAIN;
     if (!socket) {
       return;
@@ -203,26 +204,26 @@ void Monitor::accept_links() {
   }
 }
 
-void Monitor::serve(Link& link) {
+void FailureDetector::serve(Link& link) {
   const bool was_trusted = link.trusted();
   while (const auto frame = link.pump()) {
     // A member that was given up stays out, and its view of the others counts for nothing.
-    if (fates_[link.peer()].kind != Fate::Kind::Silent) {
+    if (peer_states_[link.peer()].kind != PeerState::Kind::Unreachable) {
       handle(*frame, link);
     }
   }
-  if (!was_trusted && link.trusted() && link.purpose() == Link::Purpose::Watch) {
+  if (!was_trusted && link.trusted() && link.purpose() == Link::Purpose::Heartbeat) {
     catch_up(link);
   }
 }
 
-void Monitor::handle(const std::string& encoded, const Link& from) try {
+void FailureDetector::handle(const std::string& encoded, const Link& from) try {
   auto frame = decode<Frame>(encoded);
   if (frame.member < 0 || frame.member >= credentials_.members) {
     return;
   }
-  if (frame.kind == Frame::Kind::Fate) {
-    declare(frame.member, decode<Fate>(frame.body));
+  if (frame.kind == Frame::Kind::PeerState) {
+    declare(frame.member, decode<PeerState>(frame.body));
   } else if (seen_[frame.member].insert(frame.serial)) {
     flood(encoded, &from);
     recent_notices_.push_back(encoded);
@@ -231,37 +232,37 @@ void Monitor::handle(const std::string& encoded, const Link& from) try {
 } catch (const Malformed&) {  // NOLINT(bugprone-empty-catch): no reason to give up its sender
 }
 
-void Monitor::catch_up(Link& link) {
+void FailureDetector::catch_up(Link& link) {
   for (const std::string& notice : recent_notices_) {
     link.send(notice);
   }
   for (int member = 0; member < credentials_.members; ++member) {
     if (!present(member)) {
-      link.send(fate_frame(member, fates_[member]));
+      link.send(state_frame(member, peer_states_[member]));
     }
   }
 }
 
-void Monitor::judge(Link& link) {
-  if (link.purpose() != Link::Purpose::Watch) {
+void FailureDetector::judge(Link& link) {
+  if (link.purpose() != Link::Purpose::Heartbeat) {
     return;
   }
   if (!link.established()) {
     if (link.dialled() && link.error() == ECONNREFUSED &&
         ++redials_[link.peer()].refusals >= kRefusalsOfTheDead) {
-      accuse(link.peer(), Fate::Kind::Died);
+      accuse(link.peer(), PeerState::Kind::Died);
     }
   } else if (link.closed()) {
     // While this host was paused, a living peer's kernel may have given the connection up.
     const bool was_reset = link.error() == ECONNRESET || link.error() == EPIPE;
     const bool hung_up = link.error() == 0 || (was_reset && Clock::now() >= doubts_resets_until_);
-    accuse(link.peer(), hung_up ? Fate::Kind::Died : Fate::Kind::Silent);
+    accuse(link.peer(), hung_up ? PeerState::Kind::Died : PeerState::Kind::Unreachable);
   } else if (link.silence() > peer_timeout_ + heartbeat_) {
-    accuse(link.peer(), Fate::Kind::Silent);
+    accuse(link.peer(), PeerState::Kind::Unreachable);
   }
 }
 
-void Monitor::dial_missing_links() {
+void FailureDetector::dial_missing_links() {
   const std::vector<int> wanted = wanted_peers();
   std::erase_if(redials_, [&](const auto& entry) {
     return !contains(wanted, entry.first) || linked_to(entry.first, true);
@@ -272,15 +273,15 @@ void Monitor::dial_missing_links() {
     }
     Redial& redial = redials_[peer];
     if (redial.since_first.elapsed() > peer_timeout_ + heartbeat_) {
-      accuse(peer, Fate::Kind::Silent);
+      accuse(peer, PeerState::Kind::Unreachable);
     } else if (const auto now = Clock::now(); now >= redial.next && !linked_to(peer, false)) {
-      links_.emplace_back(credentials_, peer, endpoints_[peer], Link::Purpose::Watch);
+      links_.emplace_back(credentials_, peer, endpoints_[peer], Link::Purpose::Heartbeat);
       redial.next = now + kRedialInterval;
     }
   }
 }
 
-std::vector<int> Monitor::wanted_peers() const {
+std::vector<int> FailureDetector::wanted_peers() const {
   const int size = credentials_.members;
   if (endpoints_.empty() || !present(credentials_.member)) {
     return {};
@@ -297,33 +298,33 @@ std::vector<int> Monitor::wanted_peers() const {
   return {peers.begin(), peers.end()};
 }
 
-bool Monitor::linked_to(int member, bool established) const {
+bool FailureDetector::linked_to(int member, bool established) const {
   return std::ranges::any_of(links_, [&](const Link& link) {
-    return link.peer() == member && link.purpose() == Link::Purpose::Watch &&
+    return link.peer() == member && link.purpose() == Link::Purpose::Heartbeat &&
            (link.established() || (!established && link.dialled()));
   });
 }
 
-void Monitor::accuse(int member, Fate::Kind kind) {
+void FailureDetector::accuse(int member, PeerState::Kind kind) {
   if (present(credentials_.member)) {
-    declare(member, {kind, kind == Fate::Kind::Silent
+    declare(member, {kind, kind == PeerState::Kind::Unreachable
                                ? (peer_timeout_ == kForever ? "as long as TCP waits"
                                                             : cat(peer_timeout_.count(), " s"))
                                : ""});
   }
 }
 
-void Monitor::declare(int member, const Fate& fate) {
-  if (fate.kind > fates_[member].kind) {
-    fates_[member] = fate;
-    flood(fate_frame(member, fate));
-    unreported_.push_back({Frame::Kind::Fate, member, 0, encode(fate)});
+void FailureDetector::declare(int member, const PeerState& peer_state) {
+  if (peer_state.kind > peer_states_[member].kind) {
+    peer_states_[member] = peer_state;
+    flood(state_frame(member, peer_state));
+    unreported_.push_back({Frame::Kind::PeerState, member, 0, encode(peer_state)});
   }
 }
 
-void Monitor::flood(const std::string& encoded, const Link* except) {
+void FailureDetector::flood(const std::string& encoded, const Link* except) {
   for (Link& link : links_) {
-    if (&link != except && link.trusted() && link.purpose() == Link::Purpose::Watch) {
+    if (&link != except && link.trusted() && link.purpose() == Link::Purpose::Heartbeat) {
       link.send(encoded);
     }
   }
@@ -331,9 +332,9 @@ void Monitor::flood(const std::string& encoded, const Link* except) {
 
 // Closing a socket with unread data resets it, which drops what was not yet sent. So each peer
 // hangs up first, when it has read the goodbye.
-void Monitor::say_goodbye() {
-  declare(credentials_.member, {Fate::Kind::Left, ""});
-  const bool left = fates_[credentials_.member].kind == Fate::Kind::Left;
+void FailureDetector::say_goodbye() {
+  declare(credentials_.member, {PeerState::Kind::Left, ""});
+  const bool left = peer_states_[credentials_.member].kind == PeerState::Kind::Left;
   std::erase_if(
       links_, [&](const Link& link) { return !left || !link.trusted() || !present(link.peer()); });
   for (Stopwatch waited; !links_.empty() && waited.elapsed() < kGoodbyeLimit;) {

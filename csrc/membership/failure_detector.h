@@ -16,12 +16,12 @@ namespace ucc_safe {
 
 // Member m keeps a link to the first present member at or after m + 1, m + 2, m + 4 and so on.
 // Fates and notices are flooded over those links. One thread does the waiting; any thread may call.
-class Monitor {
+class FailureDetector {
  public:
   // Told of news on the monitor's thread, with no lock held. Neither call may block.
   class Observer {
    public:
-    virtual void on_fate(int member, const Fate& fate) = 0;
+    virtual void on_peer_state(int member, const PeerState& peer_state) = 0;
     virtual void on_notice(int writer, std::string_view body) = 0;
 
    protected:
@@ -34,10 +34,11 @@ class Monitor {
   };
 
   // Answers probes and accepts links at once.
-  Monitor(Listener listener, const Credentials& credentials, Timing timing, Observer& observer);
-  Monitor(const Monitor&) = delete;
-  Monitor& operator=(const Monitor&) = delete;
-  ~Monitor();  // says goodbye
+  FailureDetector(Listener listener, const Credentials& credentials, Timing timing,
+                  Observer& observer);
+  FailureDetector(const FailureDetector&) = delete;
+  FailureDetector& operator=(const FailureDetector&) = delete;
+  ~FailureDetector();  // says goodbye
 
   void connect(std::vector<Endpoint> endpoints);
   bool connected() const;  // every link that this member dials is up
@@ -45,10 +46,10 @@ class Monitor {
 
   // These two have handed their news to the kernel when they return.
   void publish(std::string body);  // the observer does not hear its own notices
-  void publish_last_words(std::string words);
+  void publish_exit_reason(std::string words);
 
   // Async-signal-safe, for every monitor of the process. Waits a moment for their threads.
-  static void publish_last_words_in_signal(std::string_view words);
+  static void publish_exit_reason_in_signal(std::string_view words);
 
  private:
   struct Redial {
@@ -71,25 +72,25 @@ class Monitor {
   void dial_missing_links();
   std::vector<int> wanted_peers() const;
   bool linked_to(int member, bool established) const;
-  void accuse(int member, Fate::Kind kind);
-  void declare(int member, const Fate& fate);
+  void accuse(int member, PeerState::Kind kind);
+  void declare(int member, const PeerState& peer_state);
   void flood(const std::string& encoded, const Link* except = nullptr);
-  bool present(int member) const { return fates_[member].kind == Fate::Kind::Present; }
+  bool present(int member) const { return peer_states_[member].kind == PeerState::Kind::Present; }
 
   const Credentials credentials_;
   const Seconds heartbeat_;
   const Seconds peer_timeout_;
   Observer& observer_;
   const Listener listener_;
-  const Descriptor wakeup_;
+  const UniqueFd wakeup_;
   std::atomic<bool> stopping_{false};
-  std::atomic<bool> signal_words_sent_{false};
+  std::atomic<bool> signal_reason_sent_{false};
 
   mutable std::mutex mutex_;
   std::vector<Endpoint> endpoints_;
   std::list<Link> links_;
   std::map<int, Redial> redials_;
-  std::vector<Fate> fates_;
+  std::vector<PeerState> peer_states_;
   std::vector<SeenSerials> seen_;
   std::uint64_t serial_ = 0;
   std::deque<std::string> recent_notices_;  // replayed on new links

@@ -8,12 +8,12 @@
 namespace ucc_safe {
 
 // How a member stopped being part of the job.
-struct Fate {
+struct PeerState {
   // A later kind says more, and replaces an earlier one.
   enum class Kind : std::uint8_t {
     Present,
-    Silent,  // frozen or cut off: it may still run
-    Died,    // its sockets closed without a word
+    Unreachable,  // frozen or cut off: it may still run
+    Died,         // its sockets closed without a word
     Left,
     Failed,  // of an exception or a fatal signal
     Last = Failed,
@@ -26,9 +26,9 @@ struct Fate {
 };
 
 struct Frame {
-  enum class Kind : std::uint8_t { Fate, Notice, Last = Notice };
+  enum class Kind : std::uint8_t { PeerState, Notice, Last = Notice };
 
-  Kind kind = Kind::Fate;
+  Kind kind = Kind::PeerState;
   int member = 0;            // whose fate, or who wrote the notice
   std::uint64_t serial = 0;  // of a notice, counting from 1 for each writer
   std::string body;

@@ -44,7 +44,7 @@ Link::Link(const Credentials& credentials, int peer, const Endpoint& endpoint, P
   send(encode(Hello{credentials.member, peer, purpose, own_nonce_}));
 }
 
-Link::Link(const Credentials& credentials, Descriptor accepted)
+Link::Link(const Credentials& credentials, UniqueFd accepted)
     : credentials_(credentials),
       socket_(std::move(accepted)),
       stage_(Stage::AwaitHello),

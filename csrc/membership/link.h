@@ -25,10 +25,10 @@ class Link {
  public:
   static constexpr std::size_t kMaxFrame = 256 * kKiB;
 
-  enum class Purpose : std::uint8_t { Watch, Probe, Last = Probe };
+  enum class Purpose : std::uint8_t { Heartbeat, Probe, Last = Probe };
 
   Link(const Credentials& credentials, int peer, const Endpoint& endpoint, Purpose purpose);
-  Link(const Credentials& credentials, Descriptor accepted);
+  Link(const Credentials& credentials, UniqueFd accepted);
 
   // Writes what is queued, and returns the next frame that has arrived. Empty frames are
   // heartbeats, which only reset silence().
@@ -57,7 +57,7 @@ class Link {
   void close(int error);
 
   Credentials credentials_;
-  Descriptor socket_;
+  UniqueFd socket_;
   Stage stage_;
   bool dialled_;
   int peer_ = -1;

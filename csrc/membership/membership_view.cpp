@@ -8,14 +8,21 @@ namespace ucc_safe {
 namespace {
 
 // Many ranks ask the same at about the same time, and one round of answers serves them all.
-constexpr Seconds kFreshInquiry = 500ms;
-constexpr std::size_t kInquiriesKept = 16;
+constexpr Seconds kFreshQuery = 500ms;
+constexpr std::size_t kQueriesKept = 16;
 constexpr std::size_t kLongestText = 32 * kKiB;
 
 struct Notice {
-  enum class Kind : std::uint8_t { Departure, Question, Answer, Shrink, Proposal, Last = Proposal };
+  enum class Kind : std::uint8_t {
+    LeaveNotice,
+    StatusRequest,
+    Answer,
+    Shrink,
+    Proposal,
+    Last = Proposal
+  };
 
-  Kind kind = Kind::Departure;
+  Kind kind = Kind::LeaveNotice;
   GroupId group = 0;
   std::string body;
 
@@ -23,9 +30,9 @@ struct Notice {
 };
 
 struct Answer {
-  Question question;
-  Position position;
-  void fields(auto& io) { io(question, position); }
+  StatusRequest request;
+  StatusReply reply;
+  void fields(auto& io) { io(request, reply); }
 };
 
 template <typename Body>
@@ -34,103 +41,108 @@ std::string notice(Notice::Kind kind, GroupId group, const Body& body) {
 }
 
 std::string last_call() {
-  const auto calls = std::make_unique<History::Snapshot>();
-  History::instance().copy_to(*calls);
+  const auto calls = std::make_unique<CallLog::Snapshot>();
+  CallLog::instance().copy_to(*calls);
   return calls->size == 0 ? "" : std::string(describe(calls->entries[calls->size - 1]).view());
 }
 
 }  // namespace
 
-Board::Board(Listener listener, const Credentials& credentials, Monitor::Timing timing, Hooks hooks)
+MembershipView::MembershipView(Listener listener, const Credentials& credentials,
+                               FailureDetector::Timing timing, Hooks hooks)
     : self_(credentials.member), hooks_(std::move(hooks)) {
-  monitor_ = std::make_unique<Monitor>(std::move(listener), credentials, timing,
-                                       static_cast<Observer&>(*this));
-  mouthpiece_->monitor = monitor_.get();
+  detector_ = std::make_unique<FailureDetector>(std::move(listener), credentials, timing,
+                                                static_cast<Observer&>(*this));
+  detector_ref_->detector = detector_.get();
 }
 
-Board::~Board() {
+MembershipView::~MembershipView() {
   {
-    const std::scoped_lock lock(mouthpiece_->mutex);
-    mouthpiece_->monitor = nullptr;
+    const std::scoped_lock lock(detector_ref_->mutex);
+    detector_ref_->detector = nullptr;
   }
-  monitor_.reset();
+  detector_.reset();
 }
 
-std::map<int, Board::Dated<Fate>> Board::fates() const {
+std::map<int, MembershipView::Ordered<PeerState>> MembershipView::peer_states() const {
   const std::scoped_lock lock(mutex_);
-  return fates_;
+  return peer_states_;
 }
 
-void Board::follow(GroupId group, CallCount calls) {
+void MembershipView::follow(GroupId group, CallCount calls) {
   const std::scoped_lock lock(mutex_);
-  pages_[group].calls = std::move(calls);
+  groups_[group].calls = std::move(calls);
 }
 
-void Board::forget(GroupId group) {
+void MembershipView::forget(GroupId group) {
   const std::scoped_lock lock(mutex_);
-  pages_.erase(group);
+  groups_.erase(group);
 }
 
-void Board::depart(GroupId group, const Departure& departure) {
-  Departure bounded = departure;
+void MembershipView::announce_leave(GroupId group, const LeaveNotice& leave_notice) {
+  LeaveNotice bounded = leave_notice;
   // Every member repeats a loss, and has heard all of it from the monitor.
-  const bool is_echo = departure.failed && departure.failure.kind == Failure::Kind::Peer;
-  bounded.failure.message = clip(departure.failure.message, is_echo ? kKiB : kLongestText);
-  monitor_->publish(notice(Notice::Kind::Departure, group, bounded));
+  const bool is_echo = leave_notice.failed && leave_notice.failure.kind == Failure::Kind::Peer;
+  bounded.failure.message = clip(leave_notice.failure.message, is_echo ? kKiB : kLongestText);
+  detector_->publish(notice(Notice::Kind::LeaveNotice, group, bounded));
 }
 
-std::map<int, Board::Dated<Departure>> Board::departures(GroupId group) const {
+std::map<int, MembershipView::Ordered<LeaveNotice>> MembershipView::leave_notices(
+    GroupId group) const {
   const std::scoped_lock lock(mutex_);
-  const auto page = pages_.find(group);
-  return page == pages_.end() ? std::map<int, Dated<Departure>>() : page->second.departures;
+  const auto state = groups_.find(group);
+  return state == groups_.end() ? std::map<int, Ordered<LeaveNotice>>()
+                                : state->second.leave_notices;
 }
 
-void Board::ask(GroupId group, const Question& question) {
+void MembershipView::ask(GroupId group, const StatusRequest& request) {
   const std::scoped_lock lock(mutex_);
-  if (open_inquiry(group, pages_.at(group), question)) {
-    monitor_->publish(notice(Notice::Kind::Question, group, question));
+  if (open_query(group, groups_.at(group), request)) {
+    detector_->publish(notice(Notice::Kind::StatusRequest, group, request));
   }
 }
 
-std::map<int, Position> Board::positions(GroupId group, const Question& question) const {
+std::map<int, StatusReply> MembershipView::replies(GroupId group,
+                                                   const StatusRequest& request) const {
   const std::scoped_lock lock(mutex_);
-  const auto& inquiries = pages_.at(group).inquiries;
-  const auto found = std::ranges::find(inquiries, question, &Inquiry::question);
-  return found == inquiries.end() ? std::map<int, Position>() : found->positions;
+  const auto& queries = groups_.at(group).queries;
+  const auto found = std::ranges::find(queries, request, &StatusQuery::request);
+  return found == queries.end() ? std::map<int, StatusReply>() : found->replies;
 }
 
-void Board::announce_shrink(GroupId world, const Failure& cause) {
+void MembershipView::announce_shrink(GroupId world, const Failure& cause) {
   if (!shrink_of(world)) {
-    monitor_->publish(notice(Notice::Kind::Shrink, world, cause));
+    detector_->publish(notice(Notice::Kind::Shrink, world, cause));
   }
 }
 
-std::optional<Failure> Board::shrink_of(GroupId world) const {
+std::optional<Failure> MembershipView::shrink_of(GroupId world) const {
   const std::scoped_lock lock(mutex_);
   const auto found = shrinks_.find(world);
   return found == shrinks_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Board::propose(const Proposal& proposal) {
-  monitor_->publish(notice(Notice::Kind::Proposal, 0, proposal));
+void MembershipView::propose(const Proposal& proposal) {
+  detector_->publish(notice(Notice::Kind::Proposal, 0, proposal));
 }
 
-std::optional<Proposal> Board::proposal_of(int member) const {
+std::optional<Proposal> MembershipView::proposal_of(int member) const {
   const std::scoped_lock lock(mutex_);
   const auto found = proposals_.find(member);
   return found == proposals_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Board::on_fate(int member, const Fate& fate) {
+void MembershipView::on_peer_state(int member, const PeerState& peer_state) {
   {
     const std::scoped_lock lock(mutex_);
-    const std::uint64_t order = ++edition_;
-    fates_.try_emplace(member, Dated<Fate>{fate, order}).first->second.news = fate;
+    const std::uint64_t order = ++version_;
+    peer_states_.try_emplace(member, Ordered<PeerState>{peer_state, order}).first->second.value =
+        peer_state;
   }
-  hooks_.on_news();
+  hooks_.on_change();
 }
 
-void Board::on_notice(int writer, std::string_view body) try {
+void MembershipView::on_notice(int writer, std::string_view body) try {
   const auto heard = decode<Notice>(body);
   const std::scoped_lock lock(mutex_);
   if (heard.kind == Notice::Kind::Proposal) {
@@ -141,59 +153,60 @@ void Board::on_notice(int writer, std::string_view body) try {
     shrinks_.try_emplace(heard.group, decode<Failure>(heard.body));
     return;
   }
-  const auto found = pages_.find(heard.group);
-  if (found == pages_.end()) {
+  const auto found = groups_.find(heard.group);
+  if (found == groups_.end()) {
     return;
   }
-  Page& page = found->second;
-  if (heard.kind == Notice::Kind::Departure) {
-    const auto departure = decode<Departure>(heard.body);
-    const auto first = page.departures.try_emplace(writer, Dated<Departure>{departure, ++edition_});
-    first.first->second.news.closed |= departure.closed;
-    hooks_.on_news();
-  } else if (heard.kind == Notice::Kind::Question) {
-    open_inquiry(heard.group, page, decode<Question>(heard.body));
+  GroupState& state = found->second;
+  if (heard.kind == Notice::Kind::LeaveNotice) {
+    const auto leave_notice = decode<LeaveNotice>(heard.body);
+    const auto first =
+        state.leave_notices.try_emplace(writer, Ordered<LeaveNotice>{leave_notice, ++version_});
+    first.first->second.value.closed |= leave_notice.closed;
+    hooks_.on_change();
+  } else if (heard.kind == Notice::Kind::StatusRequest) {
+    open_query(heard.group, state, decode<StatusRequest>(heard.body));
   } else {
-    auto [question, position] = decode<Answer>(heard.body);
-    const auto inquiry = std::ranges::find(page.inquiries, question, &Inquiry::question);
-    if (inquiry != page.inquiries.end()) {
-      inquiry->positions[writer] = std::move(position);
+    auto [request, reply] = decode<Answer>(heard.body);
+    const auto query = std::ranges::find(state.queries, request, &StatusQuery::request);
+    if (query != state.queries.end()) {
+      query->replies[writer] = std::move(reply);
     }
   }
 } catch (const std::exception& error) {
   log(Level::Debug, cat("dropped a notice of member ", writer, ": ", error.what()));
 }
 
-bool Board::open_inquiry(GroupId group, Page& page, const Question& question) {
+bool MembershipView::open_query(GroupId group, GroupState& state, const StatusRequest& request) {
   const auto now = Clock::now();
-  const auto earlier = std::ranges::find(page.inquiries, question, &Inquiry::question);
-  if (earlier == page.inquiries.end()) {
-    page.inquiries.push_front({question, now, {}});
-    page.inquiries.resize(std::min(page.inquiries.size(), kInquiriesKept));
-  } else if (now - earlier->asked < kFreshInquiry) {
+  const auto earlier = std::ranges::find(state.queries, request, &StatusQuery::request);
+  if (earlier == state.queries.end()) {
+    state.queries.push_front({request, now, {}});
+    state.queries.resize(std::min(state.queries.size(), kQueriesKept));
+  } else if (now - earlier->asked < kFreshQuery) {
     return false;
   } else {
     earlier->asked = now;
     // Those who had not made the call may have moved on since.
-    std::erase_if(earlier->positions, [&](const auto& entry) {
-      return question.call == 0 || entry.second.calls < question.call;
+    std::erase_if(earlier->replies, [&](const auto& entry) {
+      return request.call == 0 || entry.second.calls < request.call;
     });
   }
-  if (question.member == Question::kEveryone || question.member == self_) {
-    answer(group, page, question);
+  if (request.member == StatusRequest::kEveryone || request.member == self_) {
+    answer(group, state, request);
   }
   return true;
 }
 
-void Board::answer(GroupId group, const Page& page, const Question& question) {
-  const std::uint64_t calls = *page.calls;
-  const bool awaited = question.member == self_ || calls < question.call;
+void MembershipView::answer(GroupId group, const GroupState& state, const StatusRequest& request) {
+  const std::uint64_t calls = *state.calls;
+  const bool awaited = request.member == self_ || calls < request.call;
   // The stack may have to wait for the GIL, which the monitor's thread must never do.
-  start_thread("ucc_safe:answer", [=, stacks = hooks_.python_stacks, mouthpiece = mouthpiece_] {
-    const Position position{calls, last_call(), awaited ? clip(stacks(), kLongestText) : ""};
-    const std::scoped_lock lock(mouthpiece->mutex);
-    if (mouthpiece->monitor != nullptr) {
-      mouthpiece->monitor->publish(notice(Notice::Kind::Answer, group, Answer{question, position}));
+  start_thread("ucc_safe:answer", [=, stacks = hooks_.python_stacks, detector_ref = detector_ref_] {
+    const StatusReply reply{calls, last_call(), awaited ? clip(stacks(), kLongestText) : ""};
+    const std::scoped_lock lock(detector_ref->mutex);
+    if (detector_ref->detector != nullptr) {
+      detector_ref->detector->publish(notice(Notice::Kind::Answer, group, Answer{request, reply}));
     }
   }).detach();
 }

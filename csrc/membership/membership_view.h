@@ -16,7 +16,7 @@ namespace ucc_safe {
 using GroupId = std::uint64_t;
 
 // A member's notice that it has left one group.
-struct Departure {
+struct LeaveNotice {
   std::uint64_t calls = 0;  // the collectives that it finished there
   bool failed = false;
   Failure failure;      // why it failed; of a clean departure, at most a remark in the message
@@ -26,7 +26,7 @@ struct Departure {
 };
 
 // A member's answer to "where are you?".
-struct Position {
+struct StatusReply {
   std::uint64_t calls = 0;  // the collectives that it has made on the group
   std::string last_call;
   std::string stack;  // only if it is the one that others wait for
@@ -35,14 +35,14 @@ struct Position {
 };
 
 // Asks for the positions that explain why one call is stuck.
-struct Question {
+struct StatusRequest {
   static constexpr int kEveryone = -1;
 
   std::uint64_t call = 0;  // a collective's number
   int member = kEveryone;  // or the other end of a message
 
   void fields(auto& io) { io(call, member); }
-  bool operator==(const Question&) const = default;
+  bool operator==(const StatusRequest&) const = default;
 };
 
 // Where the store of a shrunken job is.
@@ -55,42 +55,43 @@ struct Proposal {
 
 // Owns the job's monitor. Ranks here are members: numbers in the job's first default group. Any
 // thread may call.
-class Board : private Monitor::Observer {
+class MembershipView : private FailureDetector::Observer {
  public:
   // `order` tells which news came first.
-  template <typename News>
-  struct Dated {
-    News news;
+  template <typename Value>
+  struct Ordered {
+    Value value;
     std::uint64_t order = 0;
   };
 
   struct Hooks {
-    std::function<void()> on_news;               // must not block
+    std::function<void()> on_change;             // must not block
     std::function<std::string()> python_stacks;  // may block for a moment
   };
 
   using CallCount = std::shared_ptr<const std::atomic<std::uint64_t>>;
 
-  Board(Listener listener, const Credentials& credentials, Monitor::Timing timing, Hooks hooks);
-  Board(const Board&) = delete;
-  Board& operator=(const Board&) = delete;
-  virtual ~Board();
+  MembershipView(Listener listener, const Credentials& credentials, FailureDetector::Timing timing,
+                 Hooks hooks);
+  MembershipView(const MembershipView&) = delete;
+  MembershipView& operator=(const MembershipView&) = delete;
+  virtual ~MembershipView();
 
-  Monitor& monitor() { return *monitor_; }
+  FailureDetector& detector() { return *detector_; }
 
   // Changes whenever a fate or a departure arrives.
-  std::uint64_t edition() const { return edition_.load(std::memory_order_acquire); }
-  std::map<int, Dated<Fate>> fates() const;
+  std::uint64_t version() const { return version_.load(std::memory_order_acquire); }
+  std::map<int, Ordered<PeerState>> peer_states() const;
 
   // Notices about a group count between these two calls.
   void follow(GroupId group, CallCount calls);
   void forget(GroupId group);
 
-  void depart(GroupId group, const Departure& departure);
-  std::map<int, Dated<Departure>> departures(GroupId group) const;
+  void announce_leave(GroupId group, const LeaveNotice& leave_notice);
+  std::map<int, Ordered<LeaveNotice>> leave_notices(GroupId group) const;
 
-  void ask(GroupId group, const Question& question);
-  std::map<int, Position> positions(GroupId group, const Question& question) const;
+  void ask(GroupId group, const StatusRequest& request);
+  std::map<int, StatusReply> replies(GroupId group, const StatusRequest& request) const;
 
   // Tells those who are busy making a subgroup of `world` that they wait in vain.
   void announce_shrink(GroupId world, const Failure& cause);
@@ -100,42 +101,42 @@ class Board : private Monitor::Observer {
   std::optional<Proposal> proposal_of(int member) const;
 
  private:
-  struct Inquiry {
-    Question question;
+  struct StatusQuery {
+    StatusRequest request;
     Clock::time_point asked;
-    std::map<int, Position> positions;
+    std::map<int, StatusReply> replies;
   };
 
-  struct Page {
+  struct GroupState {
     CallCount calls;
-    std::map<int, Dated<Departure>> departures;
-    std::deque<Inquiry> inquiries;  // the last few
+    std::map<int, Ordered<LeaveNotice>> leave_notices;
+    std::deque<StatusQuery> queries;  // the last few
   };
 
   // Lets answers be written on threads that may outlive the board.
-  struct Mouthpiece {
+  struct DetectorRef {
     std::mutex mutex;
-    Monitor* monitor = nullptr;
+    FailureDetector* detector = nullptr;
   };
 
-  void on_fate(int member, const Fate& fate) override;
+  void on_peer_state(int member, const PeerState& peer_state) override;
   void on_notice(int writer, std::string_view body) override;
   // Needs mutex_. Returns false if that question was asked a moment ago.
-  bool open_inquiry(GroupId group, Page& page, const Question& question);
-  void answer(GroupId group, const Page& page, const Question& question);
+  bool open_query(GroupId group, GroupState& state, const StatusRequest& request);
+  void answer(GroupId group, const GroupState& state, const StatusRequest& request);
 
   const int self_;
   const Hooks hooks_;
-  std::atomic<std::uint64_t> edition_{0};
+  std::atomic<std::uint64_t> version_{0};
 
   mutable std::mutex mutex_;
-  std::map<int, Dated<Fate>> fates_;
-  std::map<GroupId, Page> pages_;
+  std::map<int, Ordered<PeerState>> peer_states_;
+  std::map<GroupId, GroupState> groups_;
   std::map<int, Proposal> proposals_;
   std::map<GroupId, Failure> shrinks_;
 
-  const std::shared_ptr<Mouthpiece> mouthpiece_ = std::make_shared<Mouthpiece>();
-  std::unique_ptr<Monitor> monitor_;
+  const std::shared_ptr<DetectorRef> detector_ref_ = std::make_shared<DetectorRef>();
+  std::unique_ptr<FailureDetector> detector_;
 };
 
 }  // namespace ucc_safe

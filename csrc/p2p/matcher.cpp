@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::size_t kWithOffer = 32 * kKiB;
 constexpr std::size_t kWindow = 4 * kMiB;
-constexpr std::size_t kPieceForSelf = 256 * kKiB;
+constexpr std::size_t kChunkForSelf = 256 * kKiB;
 
 bool matches(const Call& recv, int peer, int tag) {
   return recv.envelope.tag == tag &&
@@ -26,8 +26,9 @@ void require(bool condition) {
 
 }  // namespace
 
-Mailbox::Mailbox(const Party& party, const Route& route) : party_(party), peers_(party.size()) {
-  const auto connect = [&](Line& line, Engine& engine, std::vector<int> members) {
+P2PMatcher::P2PMatcher(const GroupInfo& group_info, const Topology& topology)
+    : group_info_(group_info), peers_(group_info.size()) {
+  const auto connect = [&](ChannelMap& line, Engine& engine, std::vector<int> members) {
     line.owner = this;
     line.channel = &engine.channel();
     line.members = std::move(members);
@@ -35,15 +36,16 @@ Mailbox::Mailbox(const Party& party, const Route& route) : party_(party), peers_
       peers_[line.members[place]] = {&line, place};
     }
   };
-  std::vector<int> everyone(party.size());
+  std::vector<int> everyone(group_info.size());
   std::iota(everyone.begin(), everyone.end(), 0);
-  connect(wide_, *route.wide.engine, std::move(everyone));
-  if (route.near.engine != nullptr) {
-    connect(near_, *route.near.engine, find_island(route.islands, party.rank).first);
+  connect(inter_node_, *topology.inter_node.engine, std::move(everyone));
+  if (topology.intra_node.engine != nullptr) {
+    connect(intra_node_, *topology.intra_node.engine,
+            find_node(topology.nodes, group_info.rank).first);
   }
 }
 
-void Mailbox::post(CallPtr owned) {
+void P2PMatcher::post(CallPtr owned) {
   Call& call = *owned;
   pending_.emplace(call.number(), std::move(owned));
   if (call.signature.kind == CallKind::Send) {
@@ -63,16 +65,16 @@ void Mailbox::post(CallPtr owned) {
   }
 }
 
-void Mailbox::announce(Call& call, Header::Kind kind) {
+void P2PMatcher::announce(Call& call, Header::Kind kind) {
   const Call::Envelope& envelope = call.envelope;
   notes_[envelope.peer].push_back({{kind, envelope.tag, call.number(), envelope.data.size(),
                                     call.signature.count, call.signature.dtype, envelope.device},
                                    &call});
 }
 
-bool Mailbox::poll(bool stalled) {
-  bool advanced = wide_.channel->poll(wide_);
-  advanced |= near_.channel != nullptr && near_.channel->poll(near_);
+bool P2PMatcher::poll(bool stalled) {
+  bool advanced = inter_node_.channel->poll(inter_node_);
+  advanced |= intra_node_.channel != nullptr && intra_node_.channel->poll(intra_node_);
   answer_requests(stalled);
   collect_launched();
   advanced |= send_notes();
@@ -81,16 +83,16 @@ bool Mailbox::poll(bool stalled) {
   return advanced || !finished_.empty();
 }
 
-std::vector<CallPtr> Mailbox::take_finished() { return std::exchange(finished_, {}); }
+std::vector<CallPtr> P2PMatcher::take_finished() { return std::exchange(finished_, {}); }
 
-void Mailbox::receive(int peer, ConstBytes frame) {
+void P2PMatcher::receive(int peer, ConstBytes frame) {
   Header header;
   require(frame.size() >= sizeof header);
   std::memcpy(&header, frame.data(), sizeof header);
   absorb(peer, header, frame.subspan(sizeof header));
 }
 
-void Mailbox::absorb(int peer, const Header& header, ConstBytes body) {
+void P2PMatcher::absorb(int peer, const Header& header, ConstBytes body) {
   switch (header.kind) {
     case Header::Kind::Offer:
     case Header::Kind::LaunchedOffer: break;
@@ -110,7 +112,7 @@ void Mailbox::absorb(int peer, const Header& header, ConstBytes body) {
   }
 }
 
-void Mailbox::match(Call& recv, int peer, const Header& offer, ConstBytes body) {
+void P2PMatcher::match(Call& recv, int peer, const Header& offer, ConstBytes body) {
   if (offer.bytes != recv.envelope.data.size() || offer.dtype != recv.signature.dtype) {
     throw Error(mismatch(recv, peer, offer));
   }
@@ -126,7 +128,7 @@ void Mailbox::match(Call& recv, int peer, const Header& offer, ConstBytes body) 
   held_.push_back({&recv, offer.message});
 }
 
-void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
+void P2PMatcher::hear_sender(int peer, const Header& header, ConstBytes body) {
   const auto found = receiving_.find({peer, header.message});
   require(found != receiving_.end());
   Transfer& transfer = found->second;
@@ -145,14 +147,14 @@ void Mailbox::hear_sender(int peer, const Header& header, ConstBytes body) {
   }
 }
 
-Call& Mailbox::addressee(int peer, const Header& header, CallKind kind) {
+Call& P2PMatcher::addressee(int peer, const Header& header, CallKind kind) {
   const auto found = pending_.find(header.message);
   require(found != pending_.end() && found->second->signature.kind == kind &&
           found->second->envelope.peer == peer);
   return *found->second;
 }
 
-void Mailbox::hear_receiver(int peer, const Header& header) {
+void P2PMatcher::hear_receiver(int peer, const Header& header) {
   Call& send = addressee(peer, header, CallKind::Send);
   if (header.kind == Header::Kind::Direct) {
     go_direct(send);
@@ -166,7 +168,7 @@ void Mailbox::hear_receiver(int peer, const Header& header) {
   }
 }
 
-void Mailbox::hear_answer(int peer, const Header& header) {
+void P2PMatcher::hear_answer(int peer, const Header& header) {
   Call& request = addressee(peer, header, CallKind::Recv);
   require(request.envelope.connects);
   if (header.kind == Header::Kind::Accept) {
@@ -175,13 +177,13 @@ void Mailbox::hear_answer(int peer, const Header& header) {
   held_.push_back({&request, header.message});
 }
 
-void Mailbox::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
+void P2PMatcher::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
   notes_[call.envelope.peer].push_back({{kind, 0, message, bytes}, &call});
 }
 
-void Mailbox::go_direct(Call& call) {
+void P2PMatcher::go_direct(Call& call) {
   if (direct_path_ == nullptr) {
-    const int self = party_.own_global_rank();
+    const int self = group_info_.own_global_rank();
     throw Error(Failure::Kind::Aborted, {self},
                 cat("rank ", self, " destroyed the group before a message had reached its GPU"));
   }
@@ -192,7 +194,7 @@ void Mailbox::go_direct(Call& call) {
   direct_path_->carry(pending_.at(call.number()));
 }
 
-void Mailbox::answer_requests(bool stalled) {
+void P2PMatcher::answer_requests(bool stalled) {
   std::erase_if(requests_, [&](const Unexpected& request) {
     const auto is_for_it = [&](const auto& one) {
       return one.second->envelope.peer == request.peer;
@@ -211,8 +213,8 @@ void Mailbox::answer_requests(bool stalled) {
   });
 }
 
-bool Mailbox::transmit(int peer, const Header& header, ConstBytes body) {
-  if (peer == party_.rank) {
+bool P2PMatcher::transmit(int peer, const Header& header, ConstBytes body) {
+  if (peer == group_info_.rank) {
     absorb(peer, header, body);
     return true;
   }
@@ -222,7 +224,7 @@ bool Mailbox::transmit(int peer, const Header& header, ConstBytes body) {
   return sent;
 }
 
-bool Mailbox::send_notes() {
+bool P2PMatcher::send_notes() {
   bool advanced = false;
   for (auto& [peer, notes] : notes_) {
     for (; !notes.empty(); notes.pop_front()) {
@@ -243,7 +245,7 @@ bool Mailbox::send_notes() {
   return advanced;
 }
 
-bool Mailbox::send_data() {
+bool P2PMatcher::send_data() {
   bool advanced = false;
   for (auto& [message, transfer] : sending_) {
     const Call::Envelope& envelope = transfer.call->envelope;
@@ -251,18 +253,18 @@ bool Mailbox::send_data() {
     if (data == nullptr) {
       continue;
     }
-    const ConstBytes piece =
+    const ConstBytes chunk =
         window(ConstBytes(data, transfer.granted), transfer.moved, max_body(envelope.peer));
-    if (!piece.empty() &&
-        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved}, piece)) {
-      transfer.moved += piece.size();
+    if (!chunk.empty() &&
+        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved}, chunk)) {
+      transfer.moved += chunk.size();
       transfer.call->moved = advanced = true;
     }
   }
   return advanced;
 }
 
-void Mailbox::collect_launched() {
+void P2PMatcher::collect_launched() {
   std::erase_if(held_, [&](const Held& one) {
     Call& call = *one.call;
     if (call.held) {
@@ -279,11 +281,11 @@ void Mailbox::collect_launched() {
 }
 
 // A recv finishes only when its sender is sure to hear of it.
-void Mailbox::collect_receipts() {
+void P2PMatcher::collect_receipts() {
   std::erase_if(receipts_, [&](const Receipt& receipt) {
     const int peer = receipt.call->envelope.peer;
     const Peer& to = peers_[peer];
-    if (peer != party_.rank &&
+    if (peer != group_info_.rank &&
         to.line->channel->unflushed(to.place) > to.frames_sent - receipt.frame) {
       return false;
     }
@@ -292,23 +294,23 @@ void Mailbox::collect_receipts() {
   });
 }
 
-void Mailbox::finish(Call& call) {
+void P2PMatcher::finish(Call& call) {
   finished_.push_back(std::move(pending_.extract(call.number()).mapped()));
 }
 
-std::size_t Mailbox::max_body(int peer) const {
-  return peer == party_.rank ? kPieceForSelf
-                             : peers_[peer].line->channel->max_frame() - sizeof(Header);
+std::size_t P2PMatcher::max_body(int peer) const {
+  return peer == group_info_.rank ? kChunkForSelf
+                                  : peers_[peer].line->channel->max_frame() - sizeof(Header);
 }
 
-Failure Mailbox::mismatch(const Call& recv, int peer, const Header& offer) const {
-  const int sender = party_.ranks[peer];
-  const int receiver = party_.own_global_rank();
+Failure P2PMatcher::mismatch(const Call& recv, int peer, const Header& offer) const {
+  const int sender = group_info_.ranks[peer];
+  const int receiver = group_info_.own_global_rank();
   std::vector<int> ranks{std::min(sender, receiver), std::max(sender, receiver)};
   ranks.resize(sender == receiver ? 1 : 2);
   return {
       Failure::Kind::Mismatch, ranks,
-      cat("ranks disagree on a message with tag ", offer.tag, " in group \"", party_.name,
+      cat("ranks disagree on a message with tag ", offer.tag, " in group \"", group_info_.name,
           "\"\n  rank ", sender, ": send of ", offer.count, " x ", offer.dtype.view(), "\n  rank ",
           receiver, ": recv of ", recv.signature.count, " x ", recv.signature.dtype.view())};
 }

@@ -16,9 +16,9 @@ namespace ucc_safe {
 // the send finish, so a send that returned has been delivered. For one thread at a time.
 //
 // The data takes the DirectPath instead if both ends would like that, or either has launched there.
-class Mailbox {
+class P2PMatcher {
  public:
-  Mailbox(const Party& party, const Route& route);
+  P2PMatcher(const GroupInfo& group_info, const Topology& topology);
 
   // These two throw Error on a mismatch.
   void post(CallPtr owned);
@@ -31,7 +31,7 @@ class Mailbox {
 
   bool empty() const { return pending_.empty(); }
   const std::map<std::uint64_t, CallPtr>& pending() const { return pending_; }
-  bool is_near(int peer) const { return peers_[peer].line == &near_; }
+  bool is_on_same_node(int peer) const { return peers_[peer].line == &intra_node_; }
 
  private:
   struct Header {
@@ -57,16 +57,16 @@ class Mailbox {
   };
 
   // One engine's channel, whose peers may be numbered differently.
-  struct Line final : Channel::Receiver {
+  struct ChannelMap final : Channel::Receiver {
     void on_frame(int peer, ConstBytes frame) override { owner->receive(members.at(peer), frame); }
 
-    Mailbox* owner = nullptr;
+    P2PMatcher* owner = nullptr;
     Channel* channel = nullptr;
     std::vector<int> members;
   };
 
   struct Peer {
-    Line* line = nullptr;
+    ChannelMap* line = nullptr;
     int place = 0;  // on that line
     std::uint64_t frames_sent = 0;
   };
@@ -118,9 +118,9 @@ class Mailbox {
   std::size_t max_body(int peer) const;
   Failure mismatch(const Call& recv, int peer, const Header& offer) const;
 
-  const Party& party_;
-  Line wide_;
-  Line near_;
+  const GroupInfo& group_info_;
+  ChannelMap inter_node_;
+  ChannelMap intra_node_;
   std::vector<Peer> peers_;
   std::map<std::uint64_t, CallPtr> pending_;  // by number; owns the calls named below
   std::map<int, std::deque<Note>> notes_;     // to be sent, by peer

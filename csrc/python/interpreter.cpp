@@ -37,12 +37,12 @@ struct Caller {
 };
 
 Caller& own_caller() {
-  thread_local Origin origin;
+  thread_local ForkGuard fork_guard;
   thread_local std::shared_ptr<Caller> caller;
-  if (!caller || origin.forked()) {
-    origin = {};
+  if (!caller || fork_guard.forked()) {
+    fork_guard = {};
     caller = std::make_shared<Caller>();
-    per_process<Census<Caller>>().add(caller);
+    per_process<WeakRegistry<Caller>>().add(caller);
   }
   return *caller;
 }
@@ -146,7 +146,7 @@ void raise_in_callers(const Failure& failure) {
   const py::gil_scoped_acquire gil;
   const py::object type =
       py::module_::import("ucc_safe.errors").attr("class_for")(new_error(failure));
-  for (const auto& caller : per_process<Census<Caller>>().newest_first()) {
+  for (const auto& caller : per_process<WeakRegistry<Caller>>().newest_first()) {
     if (caller->is_unaware.exchange(false)) {
       caller->has_pending_error = true;
       PyThreadState_SetAsyncExc(caller->thread, type.ptr());

@@ -93,7 +93,7 @@ bool main_thread_is_stuck() {
   return false;
 }
 
-void watch() {
+void await_interrupts() {
   for (bool interrupted = false; !retired(); interrupted = await_interrupt()) {
     if (!interrupted) {
       chain_handler();
@@ -119,7 +119,7 @@ void watch_for_interrupts() {
   std::call_once(per_process<Watcher>().started, [] {
     sem_init(&interrupts, 0, 0);
     chain_handler();
-    start_thread("ucc_safe:sigint", watch).detach();
+    start_thread("ucc_safe:sigint", await_interrupts).detach();
   });
 }
 

@@ -43,7 +43,7 @@ py::dict status_of(Backend& backend) {
   }
   const auto job = backend.group().job();
   return py::dict("engines"_a = engines, "declined"_a = declined, "calls"_a = status.calls,
-                  "ranks"_a = backend.group().party().ranks,
+                  "ranks"_a = backend.group().group_info().ranks,
                   "interface"_a = job ? py::cast(job->interface().name) : py::none(),
                   "error"_a = status.failure ? text(status.failure->message) : py::none());
 }
@@ -103,14 +103,14 @@ void bind_backend(py::module_& module) {
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> members,
          std::vector<DeviceEngine> device_engines, VendorOptions vendor_options) {
         return c10::make_intrusive<Backend>(std::move(store),
-                                            Charter{nullptr,
-                                                    {std::move(name), rank, std::move(ranks)},
-                                                    Seconds(timeout),
-                                                    is_world,
-                                                    world_size,
-                                                    std::move(job),
-                                                    std::move(members),
-                                                    std::move(device_engines)},
+                                            GroupOptions{nullptr,
+                                                         {std::move(name), rank, std::move(ranks)},
+                                                         Seconds(timeout),
+                                                         is_world,
+                                                         world_size,
+                                                         std::move(job),
+                                                         std::move(members),
+                                                         std::move(device_engines)},
                                             std::move(vendor_options));
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
@@ -130,16 +130,16 @@ void bind_job(py::module_& module) {
       .def("is_silent_by_member",
            [](const Job& job) {
              std::map<int, bool> gone;
-             for (const auto& [member, fate] : job.board().fates()) {
-               gone[member] = fate.news.kind == Fate::Kind::Silent;
+             for (const auto& [member, peer_state] : job.view().peer_states()) {
+               gone[member] = peer_state.value.kind == PeerState::Kind::Unreachable;
              }
              return gone;
            })
       .def("propose", [](const Job& job, std::uint64_t attempt,
-                         std::uint16_t port) { job.board().propose({attempt, port}); })
+                         std::uint16_t port) { job.view().propose({attempt, port}); })
       .def("proposed_port",
            [](const Job& job, int member, std::uint64_t attempt) {
-             const auto proposal = job.board().proposal_of(member);
+             const auto proposal = job.view().proposal_of(member);
              return proposal && proposal->attempt == attempt ? std::optional(proposal->port)
                                                              : std::nullopt;
            })
@@ -166,7 +166,7 @@ void bind_endings(py::module_& module) {
       "report_exception",
       [](const std::string& kind, const std::string& words, const std::string& message,
          const std::string& traceback, const std::vector<int>& ranks) {
-        publish_last_words(words);
+        publish_exit_reason(words);
         report({kind, message, traceback, ranks, true});
       },
       WithoutGil());

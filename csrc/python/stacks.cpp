@@ -74,7 +74,7 @@ std::string describe_stacks() {
   std::vector<std::string> lines;
   try {
     Stopwatch waited;
-    stacks = run_errand(
+    stacks = run_blocking(
         [] {
           const PyGILState_STATE gil = PyGILState_Ensure();
           std::string text = dump();

@@ -7,44 +7,47 @@
 namespace ucc_safe {
 namespace {
 
-constexpr auto kSupervisionInterval = 10ms;
-constexpr Seconds kPatienceAtClose = 5s;
+constexpr auto kWatchdogInterval = 10ms;
+constexpr Seconds kCloseTimeout = 5s;
 // After so long, the rank that this one waits for may itself be waiting to connect to it.
 constexpr Seconds kStalled = 1s;
 
-Failure aborted_by(const Party& party, std::string_view deed) {
-  const int self = party.own_global_rank();
+Failure aborted_by(const GroupInfo& group_info, std::string_view deed) {
+  const int self = group_info.own_global_rank();
   return {Failure::Kind::Aborted, {self}, cat("rank ", self, " ", deed)};
 }
 
 }  // namespace
 
-Group::Machinery::Machinery(const Party& party, Route given, bool checks)
-    : route(std::move(given)), collectives(party, route, checks), mailbox(party, route) {}
+Group::ActiveState::ActiveState(const GroupInfo& group_info, Topology given, bool checks)
+    : topology(std::move(given)),
+      collectives(group_info, topology, checks),
+      matcher(group_info, topology) {}
 
-Group::Group(Party party, Route route, std::unique_ptr<Attendance> attendance, CallCount calls)
-    : party_(std::move(party)),
-      id_(attendance ? attendance->group() : 0),
-      members_(attendance ? attendance->members() : std::vector<int>()),
+Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
+             CallCount calls)
+    : group_info_(std::move(group_info)),
+      id_(membership ? membership->group() : 0),
+      members_(membership ? membership->members() : std::vector<int>()),
       calls_made_(std::move(calls)),
-      will_ring_(route.wide.engine->traits().rings),
-      job_(attendance ? attendance->job() : nullptr),
-      attendance_(std::move(attendance)),
-      supervisor_(party_, attendance_.get()) {
-  if (!route.islands.empty()) {
-    status_.engines.push_back(route.near.name);
+      will_ring_(topology.inter_node.engine->traits().notifies),
+      job_(membership ? membership->job() : nullptr),
+      membership_(std::move(membership)),
+      watchdog_(group_info_, membership_.get()) {
+  if (!topology.nodes.empty()) {
+    status_.engines.push_back(topology.intra_node.name);
   }
-  status_.engines.push_back(route.wide.name);
-  status_.declined = route.declined;
-  machinery_ =
-      std::make_unique<Machinery>(party_, std::move(route), !job_ || job_->settings().checks);
+  status_.engines.push_back(topology.inter_node.name);
+  status_.declined = topology.declined;
+  active_ = std::make_unique<ActiveState>(group_info_, std::move(topology),
+                                          !job_ || job_->settings().checks);
 }
 
 void Group::refuse_if_forked() const {
   if (forked()) {
-    throw Error(Failure::Kind::Other, {party_.own_global_rank()},
-                cat("group \"", party_.name, "\" belongs to rank ", party_.own_global_rank(),
-                    ", and cannot be used in a forked child of it"));
+    throw Error(Failure::Kind::Other, {group_info_.own_global_rank()},
+                cat("group \"", group_info_.name, "\" belongs to rank ",
+                    group_info_.own_global_rank(), ", and cannot be used in a forked child of it"));
   }
 }
 
@@ -57,13 +60,13 @@ void Group::enqueue(const CallPtr& call) {
 void Group::add_to_inbox(const CallPtr& call) {
   call->number_ = call->is_message() ? ++messages_made_ : ++*calls_made_;
   call->group_ = this;
-  call->ticket_ = History::instance().record(party_.name, call->number_, call->signature);
+  call->ticket_ = CallLog::instance().record(group_info_.name, call->number_, call->signature);
   inbox_.push_back(call);
-  ++unsettled_;
+  ++incomplete_;
   if (call->polls) {
     ++polling_;
   }
-  has_mail_ = true;
+  has_input_ = true;
 }
 
 void Group::submit(const CallPtr& call, bool eager) {
@@ -83,7 +86,7 @@ bool Group::submit_launched(const CallPtr& message) {
     const std::scoped_lock driving(drive_mutex_);
     const std::scoped_lock posting(inbox_mutex_);
     if (std::ranges::any_of(inbox_, comes_first) ||
-        (machinery_ && std::ranges::any_of(machinery_->mailbox.pending(), [&](const auto& entry) {
+        (active_ && std::ranges::any_of(active_->matcher.pending(), [&](const auto& entry) {
            return comes_first(entry.second);
          }))) {
       return false;
@@ -98,42 +101,42 @@ void Group::start(const Call& call, bool eager) {
   if (driven()) {
     Doorbell::own().ring();  // its driver may be asleep
   }
-  eager = eager || party_.size() == 1;
+  eager = eager || group_info_.size() == 1;
   // A message gets its first step here, since its maker usually waits for it at once.
   const bool steps = eager || call.is_message();
-  if (steps && unsettled_ == 1) {
+  if (steps && incomplete_ == 1) {
     while (poll() && eager && !call.done()) {
     }
   }
   if (!call.done()) {
-    Progress::instance().attend(shared_from_this(), !steps);
+    Progress::instance().schedule(shared_from_this(), !steps);
   }
 }
 
 void Group::hurry(const Call& call) {
-  while (!call.done() && unsettled_ == 1 && poll()) {
+  while (!call.done() && incomplete_ == 1 && poll()) {
   }
   if (!call.done()) {
-    Progress::instance().attend(shared_from_this(), true);
+    Progress::instance().schedule(shared_from_this(), true);
   }
 }
 
-void Group::run(const CallPtr& call, const Watch& watch) {
+void Group::run(const CallPtr& call, const CancelCheck& cancel_check) {
   enqueue(call);
-  wait(*call, kForever, watch);
+  wait(*call, kForever, cancel_check);
 }
 
-bool Group::wait(Call& call, Seconds limit, const Watch& watch) {
+bool Group::wait(Call& call, Seconds limit, const CancelCheck& cancel_check) {
   if (call.done()) {
     return true;
   }
   refuse_if_forked();
   call.demand();
-  return drive([&] { return call.done(); }, limit, watch);
+  return drive([&] { return call.done(); }, limit, cancel_check);
 }
 
 template <typename Done>
-bool Group::drive(Done done, Seconds limit, const Watch& watch) {
+bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
   struct Turn {
     explicit Turn(Group& group) : group(group) { ++group.drivers_; }
     Turn(const Turn&) = delete;
@@ -141,7 +144,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
     // NOLINTNEXTLINE(bugprone-exception-escape): calls that nobody drives would hang for ever
     ~Turn() {
       if (--group.drivers_ == 0 && group.busy()) {
-        Progress::instance().attend(group.shared_from_this(), false);
+        Progress::instance().schedule(group.shared_from_this(), false);
       }
     }
     Group& group;
@@ -150,7 +153,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
     std::optional<Turn> turn(std::in_place, *this);
     Backoff backoff(Backoff::Role::Caller);
     Stopwatch waited;
-    for (Seconds next_watch = kWatchInterval;;) {
+    for (Seconds next_check = kCancelCheckInterval;;) {
       const bool advanced = poll();
       if (done()) {
         return true;
@@ -159,11 +162,12 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
       if (elapsed >= limit) {
         return false;
       }
-      advanced ? backoff.reset() : backoff.pause(will_ring() && limit - elapsed > kWatchInterval);
-      if (elapsed >= next_watch) {
-        next_watch = elapsed + kWatchInterval;
+      advanced ? backoff.reset()
+               : backoff.pause(will_ring() && limit - elapsed > kCancelCheckInterval);
+      if (elapsed >= next_check) {
+        next_check = elapsed + kCancelCheckInterval;
         turn.reset();  // a signal handler may take long, or wait for a future
-        watch();
+        cancel_check();
         turn.emplace(*this);
       }
     }
@@ -174,7 +178,7 @@ bool Group::drive(Done done, Seconds limit, const Watch& watch) {
 }
 
 bool Group::poll() {
-  std::vector<CallPtr> settled;
+  std::vector<CallPtr> completed;
   bool advanced = false;
   {
     const std::scoped_lock lock(drive_mutex_);
@@ -183,49 +187,49 @@ bool Group::poll() {
       since_advance_.reset();
       quiet_for_.store({}, std::memory_order_relaxed);
     } else if (busy() && !failure_) {
-      supervise();
+      run_watchdog();
     }
-    if (settled_.empty()) {
+    if (completed_.empty()) {
       return advanced;
     }
-    settled.swap(settled_);
+    completed.swap(completed_);
   }
   Doorbell::own().ring();  // another thread may be waiting for one of them
-  for (CallPtr& call : settled) {
-    Call& settled_call = *call;
-    settled_call.on_settled(std::move(call));
+  for (CallPtr& call : completed) {
+    Call& completed_call = *call;
+    completed_call.on_completed(std::move(call));
   }
   return true;
 }
 
 bool Group::advance() try {
-  bool advanced = has_mail_;
+  bool advanced = has_input_;
   if (advanced) {
     admit();
   }
-  if (failure_ || supervisor_.suspects()) {
+  if (failure_ || watchdog_.suspects()) {
     return advanced;
   }
   advanced |= advance_collective();
-  Mailbox& mailbox = machinery_->mailbox;
-  const bool check_due = mail_check_due_ && mail_check_due_.exchange(false);
-  if ((check_due || !mailbox.empty()) && mailbox.poll(quiet_for_.load() > kStalled)) {
+  P2PMatcher& matcher = active_->matcher;
+  const bool check_due = request_poll_due_ && request_poll_due_.exchange(false);
+  if ((check_due || !matcher.empty()) && matcher.poll(quiet_for_.load() > kStalled)) {
     advanced = true;
-    for (CallPtr& call : mailbox.take_finished()) {
-      ++(mailbox.is_near(call->envelope.peer) ? near_calls_ : wide_calls_);
+    for (CallPtr& call : matcher.take_finished()) {
+      ++(matcher.is_on_same_node(call->envelope.peer) ? intra_node_calls_ : inter_node_calls_);
       arrivals_.push_back(std::move(call));  // where a failure would find it
     }
     for (; !arrivals_.empty(); arrivals_.pop_front()) {
       arrivals_.front()->on_received();
-      settle(std::move(arrivals_.front()));
+      complete(std::move(arrivals_.front()));
     }
   }
   return advanced;
 } catch (const EngineError& error) {
-  supervisor_.suspect(cat(status_.engines.back(), ": ", error.what()));
+  watchdog_.suspect(cat(status_.engines.back(), ": ", error.what()));
   return false;
 } catch (const std::exception& error) {
-  end_calls(failure_on(party_.own_global_rank(), error), true);
+  end_calls(failure_on(group_info_.own_global_rank(), error), true);
   return true;
 }
 
@@ -233,7 +237,7 @@ void Group::admit() {
   std::optional<Failure> ordered;
   {
     const std::scoped_lock lock(inbox_mutex_);
-    has_mail_ = false;
+    has_input_ = false;
     ordered = std::exchange(ordered_failure_, std::nullopt);
     std::ranges::move(inbox_, std::back_inserter(arrivals_));
     inbox_.clear();
@@ -244,8 +248,7 @@ void Group::admit() {
   while (!arrivals_.empty()) {
     CallPtr call = std::move(arrivals_.front());
     arrivals_.pop_front();
-    call->is_message() ? machinery_->mailbox.post(std::move(call))
-                       : queue_.push_back(std::move(call));
+    call->is_message() ? active_->matcher.post(std::move(call)) : queue_.push_back(std::move(call));
   }
 }
 
@@ -254,10 +257,10 @@ bool Group::advance_collective() {
     return false;
   }
   Call& call = *queue_.front();
-  Task& running = machinery_->running;
+  Task& running = active_->running;
   if (!running) {
-    machinery_->collectives.begin_call(call.number());
-    running = call.run(machinery_->collectives);
+    active_->collectives.begin_call(call.number());
+    running = call.run(active_->collectives);
   }
   if (!running.step()) {
     return false;
@@ -266,79 +269,79 @@ bool Group::advance_collective() {
   if (running.done()) {
     running = {};
     ++calls_finished_;
-    ++wide_calls_;
-    near_calls_ += machinery_->collectives.used_two_levels() ? 1 : 0;
-    settle(std::move(queue_.front()));
+    ++inter_node_calls_;
+    intra_node_calls_ += active_->collectives.was_hierarchical() ? 1 : 0;
+    complete(std::move(queue_.front()));
     queue_.pop_front();
   }
   return true;
 }
 
-void Group::supervise() {
+void Group::run_watchdog() {
   const auto now = Clock::now();
-  if (now < next_supervision_) {
+  if (now < next_watchdog_run_) {
     return;
   }
-  next_supervision_ = now + kSupervisionInterval;
+  next_watchdog_run_ = now + kWatchdogInterval;
   if (!since_advance_) {
     since_advance_.emplace();
   }
   quiet_for_ = since_advance_->elapsed(now);
   if (quiet_for_.load() > kStalled) {
-    mail_check_due_ = true;
+    request_poll_due_ = true;
   }
   std::vector<Call*> calls;
   if (!queue_.empty()) {
     calls.push_back(queue_.front().get());
   }
-  for (const auto& [number, message] : machinery_->mailbox.pending()) {
+  for (const auto& [number, message] : active_->matcher.pending()) {
     calls.push_back(message.get());
   }
-  if (const auto cause = supervisor_.inspect(calls)) {
+  if (const auto cause = watchdog_.inspect(calls)) {
     end_calls(*cause, true);
   }
 }
 
 void Group::end_calls(const Failure& cause, bool tell_others) {
   failure_ = cause;
-  if (tell_others && attendance_) {  // before they see its engine vanish
-    attendance_->depart({calls_finished_, true, cause});
+  if (tell_others && membership_) {  // before they see its engine vanish
+    membership_->announce_leave({calls_finished_, true, cause});
   }
   std::vector<CallPtr> ended(queue_.begin(), queue_.end());
-  if (machinery_) {
-    for (const auto& [number, message] : machinery_->mailbox.pending()) {
+  if (active_) {
+    for (const auto& [number, message] : active_->matcher.pending()) {
       ended.push_back(message);
     }
-    std::ranges::move(machinery_->mailbox.take_finished(), std::back_inserter(ended));
-    if (machinery_->running && machinery_->route.wide.engine->traits().exposes) {
+    std::ranges::move(active_->matcher.take_finished(), std::back_inserter(ended));
+    if (active_->running && active_->topology.inter_node.engine->traits().remote_access) {
       leak(queue_.front());
-      leak(std::move(machinery_));
+      leak(std::move(active_));
     }
-    machinery_.reset();
+    active_.reset();
   }
   std::ranges::move(arrivals_, std::back_inserter(ended));
   queue_.clear();
   arrivals_.clear();
   for (CallPtr& call : ended) {
-    call->failure_ = failure_of(name_call(*call, party_), cause);
+    call->failure_ = failure_of(name_call(*call, group_info_), cause);
     if (&call == ended.data()) {
       report({error_name(cause.kind), call->failure_->message, "", cause.ranks, false});
     }
-    settle(std::move(call));
+    complete(std::move(call));
   }
 }
 
-void Group::settle(CallPtr call) {
+void Group::complete(CallPtr call) {
   if (!call->failure_) {
-    History::instance().finish(call->ticket_);
+    CallLog::instance().finish(call->ticket_);
   }
-  call->on_settling();
+  call->on_completing();
   if (call->polls) {
     --polling_;
   }
-  --unsettled_;
+  --incomplete_;
   call->done_.store(true, std::memory_order_release);
-  settled_.push_back(std::move(call));
+  completed_.push_back(std::move(call));
 }
 
 void Group::fail(const Failure& cause) {
@@ -348,58 +351,59 @@ void Group::fail(const Failure& cause) {
   {
     const std::scoped_lock lock(inbox_mutex_);
     ordered_failure_ = ordered_failure_.value_or(cause);
-    has_mail_ = true;
+    has_input_ = true;
   }
   poll();
 }
 
-void Group::abort() { fail(aborted_by(party_, "aborted the group")); }
+void Group::abort() { fail(aborted_by(group_info_, "aborted the group")); }
 
-Failure Group::destroyed() const { return aborted_by(party_, "has destroyed the group"); }
+Failure Group::destroyed() const { return aborted_by(group_info_, "has destroyed the group"); }
 
 void Group::interrupt() {
-  fail(aborted_by(party_, "was interrupted by a signal, and aborted the group"));
+  fail(aborted_by(group_info_, "was interrupted by a signal, and aborted the group"));
 }
 
-void Group::close(const std::string& remark, const Watch& watch) {
+void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   if (forked() || closing_.exchange(true)) {
     return;
   }
   std::exception_ptr interrupted;
   try {
-    drive([&] { return !busy() || quiet_for_.load() > kPatienceAtClose; }, kForever, watch);
+    drive([&] { return !busy() || quiet_for_.load() > kCloseTimeout; }, kForever, cancel_check);
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
   }
-  std::unique_ptr<Attendance> attendance;
-  Route route;
+  std::unique_ptr<GroupMembership> membership;
+  Topology topology;
   {
     const std::scoped_lock lock(drive_mutex_);
-    if (!failure_ && (busy() || supervisor_.suspects())) {
+    if (!failure_ && (busy() || watchdog_.suspects())) {
       end_calls(
-          aborted_by(party_,
+          aborted_by(group_info_,
                      "destroyed the group, and so aborted calls that could not finish" + remark),
           true);
     }
-    const Departure departure{calls_finished_, failure_.has_value(),
-                              failure_.value_or(Failure{Failure::Kind::Other, {}, remark}), true};
+    const LeaveNotice leave_notice{calls_finished_, failure_.has_value(),
+                                   failure_.value_or(Failure{Failure::Kind::Other, {}, remark}),
+                                   true};
     if (!failure_) {
-      route = std::move(machinery_->route);
+      topology = std::move(active_->topology);
       end_calls(destroyed(), false);
     }
-    if (attendance_) {
-      attendance_->depart(departure);
+    if (membership_) {
+      membership_->announce_leave(leave_notice);
     }
-    attendance = std::move(attendance_);
+    membership = std::move(membership_);
     const std::scoped_lock inbox_lock(inbox_mutex_);
     job_.reset();
   }
   poll();  // hands on what has settled
-  if (route.wide.engine && route.wide.engine->traits().lingers) {
-    route.lingerers.push_back(std::move(route.wide.engine));
+  if (topology.inter_node.engine && topology.inter_node.engine->traits().needs_drain) {
+    topology.drainables.push_back(std::move(topology.inter_node.engine));
   }
-  if (attendance && !route.lingerers.empty()) {
-    Progress::instance().linger(std::move(route.lingerers), std::move(attendance));
+  if (membership && !topology.drainables.empty()) {
+    Progress::instance().drain(std::move(topology.drainables), std::move(membership));
   }
   if (interrupted) {
     std::rethrow_exception(interrupted);
@@ -410,16 +414,16 @@ Group::Status Group::status() {
   refuse_if_forked();
   const std::scoped_lock lock(drive_mutex_);
   Status status = status_;
-  status.calls[status.engines.front()] = near_calls_;
-  status.calls[status.engines.back()] = wide_calls_;
-  status.failure = failure_ || !attendance_ ? failure_ : attendance_->first_loss();
+  status.calls[status.engines.front()] = intra_node_calls_;
+  status.calls[status.engines.back()] = inter_node_calls_;
+  status.failure = failure_ || !membership_ ? failure_ : membership_->first_loss();
   return status;
 }
 
 bool Group::others_are_absent() {
   const std::scoped_lock lock(drive_mutex_);
-  for (int rank = 0; attendance_ && rank < party_.size(); ++rank) {
-    if (rank != party_.rank && !attendance_->is_absent(rank)) {
+  for (int rank = 0; membership_ && rank < group_info_.size(); ++rank) {
+    if (rank != group_info_.rank && !membership_->is_absent(rank)) {
       return false;
     }
   }
@@ -428,13 +432,13 @@ bool Group::others_are_absent() {
 
 void Group::set_direct_path(DirectPath* path) {
   const std::scoped_lock lock(drive_mutex_);
-  if (machinery_) {
-    machinery_->mailbox.set_direct_path(path);
+  if (active_) {
+    active_->matcher.set_direct_path(path);
   }
 }
 
-void Group::check_mail() {
-  mail_check_due_ = true;
+void Group::poll_requests() {
+  request_poll_due_ = true;
   if (!busy()) {
     poll();
   }

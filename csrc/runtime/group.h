@@ -26,13 +26,14 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   // A group of one has no attendance.
-  Group(Party party, Route route, std::unique_ptr<Attendance> attendance, CallCount calls);
+  Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
+        CallCount calls);
 
-  const Party& party() const { return party_; }
-  void rename(std::string name) { party_.name = std::move(name); }  // before the first call
+  const GroupInfo& group_info() const { return group_info_; }
+  void rename(std::string name) { group_info_.name = std::move(name); }  // before the first call
   std::uint64_t calls_made() const { return *calls_made_; }
   GroupId id() const { return id_; }  // the same on all members; 0 for a group of one
-  bool forked() const { return origin_.forked(); }
+  bool forked() const { return fork_guard_.forked(); }
   void refuse_if_forked() const;
 
   // Starts the call in the background. An `eager` one is cheap, and goes as far as it can at once.
@@ -43,10 +44,10 @@ class Group : public std::enable_shared_from_this<Group> {
   // An eager call may get its next step a millisecond late. After this, it does not.
   void hurry(const Call& call);
   // Submits it and waits, without waking another thread.
-  void run(const CallPtr& call, const Watch& watch);
+  void run(const CallPtr& call, const CancelCheck& cancel_check);
   // Returns false if `limit` passes first, and the call goes on. If `watch` throws, the group
   // fails.
-  bool wait(Call& call, Seconds limit, const Watch& watch);
+  bool wait(Call& call, Seconds limit, const CancelCheck& cancel_check);
 
   // When it returns, no call is in progress.
   void fail(const Failure& cause);
@@ -55,7 +56,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void interrupt();           // aborts because of a signal
   // Lets calls finish while they advance, and tells the others how far this rank got. `remark`
   // continues the sentence "rank 2 left the group after call 7".
-  void close(const std::string& remark, const Watch& watch);
+  void close(const std::string& remark, const CancelCheck& cancel_check);
 
   Status status();
   // Whether every other member has failed the group, left it or been lost.
@@ -65,29 +66,29 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::vector<int>& members() const { return members_; }
 
   // For the body of a collective: `engine` is released along with the group's own.
-  void adopt(std::shared_ptr<Lingerer> engine) {
-    machinery_->route.lingerers.push_back(std::move(engine));
+  void adopt(std::shared_ptr<Drainable> engine) {
+    active_->topology.drainables.push_back(std::move(engine));
   }
 
   // `path` must live until it is replaced.
   void set_direct_path(DirectPath* path);
   // Answers the receivers that ask to connect, even if this rank has no call in progress.
-  void check_mail();
+  void poll_requests();
 
   // For the progress thread.
   bool poll();  // returns whether anything advanced
-  bool busy() const { return unsettled_.load() > 0; }
+  bool busy() const { return incomplete_.load() > 0; }
   bool driven() const { return drivers_.load() > 0; }
   bool will_ring() const { return will_ring_ && polling_ == 0; }
 
  private:
   // All that a failure throws away at once.
-  struct Machinery {
-    Machinery(const Party& party, Route route, bool checks);
+  struct ActiveState {
+    ActiveState(const GroupInfo& group_info, Topology topology, bool checks);
 
-    Route route;
+    Topology topology;
     Collectives collectives;
-    Mailbox mailbox;
+    P2PMatcher matcher;
     Task running;  // the body of the first collective
   };
 
@@ -95,25 +96,25 @@ class Group : public std::enable_shared_from_this<Group> {
   void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
   void start(const Call& call, bool eager);
   template <typename Done>
-  bool drive(Done done, Seconds limit, const Watch& watch);
+  bool drive(Done done, Seconds limit, const CancelCheck& cancel_check);
 
   // These need drive_mutex_.
   bool advance();
   void admit();
   bool advance_collective();
-  void supervise();
+  void run_watchdog();
   void end_calls(const Failure& cause, bool tell_others);
-  void settle(CallPtr call);
+  void complete(CallPtr call);
 
-  const Origin origin_;
-  Party party_;
+  const ForkGuard fork_guard_;
+  GroupInfo group_info_;
   const GroupId id_;
   const std::vector<int> members_;
   const CallCount calls_made_;
   const bool will_ring_;
-  std::atomic<std::size_t> unsettled_{0};
+  std::atomic<std::size_t> incomplete_{0};
   std::atomic<std::size_t> polling_{0};  // of those, the ones that poll a device
-  std::atomic<bool> mail_check_due_{false};
+  std::atomic<bool> request_poll_due_{false};
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
   std::atomic<Seconds> quiet_for_{};  // how long calls have been pending with no advance
@@ -124,21 +125,21 @@ class Group : public std::enable_shared_from_this<Group> {
   std::optional<Failure> ordered_failure_;
   std::uint64_t messages_made_ = 0;
   std::shared_ptr<Job> job_;
-  std::atomic<bool> has_mail_{false};
+  std::atomic<bool> has_input_{false};
 
   std::mutex drive_mutex_;
-  std::unique_ptr<Attendance> attendance_;
-  Supervisor supervisor_;
-  std::unique_ptr<Machinery> machinery_;  // null once failure_ is set
+  std::unique_ptr<GroupMembership> membership_;
+  Watchdog watchdog_;
+  std::unique_ptr<ActiveState> active_;  // null once failure_ is set
   std::deque<CallPtr> queue_;
   std::deque<CallPtr> arrivals_;  // out of the inbox, and not yet in the queue or the mailbox
-  std::vector<CallPtr> settled_;
+  std::vector<CallPtr> completed_;
   std::optional<Failure> failure_;
   std::uint64_t calls_finished_ = 0;
   Status status_;
-  std::uint64_t wide_calls_ = 0;
-  std::uint64_t near_calls_ = 0;
-  Clock::time_point next_supervision_{};
+  std::uint64_t inter_node_calls_ = 0;
+  std::uint64_t intra_node_calls_ = 0;
+  Clock::time_point next_watchdog_run_{};
   std::optional<Stopwatch> since_advance_;
 };
 

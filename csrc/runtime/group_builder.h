@@ -6,9 +6,9 @@
 
 namespace ucc_safe {
 
-struct Charter {
+struct GroupOptions {
   std::shared_ptr<Store> store;
-  Party party;
+  GroupInfo group_info;
   Seconds timeout{};
   bool is_world = false;
   int world_size = 1;
@@ -20,15 +20,15 @@ struct Charter {
 };
 
 // What the core needs from the layers that know Python and the engines.
-struct Surroundings {
-  Watch watch;
+struct HostCallbacks {
+  CancelCheck cancel_check;
   std::function<std::string()> python_stacks;
   StackDumper dump_stacks = nullptr;
-  std::function<std::vector<Candidate>(const Settings&)> candidates;
+  std::function<std::vector<EngineFactory>(const Settings&)> factories;
   std::function<std::unique_ptr<Engine>()> make_local_engine;
 };
 
 // All members call it together. A group of one touches neither the store nor the network.
-std::shared_ptr<Group> found_group(Charter charter, const Surroundings& surroundings);
+std::shared_ptr<Group> build_group(GroupOptions group_options, const HostCallbacks& host);
 
 }  // namespace ucc_safe

@@ -19,93 +19,101 @@ std::optional<Failure> after_start(std::optional<Failure> failure) {
 
 }  // namespace
 
-Attendance::Attendance(std::shared_ptr<Job> job, GroupId group, Party party,
-                       std::vector<int> members, Board::CallCount calls)
-    : job_(std::move(job)), group_(group), party_(std::move(party)), members_(std::move(members)) {
-  job_->board().follow(group_, std::move(calls));
+GroupMembership::GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
+                                 std::vector<int> members, MembershipView::CallCount calls)
+    : job_(std::move(job)),
+      group_(group),
+      group_info_(std::move(group_info)),
+      members_(std::move(members)) {
+  job_->view().follow(group_, std::move(calls));
 }
 
-Attendance::~Attendance() { job_->board().forget(group_); }
+GroupMembership::~GroupMembership() { job_->view().forget(group_); }
 
-const std::vector<Attendance::Absence>& Attendance::absences() {
-  const Board& board = job_->board();
-  if (const std::uint64_t edition = board.edition(); std::exchange(edition_, edition) == edition) {
-    return absences_;
+const std::vector<GroupMembership::PeerLoss>& GroupMembership::losses() {
+  const MembershipView& view = job_->view();
+  if (const std::uint64_t version = view.version(); std::exchange(version_, version) == version) {
+    return losses_;
   }
-  const auto fates = board.fates();
-  const auto departures = board.departures(group_);
+  const auto peer_states = view.peer_states();
+  const auto leave_notices = view.leave_notices(group_);
   // Losses from before the last shrink are no part of this story.
   std::uint64_t first_loss = UINT64_MAX;
   for (const int member : job_->world()) {
-    if (const auto* fate = find_in(fates, member);
-        fate != nullptr && fate->news.kind != Fate::Kind::Left) {
-      first_loss = std::min(first_loss, fate->order);
+    if (const auto* peer_state = find_in(peer_states, member);
+        peer_state != nullptr && peer_state->value.kind != PeerState::Kind::Left) {
+      first_loss = std::min(first_loss, peer_state->order);
     }
   }
-  absences_.clear();
-  for (int rank = 0; rank < party_.size(); ++rank) {
-    const auto* fate = find_in(fates, members_[rank]);
-    const auto* departure = find_in(departures, members_[rank]);
-    if (fate != nullptr || departure != nullptr) {
-      absences_.push_back(
-          assess(rank, fate, departure, fate != nullptr && fate->order == first_loss));
+  losses_.clear();
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    const auto* peer_state = find_in(peer_states, members_[rank]);
+    const auto* leave_notice = find_in(leave_notices, members_[rank]);
+    if (peer_state != nullptr || leave_notice != nullptr) {
+      losses_.push_back(assess(rank, peer_state, leave_notice,
+                               peer_state != nullptr && peer_state->order == first_loss));
     }
   }
-  std::ranges::sort(absences_, {},
-                    [](const Absence& one) { return std::pair(!one.is_root_cause, one.order); });
-  return absences_;
+  std::ranges::sort(losses_, {},
+                    [](const PeerLoss& one) { return std::pair(!one.is_root_cause, one.order); });
+  return losses_;
 }
 
-Attendance::Absence Attendance::assess(int rank, const Board::Dated<Fate>* fate,
-                                       const Board::Dated<Departure>* departure, bool first) const {
-  Absence absence;
-  absence.rank = rank;
-  const Fate::Kind end = fate != nullptr ? fate->news.kind : Fate::Kind::Present;
-  if (fate != nullptr) {
-    absence.kind = end == Fate::Kind::Left                          ? Absence::Kind::Left
-                   : end == Fate::Kind::Died && rank != party_.rank ? Absence::Kind::Died
-                                                                    : Absence::Kind::Broken;
-    absence.order = fate->order;
-    absence.cause = job_->loss(members_[rank], party_.ranks[rank], fate->news, first);
-    absence.is_root_cause = end != Fate::Kind::Left || absence.cause.kind != Failure::Kind::Peer;
+GroupMembership::PeerLoss GroupMembership::assess(
+    int rank, const MembershipView::Ordered<PeerState>* peer_state,
+    const MembershipView::Ordered<LeaveNotice>* leave_notice, bool first) const {
+  PeerLoss peer_loss;
+  peer_loss.rank = rank;
+  const PeerState::Kind end =
+      peer_state != nullptr ? peer_state->value.kind : PeerState::Kind::Present;
+  if (peer_state != nullptr) {
+    peer_loss.kind = end == PeerState::Kind::Left ? PeerLoss::Kind::Left
+                     : end == PeerState::Kind::Died && rank != group_info_.rank
+                         ? PeerLoss::Kind::Died
+                         : PeerLoss::Kind::Broken;
+    peer_loss.order = peer_state->order;
+    peer_loss.cause = job_->loss(members_[rank], group_info_.ranks[rank], peer_state->value, first);
+    peer_loss.is_root_cause =
+        end != PeerState::Kind::Left || peer_loss.cause.kind != Failure::Kind::Peer;
   }
-  if (departure == nullptr || (end == Fate::Kind::Failed && fate->order < departure->order)) {
-    return absence;
+  if (leave_notice == nullptr ||
+      (end == PeerState::Kind::Failed && peer_state->order < leave_notice->order)) {
+    return peer_loss;
   }
   // What became of a rank after it left matters only if it explains why it left.
-  const Departure& notice = departure->news;
-  absence.order = departure->order;
-  absence.calls = notice.calls;
+  const LeaveNotice& notice = leave_notice->value;
+  peer_loss.order = leave_notice->order;
+  peer_loss.calls = notice.calls;
   if (notice.failed) {
-    absence.kind = Absence::Kind::Broken;
-    absence.is_root_cause = true;
-    absence.cause = notice.failure;
+    peer_loss.kind = PeerLoss::Kind::Broken;
+    peer_loss.is_root_cause = true;
+    peer_loss.cause = notice.failure;
   } else {
-    absence.kind = Absence::Kind::Left;
-    absence.is_root_cause = end == Fate::Kind::Failed || !notice.failure.message.empty();
-    if (end != Fate::Kind::Failed) {
-      absence.cause = {
+    peer_loss.kind = PeerLoss::Kind::Left;
+    peer_loss.is_root_cause = end == PeerState::Kind::Failed || !notice.failure.message.empty();
+    if (end != PeerState::Kind::Failed) {
+      peer_loss.cause = {
           Failure::Kind::Peer,
-          {party_.ranks[rank]},
+          {group_info_.ranks[rank]},
           cat(name(rank), " left the group after call ", notice.calls, notice.failure.message)};
     }
   }
-  return absence;
+  return peer_loss;
 }
 
-std::optional<Failure> Attendance::blame(const std::function<bool(const Absence&)>& matters) {
+std::optional<Failure> GroupMembership::blame(const std::function<bool(const PeerLoss&)>& matters) {
   std::optional<Failure> failure;
-  const Absence* first = nullptr;
+  const PeerLoss* first = nullptr;
   std::vector<int> others;
-  for (const Absence& absence : absences()) {
-    if (first == nullptr && matters(absence)) {
-      first = &absence;
-      failure = absence.cause;
-    } else if (first != nullptr && matters(absence) && absence.kind == first->kind &&
-               absence.kind != Absence::Kind::Broken &&
-               absence.is_root_cause == first->is_root_cause &&
-               !contains(first->cause.ranks, party_.ranks[absence.rank])) {
-      others.push_back(party_.ranks[absence.rank]);
+  for (const PeerLoss& peer_loss : losses()) {
+    if (first == nullptr && matters(peer_loss)) {
+      first = &peer_loss;
+      failure = peer_loss.cause;
+    } else if (first != nullptr && matters(peer_loss) && peer_loss.kind == first->kind &&
+               peer_loss.kind != PeerLoss::Kind::Broken &&
+               peer_loss.is_root_cause == first->is_root_cause &&
+               !contains(first->cause.ranks, group_info_.ranks[peer_loss.rank])) {
+      others.push_back(group_info_.ranks[peer_loss.rank]);
     }
   }
   if (failure && failure->kind == Failure::Kind::Peer && !others.empty()) {
@@ -116,63 +124,66 @@ std::optional<Failure> Attendance::blame(const std::function<bool(const Absence&
   return failure;
 }
 
-bool Attendance::is_absent(int rank) {
-  return std::ranges::count(absences(), rank, &Absence::rank) > 0;
+bool GroupMembership::is_absent(int rank) {
+  return std::ranges::count(losses(), rank, &PeerLoss::rank) > 0;
 }
 
-bool Attendance::all_others_left() {
-  return std::ranges::count(absences(), Absence::Kind::Left, &Absence::kind) + 1 >= party_.size();
+bool GroupMembership::all_others_left() {
+  return std::ranges::count(losses(), PeerLoss::Kind::Left, &PeerLoss::kind) + 1 >=
+         group_info_.size();
 }
 
-std::optional<Failure> Attendance::first_loss() {
+std::optional<Failure> GroupMembership::first_loss() {
   return after_start(
-      blame([](const Absence& absence) { return absence.kind != Absence::Kind::Left; }));
+      blame([](const PeerLoss& peer_loss) { return peer_loss.kind != PeerLoss::Kind::Left; }));
 }
 
-std::optional<Failure> Attendance::first_absence() {
-  return after_start(blame([](const Absence&) { return true; }));
+std::optional<Failure> GroupMembership::first_absence() {
+  return after_start(blame([](const PeerLoss&) { return true; }));
 }
 
-std::optional<Failure> Attendance::obstacle(const Call& call) {
-  if (absences().empty()) {
+std::optional<Failure> GroupMembership::obstacle(const Call& call) {
+  if (losses().empty()) {
     return std::nullopt;
   }
   const bool nobody_remains = all_others_left();
-  return after_start(blame([&](const Absence& absence) {
-    const bool left = absence.kind == Absence::Kind::Left;
+  return after_start(blame([&](const PeerLoss& peer_loss) {
+    const bool left = peer_loss.kind == PeerLoss::Kind::Left;
     if (!call.is_message()) {
-      return !left || absence.calls < call.number();
+      return !left || peer_loss.calls < call.number();
     }
     if (call.envelope.peer == Call::kAnyPeer) {
       return !left || nobody_remains;
     }
-    return absence.rank == call.envelope.peer || absence.kind == Absence::Kind::Broken;
+    return peer_loss.rank == call.envelope.peer || peer_loss.kind == PeerLoss::Kind::Broken;
   }));
 }
 
-std::optional<Failure> Attendance::obstacle_to_start() {
+std::optional<Failure> GroupMembership::obstacle_to_start() {
   // One that has the group, and has left it again, has done its part.
-  const auto departures = job_->board().departures(group_);
-  return blame([&](const Absence& absence) {
-    return absence.kind != Absence::Kind::Left || !departures.contains(members_[absence.rank]);
+  const auto leave_notices = job_->view().leave_notices(group_);
+  return blame([&](const PeerLoss& peer_loss) {
+    return peer_loss.kind != PeerLoss::Kind::Left ||
+           !leave_notices.contains(members_[peer_loss.rank]);
   });
 }
 
-std::optional<Failure> Attendance::leaver_of_job() const {
-  const auto from_world = job_->board().departures(job_->world_group());
-  const auto from_here = job_->board().departures(group_);
+std::optional<Failure> GroupMembership::leaver_of_job() const {
+  const auto from_world = job_->view().leave_notices(job_->world_group());
+  const auto from_here = job_->view().leave_notices(group_);
   std::map<std::uint64_t, int> leavers;  // by order
-  for (int rank = 0; rank < party_.size(); ++rank) {
-    const auto* departure = find_in(from_world, members_[rank]);
-    if (departure != nullptr && departure->news.closed && !from_here.contains(members_[rank])) {
-      leavers[departure->order] = rank;
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    const auto* leave_notice = find_in(from_world, members_[rank]);
+    if (leave_notice != nullptr && leave_notice->value.closed &&
+        !from_here.contains(members_[rank])) {
+      leavers[leave_notice->order] = rank;
     }
   }
   if (leavers.empty()) {
     return std::nullopt;
   }
   const int first = leavers.begin()->second;
-  return job_->loss(members_[first], party_.ranks[first], {Fate::Kind::Left, ""}, false);
+  return job_->loss(members_[first], group_info_.ranks[first], {PeerState::Kind::Left, ""}, false);
 }
 
 }  // namespace ucc_safe

@@ -7,21 +7,23 @@
 namespace ucc_safe {
 
 // A group's page on its job's board. For one thread at a time.
-class Attendance {
+class GroupMembership {
  public:
   // `members` are the party's numbers in the job; `calls` counts this rank's collectives.
-  Attendance(std::shared_ptr<Job> job, GroupId group, Party party, std::vector<int> members,
-             Board::CallCount calls);
-  Attendance(const Attendance&) = delete;
-  Attendance& operator=(const Attendance&) = delete;
-  ~Attendance();
+  GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
+                  std::vector<int> members, MembershipView::CallCount calls);
+  GroupMembership(const GroupMembership&) = delete;
+  GroupMembership& operator=(const GroupMembership&) = delete;
+  ~GroupMembership();
 
   const std::shared_ptr<Job>& job() const { return job_; }
   GroupId group() const { return group_; }
   const std::vector<int>& members() const { return members_; }
-  std::string name(int rank) const { return job_->name(members_[rank], party_.ranks[rank]); }
+  std::string name(int rank) const { return job_->name(members_[rank], group_info_.ranks[rank]); }
 
-  void depart(const Departure& departure) { job_->board().depart(group_, departure); }
+  void announce_leave(const LeaveNotice& leave_notice) {
+    job_->view().announce_leave(group_, leave_notice);
+  }
 
   bool is_absent(int rank);
   bool all_others_left();
@@ -37,7 +39,7 @@ class Attendance {
   std::optional<Failure> first_absence();
 
  private:
-  struct Absence {
+  struct PeerLoss {
     enum class Kind : std::uint8_t {
       Left,    // cleanly, after so many calls
       Died,    // perhaps with its work done: messages between the others go on
@@ -52,17 +54,17 @@ class Attendance {
     Failure cause;
   };
 
-  const std::vector<Absence>& absences();
-  Absence assess(int rank, const Board::Dated<Fate>* fate, const Board::Dated<Departure>* departure,
-                 bool first) const;
-  std::optional<Failure> blame(const std::function<bool(const Absence&)>& matters);
+  const std::vector<PeerLoss>& losses();
+  PeerLoss assess(int rank, const MembershipView::Ordered<PeerState>* peer_state,
+                  const MembershipView::Ordered<LeaveNotice>* leave_notice, bool first) const;
+  std::optional<Failure> blame(const std::function<bool(const PeerLoss&)>& matters);
 
   const std::shared_ptr<Job> job_;
   const GroupId group_;
-  const Party party_;
+  const GroupInfo group_info_;
   const std::vector<int> members_;
-  std::uint64_t edition_ = 0;
-  std::vector<Absence> absences_;  // the most telling first
+  std::uint64_t version_ = 0;
+  std::vector<PeerLoss> losses_;  // the most telling first
 };
 
 }  // namespace ucc_safe

@@ -8,7 +8,7 @@ namespace {
 
 constexpr auto kDoze = 1ms;
 constexpr int kDozesBeforeSleep = 20;
-constexpr auto kLingerInterval = 10ms;
+constexpr auto kDrainInterval = 10ms;
 
 thread_local bool is_progress_thread = false;
 
@@ -16,17 +16,17 @@ thread_local bool is_progress_thread = false;
 
 bool Progress::on_its_thread() { return is_progress_thread; }
 
-void Progress::attend(std::shared_ptr<Group> group, bool urgent) {
+void Progress::schedule(std::shared_ptr<Group> group, bool urgent) {
   const std::scoped_lock lock(mutex_);
   if (!contains(groups_, group)) {
     groups_.push_back(std::move(group));
   }
-  attended_lately_ = true;
+  scheduled_lately_ = true;
   wake(urgent);
 }
 
-void Progress::linger(Lingerers engines, std::unique_ptr<Attendance> attendance) {
-  retirement_.add(std::move(engines), std::move(attendance));
+void Progress::drain(Drainables engines, std::unique_ptr<GroupMembership> membership) {
+  reaper_.add(std::move(engines), std::move(membership));
   const std::scoped_lock lock(mutex_);
   wake(true);
 }
@@ -46,11 +46,11 @@ void Progress::run() {
   is_progress_thread = true;
   Backoff backoff(Backoff::Role::Background);
   std::vector<std::shared_ptr<Group>> groups;
-  Clock::time_point next_linger{};
+  Clock::time_point next_drain{};
   for (int dozes = 0;;) {
-    if (const auto now = Clock::now(); now >= next_linger) {
-      retirement_.poll();
-      next_linger = now + kLingerInterval;
+    if (const auto now = Clock::now(); now >= next_drain) {
+      reaper_.poll();
+      next_drain = now + kDrainInterval;
     }
     {
       std::unique_lock lock(mutex_);
@@ -59,12 +59,13 @@ void Progress::run() {
       groups = groups_;
       if (groups.empty()) {
         backoff.reset();
-        dozes = std::exchange(attended_lately_, false) ? 0 : std::min(dozes + 1, kDozesBeforeSleep);
+        dozes =
+            std::exchange(scheduled_lately_, false) ? 0 : std::min(dozes + 1, kDozesBeforeSleep);
         state_ = dozes < kDozesBeforeSleep ? State::Dozing : State::Asleep;
-        if (state_ == State::Asleep && retirement_.empty()) {
+        if (state_ == State::Asleep && reaper_.empty()) {
           wakeup_.wait(lock);
         } else {
-          wakeup_.wait_for(lock, state_ == State::Dozing ? kDoze : kLingerInterval);
+          wakeup_.wait_for(lock, state_ == State::Dozing ? kDoze : kDrainInterval);
         }
         state_ = State::Working;
         continue;

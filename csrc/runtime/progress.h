@@ -20,13 +20,13 @@ class Progress {
 
   // Drives `group` until it is idle or someone waits on it. Unless `urgent`, that may start a
   // millisecond late, which saves a wake-up when the caller is about to wait.
-  void attend(std::shared_ptr<Group> group, bool urgent);
+  void schedule(std::shared_ptr<Group> group, bool urgent);
 
   // Keeps polling the engines of a group that this rank has left.
-  void linger(Lingerers engines, std::unique_ptr<Attendance> attendance);
+  void drain(Drainables engines, std::unique_ptr<GroupMembership> membership);
 
   // At exit: gives lingering engines a moment, and leaves no thread inside their libraries.
-  void stop_lingering() { retirement_.stop(); }
+  void stop_draining() { reaper_.stop(); }
 
  private:
   enum class State : std::uint8_t { Unborn, Working, Dozing, Asleep };
@@ -38,8 +38,8 @@ class Progress {
   std::condition_variable wakeup_;
   State state_ = State::Unborn;
   std::vector<std::shared_ptr<Group>> groups_;
-  bool attended_lately_ = false;
-  Retirement retirement_;
+  bool scheduled_lately_ = false;
+  Reaper reaper_;
 };
 
 }  // namespace ucc_safe

@@ -4,58 +4,58 @@ namespace ucc_safe {
 namespace {
 
 // A card may still be sending this rank's last bytes.
-constexpr Seconds kLingerAtExit = 1s;
+constexpr Seconds kDrainAtExit = 1s;
 constexpr Seconds kReapAtExit = 2s;
 
 }  // namespace
 
-void Retirement::add(Lingerers engines, std::unique_ptr<Attendance> attendance) {
+void Reaper::add(Drainables engines, std::unique_ptr<GroupMembership> membership) {
   const std::scoped_lock lock(mutex_);
-  entries_.push_back({std::move(attendance), std::move(engines)});
+  entries_.push_back({std::move(membership), std::move(engines)});
 }
 
-bool Retirement::empty() const {
+bool Reaper::empty() const {
   const std::scoped_lock lock(mutex_);
   return entries_.empty() || stopped_;
 }
 
 // Ripe entries are polled as well: ranks release in different orders, and each waits for the other.
-void Retirement::poll() {
+void Reaper::poll() {
   const std::scoped_lock lock(mutex_);
   if (stopped_) {
     return;
   }
   for (Entry& entry : entries_) {
-    const bool lost = entry.attendance->first_loss().has_value();
+    const bool lost = entry.membership->first_loss().has_value();
     if (!lost) {
-      std::ranges::for_each(entry.engines, &Lingerer::poll_quietly);
+      std::ranges::for_each(entry.engines, &Drainable::poll_quietly);
     }
-    entry.ripe = lost || entry.attendance->all_others_left();
-    if (entry.ripe && !std::exchange(reaping_, true)) {
+    entry.is_drained = lost || entry.membership->all_others_left();
+    if (entry.is_drained && !std::exchange(reaping_, true)) {
       start_thread("ucc_safe:reap", [this] { reap(); }).detach();
     }
   }
 }
 
-void Retirement::reap() {
+void Reaper::reap() {
   while (true) {
     std::list<Entry> taken;
     {
       const std::scoped_lock lock(mutex_);
-      const auto ripe = std::ranges::find_if(entries_, &Entry::ripe);
-      if (ripe == entries_.end() || stopped_) {
+      const auto is_drained = std::ranges::find_if(entries_, &Entry::is_drained);
+      if (is_drained == entries_.end() || stopped_) {
         reaping_ = false;
         return;
       }
-      taken.splice(taken.end(), entries_, ripe);
+      taken.splice(taken.end(), entries_, is_drained);
     }
-    if (taken.front().attendance->all_others_left()) {
-      std::ranges::for_each(taken.front().engines, &Lingerer::release);
+    if (taken.front().membership->all_others_left()) {
+      std::ranges::for_each(taken.front().engines, &Drainable::release);
     }
   }
 }
 
-void Retirement::stop() {
+void Reaper::stop() {
   const auto wait_until = [&](Seconds limit, const auto& ready) {
     for (Stopwatch waited; waited.elapsed() < limit; std::this_thread::sleep_for(2ms)) {
       const std::scoped_lock lock(mutex_);
@@ -64,7 +64,7 @@ void Retirement::stop() {
       }
     }
   };
-  wait_until(kLingerAtExit, [&] { return entries_.empty(); });
+  wait_until(kDrainAtExit, [&] { return entries_.empty(); });
   std::list<Entry> abandoned;
   {
     const std::scoped_lock lock(mutex_);

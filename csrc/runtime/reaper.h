@@ -12,18 +12,18 @@ namespace ucc_safe {
 // An engine is polled until all members have left its group, and then released on a thread of its
 // own, since that blocks until they poll too. If a member is lost instead, it is dropped
 // unreleased. Any thread may call.
-class Retirement {
+class Reaper {
  public:
-  void add(Lingerers engines, std::unique_ptr<Attendance> attendance);
+  void add(Drainables engines, std::unique_ptr<GroupMembership> membership);
   void poll();
   bool empty() const;
   void stop();
 
  private:
   struct Entry {
-    std::unique_ptr<Attendance> attendance;
-    Lingerers engines;
-    bool ripe = false;
+    std::unique_ptr<GroupMembership> membership;
+    Drainables engines;
+    bool is_drained = false;
   };
 
   void reap();

@@ -13,9 +13,9 @@ constexpr std::size_t kRanksDetailed = 3;
 
 }  // namespace
 
-std::string name_call(CallKind kind, std::uint64_t number, const Party& party) {
+std::string name_call(CallKind kind, std::uint64_t number, const GroupInfo& group_info) {
   return cat(call_name(kind), is_message(kind) ? " (message " : " (call ", number, ") of group \"",
-             party.name, "\"");
+             group_info.name, "\"");
 }
 
 Failure failure_of(const std::string& call, Failure cause) {
@@ -25,19 +25,19 @@ Failure failure_of(const std::string& call, Failure cause) {
   return cause;
 }
 
-Supervisor::Supervisor(const Party& party, Attendance* attendance)
-    : party_(party), attendance_(attendance) {
-  if (attendance != nullptr) {
-    stall_warning_ = attendance->job()->settings().stall_warning;
+Watchdog::Watchdog(const GroupInfo& group_info, GroupMembership* membership)
+    : group_info_(group_info), membership_(membership) {
+  if (membership != nullptr) {
+    stall_warning_ = membership->job()->settings().stall_warning;
   }
 }
 
-void Supervisor::suspect(std::string engine_trouble) {
+void Watchdog::suspect(std::string engine_trouble) {
   engine_trouble_ = std::move(engine_trouble);
   since_trouble_.emplace();
 }
 
-std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
+std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
   if (auto obstacle = find_obstacle(calls)) {
     return since_obstacle_.elapsed() >= kGrace ? obstacle : std::nullopt;
   }
@@ -49,23 +49,23 @@ std::optional<Failure> Supervisor::inspect(const std::vector<Call*>& calls) {
     return std::nullopt;
   }
   // One that has done its part of a collective can still take its last bytes with it.
-  const bool needs_all = attendance_ != nullptr && !std::ranges::all_of(calls, &Call::is_message);
-  if (auto absence = needs_all ? attendance_->first_absence() : std::nullopt) {
-    absence->message += cat("\n  Then the engine failed: ", engine_trouble_);
-    return absence;
+  const bool needs_all = membership_ != nullptr && !std::ranges::all_of(calls, &Call::is_message);
+  if (auto peer_loss = needs_all ? membership_->first_absence() : std::nullopt) {
+    peer_loss->message += cat("\n  Then the engine failed: ", engine_trouble_);
+    return peer_loss;
   }
-  const int self = party_.own_global_rank();
+  const int self = group_info_.own_global_rank();
   return Failure{
       Failure::Kind::Other, {self}, cat("the engine failed on rank ", self, ": ", engine_trouble_)};
 }
 
-std::optional<Failure> Supervisor::find_obstacle(const std::vector<Call*>& calls) {
-  if (attendance_ == nullptr) {
+std::optional<Failure> Watchdog::find_obstacle(const std::vector<Call*>& calls) {
+  if (membership_ == nullptr) {
     return std::nullopt;
   }
   for (const Call* call : calls) {
-    auto obstacle = attendance_->obstacle(*call);
-    obstacle = !obstacle && suspects() ? attendance_->first_loss() : obstacle;
+    auto obstacle = membership_->obstacle(*call);
+    obstacle = !obstacle && suspects() ? membership_->first_loss() : obstacle;
     if (obstacle) {
       // Each call gets its own grace.
       if (std::exchange(obstructed_, call->ticket_) != call->ticket_) {
@@ -77,7 +77,7 @@ std::optional<Failure> Supervisor::find_obstacle(const std::vector<Call*>& calls
   return std::nullopt;
 }
 
-std::optional<Failure> Supervisor::find_stall(const std::vector<Call*>& calls) {
+std::optional<Failure> Watchdog::find_stall(const std::vector<Call*>& calls) {
   const Call* overdue = nullptr;
   const Call* slow = nullptr;
   const auto now = Clock::now();
@@ -95,99 +95,98 @@ std::optional<Failure> Supervisor::find_stall(const std::vector<Call*>& calls) {
   warned_ = warned_ && slow != nullptr;
   const Call* call = overdue != nullptr ? overdue : warned_ ? nullptr : slow;
   if (call == nullptr) {
-    since_question_.reset();
+    since_request_.reset();
     return std::nullopt;
   }
-  std::optional<Failure> failure = inquire(*call);
+  std::optional<Failure> failure = query_peers(*call);
   if (failure && call == overdue) {
-    failure->message = cat(name_call(*call, party_), " reached its timeout after ",
+    failure->message = cat(name_call(*call, group_info_), " reached its timeout after ",
                            call->timeout.count(), " s: ", failure->message);
     return failure;
   }
   if (failure) {
     warned_ = true;
-    log(Level::Warning, cat(name_call(*call, party_), " has waited ", stall_warning_.count(),
+    log(Level::Warning, cat(name_call(*call, group_info_), " has waited ", stall_warning_.count(),
                             " s: ", failure->message));
   }
   return std::nullopt;
 }
 
-std::optional<Failure> Supervisor::inquire(const Call& call) {
-  if (attendance_ == nullptr) {
+std::optional<Failure> Watchdog::query_peers(const Call& call) {
+  if (membership_ == nullptr) {
     return explain_stall(call, {});
   }
-  Board& board = attendance_->job()->board();
-  Question question;
+  MembershipView& view = membership_->job()->view();
+  StatusRequest request;
   if (!call.is_message()) {
-    question.call = call.number();
+    request.call = call.number();
   } else if (call.envelope.peer != Call::kAnyPeer) {
-    question.member = attendance_->members()[call.envelope.peer];
+    request.member = membership_->members()[call.envelope.peer];
   }
-  if (!since_question_ || question != question_) {
-    question_ = question;
-    since_question_.emplace();
-    board.ask(attendance_->group(), question);
+  if (!since_request_ || request != request_) {
+    request_ = request;
+    since_request_.emplace();
+    view.ask(membership_->group(), request);
   }
-  std::map<int, Position> positions;
+  std::map<int, StatusReply> replies;
   bool complete = true;
-  const auto answers = board.positions(attendance_->group(), question);
+  const auto answers = view.replies(membership_->group(), request);
   for (const int rank : awaited_by(call)) {
-    if (const auto answer = answers.find(attendance_->members()[rank]); answer != answers.end()) {
-      positions[rank] = answer->second;
-    } else if (rank != party_.rank && !attendance_->is_absent(rank)) {
+    if (const auto answer = answers.find(membership_->members()[rank]); answer != answers.end()) {
+      replies[rank] = answer->second;
+    } else if (rank != group_info_.rank && !membership_->is_absent(rank)) {
       complete = false;
     }
   }
-  if (!complete && since_question_->elapsed() < kAnswerTime) {
+  if (!complete && since_request_->elapsed() < kAnswerTime) {
     return std::nullopt;
   }
-  since_question_.reset();
-  return explain_stall(call, positions);
+  since_request_.reset();
+  return explain_stall(call, replies);
 }
 
-std::vector<int> Supervisor::awaited_by(const Call& call) const {
+std::vector<int> Watchdog::awaited_by(const Call& call) const {
   if (call.is_message() && call.envelope.peer != Call::kAnyPeer) {
     return {call.envelope.peer};
   }
   std::vector<int> ranks;
-  for (int rank = 0; rank < party_.size(); ++rank) {
-    if (rank != party_.rank || party_.size() == 1) {
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    if (rank != group_info_.rank || group_info_.size() == 1) {
       ranks.push_back(rank);
     }
   }
   return ranks;
 }
 
-Failure Supervisor::explain_stall(const Call& call,
-                                  const std::map<int, Position>& positions) const {
+Failure Watchdog::explain_stall(const Call& call, const std::map<int, StatusReply>& replies) const {
   Failure failure{Failure::Kind::Timeout, {}, ""};
   std::string details;
   bool anyone_answered = false;
   for (const int rank : awaited_by(call)) {
-    const auto found = positions.find(rank);
-    const bool answered = found != positions.end();
+    const auto found = replies.find(rank);
+    const bool answered = found != replies.end();
     if (!call.is_message() && (answered ? found->second.calls >= call.number()
-                                        : attendance_ != nullptr && attendance_->is_absent(rank))) {
+                                        : membership_ != nullptr && membership_->is_absent(rank))) {
       continue;
     }
     anyone_answered = anyone_answered || answered;
-    failure.ranks.push_back(party_.ranks[rank]);
-    if (failure.ranks.size() > kRanksDetailed || rank == party_.rank) {
+    failure.ranks.push_back(group_info_.ranks[rank]);
+    if (failure.ranks.size() > kRanksDetailed || rank == group_info_.rank) {
       continue;
     }
-    details += "\n  " + attendance_->name(rank);
+    details += "\n  " + membership_->name(rank);
     if (!answered) {
       details += " does not answer (frozen, or cut off)";
       continue;
     }
-    const Position& position = found->second;
+    const StatusReply& reply = found->second;
     details +=
-        position.last_call.empty() ? " has made no call yet" : " last called " + position.last_call;
-    details += position.stack.empty() ? "" : ", and is at\n" + indent(position.stack, 4);
+        reply.last_call.empty() ? " has made no call yet" : " last called " + reply.last_call;
+    details += reply.stack.empty() ? "" : ", and is at\n" + indent(reply.stack, 4);
   }
   if (failure.ranks.empty()) {
     for (const int rank : awaited_by(call)) {
-      failure.ranks.push_back(party_.ranks[rank]);
+      failure.ranks.push_back(group_info_.ranks[rank]);
     }
     failure.message =
         cat("all ranks made the call, but no data arrives from ", name_ranks(failure.ranks));

@@ -9,10 +9,10 @@ namespace ucc_safe {
 inline constexpr Seconds kDiagnosisTime = 700ms;
 
 // For the thread that drives the group.
-class Supervisor {
+class Watchdog {
  public:
   // A group of one has no attendance.
-  Supervisor(const Party& party, Attendance* attendance);
+  Watchdog(const GroupInfo& group_info, GroupMembership* membership);
 
   // Call every few milliseconds with the calls in progress. Gives the cause if the group must fail.
   std::optional<Failure> inspect(const std::vector<Call*>& calls);
@@ -25,26 +25,26 @@ class Supervisor {
   std::optional<Failure> find_obstacle(const std::vector<Call*>& calls);
   std::optional<Failure> find_stall(const std::vector<Call*>& calls);
   // Nothing until the other ranks have answered, or have had their time to.
-  std::optional<Failure> inquire(const Call& call);
-  Failure explain_stall(const Call& call, const std::map<int, Position>& positions) const;
+  std::optional<Failure> query_peers(const Call& call);
+  Failure explain_stall(const Call& call, const std::map<int, StatusReply>& replies) const;
   std::vector<int> awaited_by(const Call& call) const;
 
-  const Party& party_;
-  Attendance* attendance_;
+  const GroupInfo& group_info_;
+  GroupMembership* membership_;
   Seconds stall_warning_ = kForever;
-  std::optional<History::Ticket> obstructed_;
+  std::optional<CallLog::Ticket> obstructed_;
   Stopwatch since_obstacle_;
   std::optional<Stopwatch> since_trouble_;
   std::string engine_trouble_;
-  std::optional<Stopwatch> since_question_;
-  Question question_;
+  std::optional<Stopwatch> since_request_;
+  StatusRequest request_;
   bool warned_ = false;
 };
 
 // `all_reduce (call 5) of group "tp"`
-std::string name_call(CallKind kind, std::uint64_t number, const Party& party);
-inline std::string name_call(const Call& call, const Party& party) {
-  return name_call(call.signature.kind, call.number(), party);
+std::string name_call(CallKind kind, std::uint64_t number, const GroupInfo& group_info);
+inline std::string name_call(const Call& call, const GroupInfo& group_info) {
+  return name_call(call.signature.kind, call.number(), group_info);
 }
 
 // A mismatch or a timeout describes its own call. Other causes are told for the `call` at hand.

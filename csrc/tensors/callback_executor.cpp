@@ -11,29 +11,29 @@ constexpr auto kHeldUp = 100ms;
 // deadlock.
 constexpr auto kHeldUpInGroup = 3s;
 constexpr int kMostIdleThreads = 3;
-constexpr Seconds kPatienceAtExit = 2s;
+constexpr Seconds kExitTimeout = 2s;
 
 thread_local int current_depth = 0;
 
 }  // namespace
 
-int Callbacks::depth() { return current_depth; }
+int CallbackExecutor::depth() { return current_depth; }
 
-void Callbacks::post(std::function<void()> job, int depth, const void* group) {
+void CallbackExecutor::post(std::function<void()> job, int depth, const void* group) {
   const std::scoped_lock lock(mutex_);
   jobs_.push_back({std::move(job), depth, group, Clock::now()});
   keep_one_idle();
   changed_.notify_one();
 }
 
-void Callbacks::keep_one_idle() {
+void CallbackExecutor::keep_one_idle() {
   if (idle_threads_ == 0 && !jobs_.empty() && !stopped_) {
     start_thread("ucc_safe:future", [this] { work(); }).detach();
     ++idle_threads_;
   }
 }
 
-std::list<Callbacks::Job>::iterator Callbacks::next_job() {
+std::list<CallbackExecutor::Job>::iterator CallbackExecutor::next_job() {
   if (stopped_) {
     return jobs_.end();
   }
@@ -47,7 +47,7 @@ std::list<Callbacks::Job>::iterator Callbacks::next_job() {
   });
 }
 
-void Callbacks::work() {
+void CallbackExecutor::work() {
   std::unique_lock lock(mutex_);
   while (true) {
     const auto next = next_job();
@@ -81,10 +81,9 @@ void Callbacks::work() {
   }
 }
 
-void Callbacks::stop() {
+void CallbackExecutor::stop() {
   std::unique_lock lock(mutex_);
-  for (Stopwatch waited;
-       !(jobs_.empty() && running_.empty()) && waited.elapsed() < kPatienceAtExit;) {
+  for (Stopwatch waited; !(jobs_.empty() && running_.empty()) && waited.elapsed() < kExitTimeout;) {
     lock.unlock();
     std::this_thread::sleep_for(1ms);
     lock.lock();

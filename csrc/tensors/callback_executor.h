@@ -14,9 +14,9 @@ namespace ucc_safe {
 // A callback may make a collective and wait for it, as PowerSGD's do. So that all ranks make those
 // in one order, jobs run one after another. Only a job that a running callback has caused, or one
 // that has been held up for long, gets a thread beside it. Any thread may call.
-class Callbacks {
+class CallbackExecutor {
  public:
-  static Callbacks& instance() { return per_process<Callbacks>(); }
+  static CallbackExecutor& instance() { return per_process<CallbackExecutor>(); }
   // How many callbacks deep this thread is.
   static int depth();
 

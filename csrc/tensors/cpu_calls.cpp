@@ -11,26 +11,27 @@ namespace {
 
 class CpuCollective final : public TensorCall {
  public:
-  CpuCollective(Steps steps, int rank, int size)
-      : TensorCall(std::move(steps)), rank_(rank), size_(size) {}
+  CpuCollective(TensorOps ops, int rank, int size)
+      : TensorCall(std::move(ops)), rank_(rank), size_(size) {}
 
  private:
   // Inputs are read only now, when earlier calls have written them.
   Task run(Collectives& collectives) override {
-    std::map<const Step*, Staging> early;
-    if (steps().size() > 1 && are_entangled(steps())) {
-      for (const Step& step : steps()) {
-        if (step.signature.kind != CallKind::SparseAllReduce) {
-          early.try_emplace(&step, step, rank_, true);
+    std::map<const TensorOp*, Staging> early;
+    if (ops().size() > 1 && are_entangled(ops())) {
+      for (const TensorOp& tensor_op : ops()) {
+        if (tensor_op.signature.kind != CallKind::SparseAllReduce) {
+          early.try_emplace(&tensor_op, tensor_op, rank_, true);
         }
       }
     }
-    for (const Step& step : steps()) {
-      if (step.signature.kind == CallKind::SparseAllReduce) {
-        co_await sparse_all_reduce(collectives, step, rank_, size_);
+    for (const TensorOp& tensor_op : ops()) {
+      if (tensor_op.signature.kind == CallKind::SparseAllReduce) {
+        co_await sparse_all_reduce(collectives, tensor_op, rank_, size_);
         continue;
       }
-      const Staging staging = early.empty() ? Staging(step, rank_) : std::move(early.at(&step));
+      const Staging staging =
+          early.empty() ? Staging(tensor_op, rank_) : std::move(early.at(&tensor_op));
       co_await collectives.run(staging.op());
       staging.copy_back();
     }
@@ -42,8 +43,9 @@ class CpuCollective final : public TensorCall {
 
 class CpuMessage final : public TensorCall {
  public:
-  CpuMessage(Step step, int tag) : TensorCall({std::move(step)}), staging_(steps()[0], 0) {
-    envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : steps()[0].root, tag,
+  CpuMessage(TensorOp tensor_op, int tag)
+      : TensorCall({std::move(tensor_op)}), staging_(ops()[0], 0) {
+    envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : ops()[0].root, tag,
                 staging_.op().out[0]};
   }
 
@@ -55,12 +57,12 @@ class CpuMessage final : public TensorCall {
 
 }  // namespace
 
-TensorCallPtr make_cpu_collective(Steps steps, int rank, int size) {
-  return std::make_shared<CpuCollective>(std::move(steps), rank, size);
+TensorCallPtr make_cpu_collective(TensorOps ops, int rank, int size) {
+  return std::make_shared<CpuCollective>(std::move(ops), rank, size);
 }
 
-TensorCallPtr make_cpu_message(Step step, int tag) {
-  return std::make_shared<CpuMessage>(std::move(step), tag);
+TensorCallPtr make_cpu_message(TensorOp tensor_op, int tag) {
+  return std::make_shared<CpuMessage>(std::move(tensor_op), tag);
 }
 
 }  // namespace ucc_safe

@@ -6,7 +6,7 @@
 namespace ucc_safe {
 
 // `rank` and `size` are the caller's in its group, and the group's.
-TensorCallPtr make_cpu_collective(Steps steps, int rank, int size);
-TensorCallPtr make_cpu_message(Step step, int tag);
+TensorCallPtr make_cpu_collective(TensorOps ops, int rank, int size);
+TensorCallPtr make_cpu_message(TensorOp tensor_op, int tag);
 
 }  // namespace ucc_safe

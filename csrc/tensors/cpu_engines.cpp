@@ -7,30 +7,30 @@
 namespace ucc_safe {
 namespace {
 
-std::vector<Candidate> candidates_among(const std::vector<std::string>& names) {
-  const std::array<Candidate, 4> known{{
+std::vector<EngineFactory> factories_among(const std::vector<std::string>& names) {
+  const std::array<EngineFactory, 4> known{{
       {"shm", "shm", make_shm_engine},
       {"ucc", "ucc", make_ucc_engine},
       {"ucc", "ucc over tcp", make_ucc_engine_over_tcp},
       {"gloo", "gloo", make_gloo_engine},
   }};
-  std::vector<Candidate> candidates;
+  std::vector<EngineFactory> factories;
   for (const std::string& name : names) {
-    std::ranges::copy_if(known, std::back_inserter(candidates),
-                         [&](const Candidate& one) { return one.name == name; });
+    std::ranges::copy_if(known, std::back_inserter(factories),
+                         [&](const EngineFactory& one) { return one.name == name; });
   }
-  return candidates;
+  return factories;
 }
 
 }  // namespace
 
 bool names_cpu_engine(const Settings& settings) {
-  return !candidates_among(settings.engines).empty();
+  return !factories_among(settings.engines).empty();
 }
 
-std::vector<Candidate> engine_candidates(const Settings& settings) {
-  return candidates_among(names_cpu_engine(settings) ? settings.engines
-                                                     : split_list("shm,ucc,gloo"));
+std::vector<EngineFactory> engine_factories(const Settings& settings) {
+  return factories_among(names_cpu_engine(settings) ? settings.engines
+                                                    : split_list("shm,ucc,gloo"));
 }
 
 }  // namespace ucc_safe

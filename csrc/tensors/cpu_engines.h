@@ -9,6 +9,6 @@ namespace ucc_safe {
 bool names_cpu_engine(const Settings& settings);
 
 // What UCC_SAFE_ENGINES asks for, in its order; all of them if it names none.
-std::vector<Candidate> engine_candidates(const Settings& settings);
+std::vector<EngineFactory> engine_factories(const Settings& settings);
 
 }  // namespace ucc_safe

@@ -65,213 +65,217 @@ std::uint64_t digest(c10::ArrayRef<std::int64_t> values) {
 }
 
 // A step for tensors like this one.
-Step start(CallKind kind, const at::Tensor& model) {
-  Step step;
-  step.dtype = model.scalar_type();
-  step.signature.kind = kind;
-  step.signature.device = kind_of_device(model);
-  step.signature.count = model.numel();
-  step.signature.dtype = dtype_name(step.dtype);
-  return step;
+TensorOp start(CallKind kind, const at::Tensor& model) {
+  TensorOp tensor_op;
+  tensor_op.dtype = model.scalar_type();
+  tensor_op.signature.kind = kind;
+  tensor_op.signature.device = kind_of_device(model);
+  tensor_op.signature.count = model.numel();
+  tensor_op.signature.dtype = dtype_name(tensor_op.dtype);
+  return tensor_op;
 }
 
-Step start(const at::Tensor& model, Argument argument) {
+TensorOp start(const at::Tensor& model, Argument argument) {
   check_dense(model, argument);
   return start(argument.call, model);
 }
 
 }  // namespace
 
-Step Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads, bool writes) const {
-  Step step = start(tensor, {kind, "tensor"});
-  step.out.tensors = {tensor};
-  step.reads_out = reads;
-  step.writes_out = writes;
+TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
+                            bool writes) const {
+  TensorOp tensor_op = start(tensor, {kind, "tensor"});
+  tensor_op.out.tensors = {tensor};
+  tensor_op.reads_out = reads;
+  tensor_op.writes_out = writes;
   if (writes) {
     check_writable(tensor, {kind, "tensor"});
   }
-  return step;
+  return tensor_op;
 }
 
-Side Lowering::divide(Divided divided, Argument argument, const at::Tensor& model) const {
-  Side side{{divided.tensors.begin(), divided.tensors.end()}, {}};
-  if (divided.is_list) {
-    check_length(side.tensors.size(), argument, party_.size(), "rank");
+TensorArgs Lowering::divide(SplitArg split_arg, Argument argument, const at::Tensor& model) const {
+  TensorArgs args{{split_arg.tensors.begin(), split_arg.tensors.end()}, {}};
+  if (split_arg.is_list) {
+    check_length(args.tensors.size(), argument, group_info_.size(), "rank");
   }
-  for (const at::Tensor& tensor : side.tensors) {
+  for (const at::Tensor& tensor : args.tensors) {
     check_alike(tensor, argument, model);
-    side.counts.push_back(tensor.numel());
+    args.counts.push_back(tensor.numel());
   }
-  if (divided.splits != nullptr) {
+  if (split_arg.splits != nullptr) {
     const bool is_input = std::string_view(argument.name) == "input";
-    side.counts = split_counts(
-        side.tensors[0], *divided.splits,
-        {argument.call, is_input ? "input_split_sizes" : "output_split_sizes"}, party_.size());
-  } else if (!divided.is_list) {
-    check_count(side.tensors[0], argument, model.numel() * party_.size());
-    side.counts.assign(party_.size(), model.numel());
+    args.counts = split_counts(
+        args.tensors[0], *split_arg.splits,
+        {argument.call, is_input ? "input_split_sizes" : "output_split_sizes"}, group_info_.size());
+  } else if (!split_arg.is_list) {
+    check_count(args.tensors[0], argument, model.numel() * group_info_.size());
+    args.counts.assign(group_info_.size(), model.numel());
   }
-  return side;
+  return args;
 }
 
-Side Lowering::only_for(std::int64_t rank, const at::Tensor& tensor) const {
-  Side side{{tensor}, std::vector<std::int64_t>(party_.size())};
-  side.counts[rank] = tensor.numel();
-  return side;
+TensorArgs Lowering::only_for(std::int64_t rank, const at::Tensor& tensor) const {
+  TensorArgs args{{tensor}, std::vector<std::int64_t>(group_info_.size())};
+  args.counts[rank] = tensor.numel();
+  return args;
 }
 
-void Lowering::set_parts(Step& step, const Side& side) const {
-  if (std::ranges::count(side.counts, side.counts[0]) < party_.size()) {
-    step.signature.count = c10::sum_integers(side.counts);
-    step.signature.layout = digest(side.counts);
+void Lowering::set_parts(TensorOp& tensor_op, const TensorArgs& args) const {
+  if (std::ranges::count(args.counts, args.counts[0]) < group_info_.size()) {
+    tensor_op.signature.count = c10::sum_integers(args.counts);
+    tensor_op.signature.layout = digest(args.counts);
   }
 }
 
-void Lowering::set_root(Step& step, std::int64_t root, const char* name) const {
-  check_rank(root, {step.signature.kind, name}, party_.size());
-  step.root = static_cast<int>(root);
-  step.signature.rank = party_.ranks[root];
+void Lowering::set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const {
+  check_rank(root, {tensor_op.signature.kind, name}, group_info_.size());
+  tensor_op.root = static_cast<int>(root);
+  tensor_op.signature.rank = group_info_.ranks[root];
 }
 
-void Lowering::set_reduction(Step& step, const c10d::ReduceOp& op) const {
-  const CallKind call = step.signature.kind;
+void Lowering::set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) const {
+  const CallKind call = tensor_op.signature.kind;
   const Operator ours = operator_of(op, call);
-  const auto scalar = scalar_of(step.dtype);
+  const auto scalar = scalar_of(tensor_op.dtype);
   const bool is_linear =
       ours == Operator::Sum || ours == Operator::Avg || ours == Operator::PremulSum;
   TORCH_CHECK_VALUE(scalar.has_value(), Argument{call, "tensor"}, " has dtype ",
-                    step.signature.dtype.view(), ", which can be moved but not reduced");
+                    tensor_op.signature.dtype.view(), ", which can be moved but not reduced");
   TORCH_CHECK_VALUE(
-      kernels::supports(*scalar, ours) && (is_linear || !c10::isComplexType(step.dtype)),
+      kernels::supports(*scalar, ours) && (is_linear || !c10::isComplexType(tensor_op.dtype)),
       Argument{call, "op"}, " is ", operator_name(ours), ", which is not defined for dtype ",
-      step.signature.dtype.view());
-  step.signature.op = ours;
-  step.reduction = {*scalar, ours, party_.size()};
-  step.factor = ours == Operator::PremulSum ? factor_of(op, call) : 1;
+      tensor_op.signature.dtype.view());
+  tensor_op.signature.op = ours;
+  tensor_op.reduction = {*scalar, ours, group_info_.size()};
+  tensor_op.factor = ours == Operator::PremulSum ? factor_of(op, call) : 1;
 }
 
-Step Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+TensorOp Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
   if (tensor.defined() && tensor.is_sparse()) {
     return sparse_all_reduce(tensor, op);
   }
-  Step step = in_place(CallKind::AllReduce, tensor, true, true);
-  set_reduction(step, op);
-  return step;
+  TensorOp tensor_op = in_place(CallKind::AllReduce, tensor, true, true);
+  set_reduction(tensor_op, op);
+  return tensor_op;
 }
 
-Step Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
-  Step step = start(CallKind::SparseAllReduce, tensor);
-  step.out.tensors = {tensor};
-  step.reads_out = true;
-  step.signature.layout = mix(digest(tensor.sizes()), tensor.sparse_dim()) | 1;
-  set_reduction(step, op);
+TensorOp Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+  TensorOp tensor_op = start(CallKind::SparseAllReduce, tensor);
+  tensor_op.out.tensors = {tensor};
+  tensor_op.reads_out = true;
+  tensor_op.signature.layout = mix(digest(tensor.sizes()), tensor.sparse_dim()) | 1;
+  set_reduction(tensor_op, op);
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
-  TORCH_CHECK_VALUE(
-      step.reduction.op == Operator::Sum || (step.reduction.op == Operator::Avg && fractional),
-      Argument{CallKind::AllReduce, "op"},
-      " must be SUM for a sparse tensor, or AVG for one of floats");
-  return step;
+  TORCH_CHECK_VALUE(tensor_op.reduction.op == Operator::Sum ||
+                        (tensor_op.reduction.op == Operator::Avg && fractional),
+                    Argument{CallKind::AllReduce, "op"},
+                    " must be SUM for a sparse tensor, or AVG for one of floats");
+  return tensor_op;
 }
 
-Step Lowering::reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::int64_t root) const {
-  Step step = in_place(CallKind::Reduce, tensor, true, root == party_.rank);
-  set_root(step, root, "the root (dst)");
-  set_reduction(step, op);
-  return step;
+TensorOp Lowering::reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
+                          std::int64_t root) const {
+  TensorOp tensor_op = in_place(CallKind::Reduce, tensor, true, root == group_info_.rank);
+  set_root(tensor_op, root, "the root (dst)");
+  set_reduction(tensor_op, op);
+  return tensor_op;
 }
 
-Step Lowering::broadcast(const at::Tensor& tensor, std::int64_t root) const {
-  Step step = in_place(CallKind::Broadcast, tensor, root == party_.rank, root != party_.rank);
-  set_root(step, root, "the root (src)");
-  return step;
+TensorOp Lowering::broadcast(const at::Tensor& tensor, std::int64_t root) const {
+  TensorOp tensor_op =
+      in_place(CallKind::Broadcast, tensor, root == group_info_.rank, root != group_info_.rank);
+  set_root(tensor_op, root, "the root (src)");
+  return tensor_op;
 }
 
-Step Lowering::reduce_scatter(const at::Tensor& output, Divided input,
-                              const c10d::ReduceOp& op) const {
+TensorOp Lowering::reduce_scatter(const at::Tensor& output, SplitArg input,
+                                  const c10d::ReduceOp& op) const {
   constexpr CallKind kCall = CallKind::ReduceScatter;
-  Step step = start(output, {kCall, "output"});
-  step.in = divide(input, {kCall, input.is_list ? "input_list" : "input"}, output);
-  step.out.tensors = {output};
-  check_count(output, {kCall, "output"}, step.in.counts[party_.rank]);
+  TensorOp tensor_op = start(output, {kCall, "output"});
+  tensor_op.in = divide(input, {kCall, input.is_list ? "input_list" : "input"}, output);
+  tensor_op.out.tensors = {output};
+  check_count(output, {kCall, "output"}, tensor_op.in.counts[group_info_.rank]);
   check_writable(output, {kCall, "output"});
-  set_parts(step, step.in);
-  set_reduction(step, op);
-  return step;
+  set_parts(tensor_op, tensor_op.in);
+  set_reduction(tensor_op, op);
+  return tensor_op;
 }
 
-Step Lowering::all_gather(Divided output, const at::Tensor& input) const {
+TensorOp Lowering::all_gather(SplitArg output, const at::Tensor& input) const {
   constexpr CallKind kCall = CallKind::AllGather;
   const Argument outputs{kCall, output.is_list ? "the output tensor_list" : "output_tensor"};
-  Step step = start(input, {kCall, "the input tensor"});
-  step.in.tensors = {input};
-  step.out = divide(output, outputs, input);
-  check_count(input, {kCall, "the input tensor"}, step.out.counts[party_.rank]);
+  TensorOp tensor_op = start(input, {kCall, "the input tensor"});
+  tensor_op.in.tensors = {input};
+  tensor_op.out = divide(output, outputs, input);
+  check_count(input, {kCall, "the input tensor"}, tensor_op.out.counts[group_info_.rank]);
   check_writable(output.tensors, outputs);
-  set_parts(step, step.out);
-  return step;
+  set_parts(tensor_op, tensor_op.out);
+  return tensor_op;
 }
 
-Step Lowering::gather(Divided output, const at::Tensor& input, std::int64_t root) const {
+TensorOp Lowering::gather(SplitArg output, const at::Tensor& input, std::int64_t root) const {
   constexpr CallKind kCall = CallKind::Gather;
-  Step step = start(input, {kCall, "tensor"});
-  set_root(step, root, "the root (dst)");
-  step.in = only_for(root, input);
-  step.out.counts.resize(party_.size());
-  if (root == party_.rank) {
+  TensorOp tensor_op = start(input, {kCall, "tensor"});
+  set_root(tensor_op, root, "the root (dst)");
+  tensor_op.in = only_for(root, input);
+  tensor_op.out.counts.resize(group_info_.size());
+  if (root == group_info_.rank) {
     const Argument outputs{kCall, output.is_list ? "gather_list" : "output"};
-    step.out = divide(output, outputs, input);
-    check_count(input, {kCall, "tensor"}, step.out.counts[root]);
+    tensor_op.out = divide(output, outputs, input);
+    check_count(input, {kCall, "tensor"}, tensor_op.out.counts[root]);
     check_writable(output.tensors, outputs);
   }
-  return step;
+  return tensor_op;
 }
 
-Step Lowering::scatter(const at::Tensor& output, Divided input, std::int64_t root) const {
+TensorOp Lowering::scatter(const at::Tensor& output, SplitArg input, std::int64_t root) const {
   constexpr CallKind kCall = CallKind::Scatter;
-  Step step = start(output, {kCall, "tensor"});
-  set_root(step, root, "the root (src)");
-  step.in.counts.resize(party_.size());
-  step.out = only_for(root, output);
+  TensorOp tensor_op = start(output, {kCall, "tensor"});
+  set_root(tensor_op, root, "the root (src)");
+  tensor_op.in.counts.resize(group_info_.size());
+  tensor_op.out = only_for(root, output);
   check_writable(output, {kCall, "tensor"});
-  if (root == party_.rank) {
-    step.in = divide(input, {kCall, "scatter_list"}, output);
-    check_count(output, {kCall, "tensor"}, step.in.counts[root]);
+  if (root == group_info_.rank) {
+    tensor_op.in = divide(input, {kCall, "scatter_list"}, output);
+    check_count(output, {kCall, "tensor"}, tensor_op.in.counts[root]);
   }
-  return step;
+  return tensor_op;
 }
 
-Step Lowering::all_to_all(Divided output, Divided input) const {
+TensorOp Lowering::all_to_all(SplitArg output, SplitArg input) const {
   constexpr CallKind kCall = CallKind::AllToAll;
   const Argument inputs{kCall, input.is_list ? "input_tensor_list" : "input"};
   const Argument outputs{kCall, output.is_list ? "output_tensor_list" : "output"};
   if (input.is_list) {
-    check_length(input.tensors.size(), inputs, party_.size(), "rank");
+    check_length(input.tensors.size(), inputs, group_info_.size(), "rank");
   }
   const at::Tensor& model = input.tensors[0];
-  Step step = start(model, inputs);
-  step.in = divide(input, inputs, model);
-  step.out = divide(output, outputs, model);
-  step.signature.count = c10::sum_integers(step.in.counts);
+  TensorOp tensor_op = start(model, inputs);
+  tensor_op.in = divide(input, inputs, model);
+  tensor_op.out = divide(output, outputs, model);
+  tensor_op.signature.count = c10::sum_integers(tensor_op.in.counts);
   check_writable(output.tensors, outputs);
-  const int self = party_.rank;
-  TORCH_CHECK_VALUE(step.in.counts[self] == step.out.counts[self], outputs, " has ",
-                    step.out.counts[self], " elements for what this rank sends to itself, but ",
-                    inputs.name, " has ", step.in.counts[self], "; check the split sizes");
-  return step;
+  const int self = group_info_.rank;
+  TORCH_CHECK_VALUE(tensor_op.in.counts[self] == tensor_op.out.counts[self], outputs, " has ",
+                    tensor_op.out.counts[self],
+                    " elements for what this rank sends to itself, but ", inputs.name, " has ",
+                    tensor_op.in.counts[self], "; check the split sizes");
+  return tensor_op;
 }
 
-Step Lowering::send(const at::Tensor& tensor, int peer) const {
-  Step step = in_place(CallKind::Send, tensor, true, false);
-  set_root(step, peer, "dst");
-  return step;
+TensorOp Lowering::send(const at::Tensor& tensor, int peer) const {
+  TensorOp tensor_op = in_place(CallKind::Send, tensor, true, false);
+  set_root(tensor_op, peer, "dst");
+  return tensor_op;
 }
 
-Step Lowering::recv(const at::Tensor& tensor, std::optional<int> peer) const {
-  Step step = in_place(CallKind::Recv, tensor, false, true);
+TensorOp Lowering::recv(const at::Tensor& tensor, std::optional<int> peer) const {
+  TensorOp tensor_op = in_place(CallKind::Recv, tensor, false, true);
   if (peer) {
-    set_root(step, *peer, "src");
+    set_root(tensor_op, *peer, "src");
   }
-  return step;
+  return tensor_op;
 }
 
 }  // namespace ucc_safe

@@ -9,10 +9,10 @@
 namespace ucc_safe {
 
 // An argument that is divided among the ranks: a list with a tensor for each, or one tensor.
-struct Divided {
-  static Divided list(const Tensors& tensors) { return {tensors, nullptr, true}; }
-  static Divided evenly(const at::Tensor& tensor) { return {tensor, nullptr, false}; }
-  static Divided by_rows(const at::Tensor& tensor, const std::vector<std::int64_t>& splits) {
+struct SplitArg {
+  static SplitArg list(const Tensors& tensors) { return {tensors, nullptr, true}; }
+  static SplitArg evenly(const at::Tensor& tensor) { return {tensor, nullptr, false}; }
+  static SplitArg by_rows(const at::Tensor& tensor, const std::vector<std::int64_t>& splits) {
     return {tensor, &splits, false};
   }
 
@@ -24,29 +24,29 @@ struct Divided {
 // Each method raises ValueError on a bad argument.
 class Lowering {
  public:
-  explicit Lowering(const Party& party) : party_(party) {}
+  explicit Lowering(const GroupInfo& group_info) : group_info_(group_info) {}
 
-  Step all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
-  Step reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::int64_t root) const;
-  Step reduce_scatter(const at::Tensor& output, Divided input, const c10d::ReduceOp& op) const;
-  Step broadcast(const at::Tensor& tensor, std::int64_t root) const;
-  Step all_gather(Divided output, const at::Tensor& input) const;
-  Step gather(Divided output, const at::Tensor& input, std::int64_t root) const;
-  Step scatter(const at::Tensor& output, Divided input, std::int64_t root) const;
-  Step all_to_all(Divided output, Divided input) const;
-  Step send(const at::Tensor& tensor, int peer) const;
-  Step recv(const at::Tensor& tensor, std::optional<int> peer) const;
+  TensorOp all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
+  TensorOp reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::int64_t root) const;
+  TensorOp reduce_scatter(const at::Tensor& output, SplitArg input, const c10d::ReduceOp& op) const;
+  TensorOp broadcast(const at::Tensor& tensor, std::int64_t root) const;
+  TensorOp all_gather(SplitArg output, const at::Tensor& input) const;
+  TensorOp gather(SplitArg output, const at::Tensor& input, std::int64_t root) const;
+  TensorOp scatter(const at::Tensor& output, SplitArg input, std::int64_t root) const;
+  TensorOp all_to_all(SplitArg output, SplitArg input) const;
+  TensorOp send(const at::Tensor& tensor, int peer) const;
+  TensorOp recv(const at::Tensor& tensor, std::optional<int> peer) const;
 
  private:
-  Step sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
-  Step in_place(CallKind kind, const at::Tensor& tensor, bool reads, bool writes) const;
-  Side divide(Divided divided, Argument argument, const at::Tensor& model) const;
-  Side only_for(std::int64_t rank, const at::Tensor& tensor) const;
-  void set_parts(Step& step, const Side& side) const;
-  void set_root(Step& step, std::int64_t root, const char* name) const;
-  void set_reduction(Step& step, const c10d::ReduceOp& op) const;
+  TensorOp sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
+  TensorOp in_place(CallKind kind, const at::Tensor& tensor, bool reads, bool writes) const;
+  TensorArgs divide(SplitArg split_arg, Argument argument, const at::Tensor& model) const;
+  TensorArgs only_for(std::int64_t rank, const at::Tensor& tensor) const;
+  void set_parts(TensorOp& tensor_op, const TensorArgs& args) const;
+  void set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const;
+  void set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) const;
 
-  const Party& party_;
+  const GroupInfo& group_info_;
 };
 
 }  // namespace ucc_safe

@@ -41,20 +41,20 @@ Label label_of(const Signature& signature) {
   return {OpType::BARRIER, "ucc_safe:barrier"};
 }
 
-Tensors profiled_inputs(const Steps& steps) {
+Tensors profiled_inputs(const TensorOps& ops) {
   Tensors inputs;
-  for (const Step& step : steps) {
-    const Side& side = step.in.tensors.empty() ? step.out : step.in;
-    inputs.insert(inputs.end(), side.tensors.begin(), side.tensors.end());
+  for (const TensorOp& tensor_op : ops) {
+    const TensorArgs& args = tensor_op.in.tensors.empty() ? tensor_op.out : tensor_op.in;
+    inputs.insert(inputs.end(), args.tensors.begin(), args.tensors.end());
   }
   return inputs;
 }
 
-ProfiledLaunch::ProfiledLaunch(const Steps& steps) {
+ProfiledLaunch::ProfiledLaunch(const TensorOps& ops) {
   if (at::hasCallbacks() && record_.emplace(at::RecordScope::USER_SCOPE).isActive()) {
-    const Tensors tensors = profiled_inputs(steps);
+    const Tensors tensors = profiled_inputs(ops);
     const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
-    record_->before(label_of(steps.front().signature).title,
+    record_->before(label_of(ops.front().signature).title,
                     c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
   }
 }

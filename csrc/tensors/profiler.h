@@ -16,12 +16,12 @@ struct Label {
 };
 
 Label label_of(const Signature& signature);
-Tensors profiled_inputs(const Steps& steps);
+Tensors profiled_inputs(const TensorOps& ops);
 
 // The event of a call on a device. It covers the launch, so the kernels show up under it.
 class ProfiledLaunch {
  public:
-  explicit ProfiledLaunch(const Steps& steps);
+  explicit ProfiledLaunch(const TensorOps& ops);
 
  private:
   std::optional<at::RecordFunction> record_;

@@ -25,11 +25,11 @@ ConstBytes extent_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-bool are_entangled(const Steps& steps) {
+bool are_entangled(const TensorOps& ops) {
   std::map<const std::byte*, const std::byte*> starts_by_end;  // of what is written; disjoint
-  for (const Step& step : steps) {
-    for (const Side* side : {&step.in, &step.out}) {
-      for (const at::Tensor& tensor : side->tensors) {
+  for (const TensorOp& tensor_op : ops) {
+    for (const TensorArgs* args : {&tensor_op.in, &tensor_op.out}) {
+      for (const at::Tensor& tensor : args->tensors) {
         const ConstBytes extent = extent_of(tensor);
         if (extent.empty()) {
           continue;
@@ -39,7 +39,7 @@ bool are_entangled(const Steps& steps) {
         if (next != starts_by_end.end() && std::less()(next->second, end)) {
           return true;
         }
-        if (side == &step.out) {
+        if (args == &tensor_op.out) {
           starts_by_end.emplace(end, extent.data());
         }
       }
@@ -48,20 +48,24 @@ bool are_entangled(const Steps& steps) {
   return false;
 }
 
-Staging::Staging(const Step& step, int rank, bool snapshot)
-    : snapshot_(snapshot),
-      op_{step.signature, {},         {}, c10::elementSize(step.dtype), step.root,
-          step.reduction, step.factor} {
-  add_parts(step.in, true, false, op_.in);
-  add_parts(step.out, step.reads_out, step.writes_out, op_.out);
+Staging::Staging(const TensorOp& tensor_op, int rank, bool snapshot)
+    : snapshot_(snapshot), op_{tensor_op.signature,
+                               {},
+                               {},
+                               c10::elementSize(tensor_op.dtype),
+                               tensor_op.root,
+                               tensor_op.reduction,
+                               tensor_op.factor} {
+  add_parts(tensor_op.in, true, false, op_.in);
+  add_parts(tensor_op.out, tensor_op.reads_out, tensor_op.writes_out, op_.out);
   if (!op_.in.empty()) {
     protect_inputs(rank);
   }
 }
 
 template <typename View>
-void Staging::add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts) {
-  for (const at::Tensor& tensor : side.tensors) {
+void Staging::add_parts(const TensorArgs& args, bool reads, bool writes, std::vector<View>& parts) {
+  for (const at::Tensor& tensor : args.tensors) {
     if (is_plain(tensor) && !(snapshot_ && reads)) {
       parts.emplace_back(memory_of(tensor, writes));
       continue;
@@ -76,10 +80,10 @@ void Staging::add_parts(const Side& side, bool reads, bool writes, std::vector<V
     }
     parts.emplace_back(memory_of(copy, true));
   }
-  if (parts.size() < side.counts.size()) {
+  if (parts.size() < args.counts.size()) {
     View rest = parts.empty() ? View() : parts[0];
     parts.clear();
-    for (const std::int64_t count : side.counts) {
+    for (const std::int64_t count : args.counts) {
       parts.push_back(rest.first(count * op_.element_size));
       rest = rest.subspan(parts.back().size());
     }

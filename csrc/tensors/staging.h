@@ -23,21 +23,21 @@ inline bool is_plain(const at::Tensor& tensor) {
 }
 
 // Whether a step may use memory that an earlier one writes, as with tied weights.
-bool are_entangled(const Steps& steps);
+bool are_entangled(const TensorOps& ops);
 
 // Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
 // too early, go through copies.
 class Staging {
  public:
   // With `snapshot`, all that the step reads is copied now.
-  Staging(const Step& step, int rank, bool snapshot = false);
+  Staging(const TensorOp& tensor_op, int rank, bool snapshot = false);
 
   const Op& op() const { return op_; }
   void copy_back() const;
 
  private:
   template <typename View>
-  void add_parts(const Side& side, bool reads, bool writes, std::vector<View>& parts);
+  void add_parts(const TensorArgs& args, bool reads, bool writes, std::vector<View>& parts);
   void protect_inputs(int rank);
 
   bool snapshot_;

@@ -40,11 +40,11 @@ void unfix(c10::StorageImpl* storage) {
 
 }  // namespace
 
-Custody::Custody(Steps& steps) : given_(steps) {
+StorageGuard::StorageGuard(TensorOps& ops) : given_(ops) {
   const BelowAutograd guard;
-  for (Step& step : steps) {
-    for (Side* side : {&step.in, &step.out}) {
-      for (at::Tensor& tensor : side->tensors) {
+  for (TensorOp& tensor_op : ops) {
+    for (TensorArgs* args : {&tensor_op.in, &tensor_op.out}) {
+      for (at::Tensor& tensor : args->tensors) {
         if (!tensor.has_storage()) {
           continue;
         }
@@ -57,7 +57,7 @@ Custody::Custody(Steps& steps) : given_(steps) {
   }
 }
 
-void Custody::end() noexcept {
+void StorageGuard::end() noexcept {
   if (!std::exchange(ended_, true)) {
     for (const c10::Storage& storage : fixed_) {
       unfix(storage.unsafeGetStorageImpl());

@@ -6,16 +6,18 @@
 
 namespace ucc_safe {
 
-TensorCall::TensorCall(Steps steps)
-    : steps_(std::move(steps)), callback_depth_(Callbacks::depth()) {
-  signature = steps_.front().signature;
+TensorCall::TensorCall(TensorOps ops)
+    : ops_(std::move(ops)), callback_depth_(CallbackExecutor::depth()) {
+  signature = ops_.front().signature;
 }
 
-Tensors TensorCall::results() const { return outputs_of(custody_ ? custody_->given() : steps_); }
+Tensors TensorCall::results() const {
+  return outputs_of(storage_guard_ ? storage_guard_->given() : ops_);
+}
 
-void TensorCall::on_settling() noexcept {
-  if (custody_) {
-    custody_->end();
+void TensorCall::on_completing() noexcept {
+  if (storage_guard_) {
+    storage_guard_->end();
   }
 }
 
@@ -66,7 +68,7 @@ void TensorCall::publish() {
 }
 
 // Even letting go of a tensor may take the GIL, which the progress thread must not wait for.
-void TensorCall::on_settled(std::shared_ptr<Call> self) noexcept {
+void TensorCall::on_completed(std::shared_ptr<Call> self) noexcept {
   std::unique_lock lock(mutex_);
   const bool awaited = future_ || profiler_end_;
   lock.unlock();
@@ -75,7 +77,7 @@ void TensorCall::on_settled(std::shared_ptr<Call> self) noexcept {
       prepare_thread();
       publish();
     };
-    Callbacks::instance().post(std::move(job), callback_depth_, group());
+    CallbackExecutor::instance().post(std::move(job), callback_depth_, group());
   }
 }
 

@@ -13,15 +13,17 @@ namespace ucc_safe {
 // Any thread may call the public methods.
 class TensorCall : public Call {
  public:
-  explicit TensorCall(Steps steps);
+  explicit TensorCall(TensorOps ops);
 
-  const Steps& steps() const { return steps_; }
+  const TensorOps& ops() const { return ops_; }
   Tensors results() const;
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future();
   // These two come before the call is submitted.
-  void set_custody(std::unique_ptr<Custody> custody) { custody_ = std::move(custody); }
+  void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
+    storage_guard_ = std::move(storage_guard);
+  }
   void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
 
   // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
@@ -33,10 +35,10 @@ class TensorCall : public Call {
   // failed the call since.
   virtual std::vector<c10::Device> devices() const { return {}; }
   virtual void order_stream() {}  // puts the current stream behind the call
-  virtual bool has_landed() { return true; }
+  virtual bool has_finished_on_device() { return true; }
 
  protected:
-  void on_settling() noexcept override;
+  void on_completing() noexcept override;
 
  private:
   // For a thread of ours that is about to complete the future, or to let go of the call.
@@ -44,11 +46,11 @@ class TensorCall : public Call {
   virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
     future.markCompleted(std::move(value));
   }
-  void on_settled(std::shared_ptr<Call> self) noexcept final;
+  void on_completed(std::shared_ptr<Call> self) noexcept final;
 
-  const Steps steps_;
+  const TensorOps ops_;
   const int callback_depth_;
-  std::unique_ptr<Custody> custody_;  // null if the caller waits
+  std::unique_ptr<StorageGuard> storage_guard_;  // null if the caller waits
 
   std::mutex mutex_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;

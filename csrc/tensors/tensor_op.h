@@ -14,7 +14,7 @@ using Tensors = std::vector<at::Tensor>;
 
 // The inputs or the outputs of a step. Tensors may have any strides; their elements count in
 // row-major order.
-struct Side {
+struct TensorArgs {
   c10::SmallVector<at::Tensor, 1> tensors;
   // The elements for or from each rank: in a tensor each, or one after another in a single tensor.
   // Empty if the side is not divided among ranks.
@@ -22,10 +22,10 @@ struct Side {
 };
 
 // The sides are those of an Op. A call that works in place has only `out`.
-struct Step {
+struct TensorOp {
   Signature signature;
-  Side in;
-  Side out;
+  TensorArgs in;
+  TensorArgs out;
   bool reads_out = false;
   bool writes_out = true;
   int root = 0;  // in the group; of a message, the peer
@@ -35,13 +35,13 @@ struct Step {
 };
 
 // A coalesced call has several steps.
-using Steps = c10::SmallVector<Step, 1>;
+using TensorOps = c10::SmallVector<TensorOp, 1>;
 
 // Of a call in place, these are its tensors.
-inline Tensors outputs_of(const Steps& steps) {
+inline Tensors outputs_of(const TensorOps& ops) {
   Tensors outputs;
-  for (const Step& step : steps) {
-    outputs.insert(outputs.end(), step.out.tensors.begin(), step.out.tensors.end());
+  for (const TensorOp& tensor_op : ops) {
+    outputs.insert(outputs.end(), tensor_op.out.tensors.begin(), tensor_op.out.tensors.end());
   }
   return outputs;
 }

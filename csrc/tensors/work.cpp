@@ -10,31 +10,33 @@
 namespace ucc_safe {
 namespace {
 
-Failure expired(const Call& call, const Party& party, Seconds timeout) {
+Failure expired(const Call& call, const GroupInfo& group_info, Seconds timeout) {
   std::vector<int> awaited;
   if (call.is_message() && call.signature.rank != Signature::kNoRank) {
     awaited.push_back(call.signature.rank);
   }
   return {
       Failure::Kind::Timeout, awaited,
-      cat(name_call(call, party), " had not finished when the timeout of this wait expired after ",
-          timeout.count(), " s", awaited.empty() ? "" : ", waiting for " + name_ranks(awaited),
-          "; the call goes on")};
+      cat(name_call(call, group_info),
+          " had not finished when the timeout of this wait expired after ", timeout.count(), " s",
+          awaited.empty() ? "" : ", waiting for " + name_ranks(awaited), "; the call goes on")};
 }
 
 }  // namespace
 
 Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
-    : c10d::Work(group->party().rank, label_of(call->signature).type,
+    : c10d::Work(group->group_info().rank, label_of(call->signature).type,
                  at::hasCallbacks() ? label_of(call->signature).title : nullptr,
-                 at::hasCallbacks() ? std::optional(profiled_inputs(call->steps())) : std::nullopt),
+                 at::hasCallbacks() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
       group_(std::move(group)),
       call_(std::move(call)) {
   call_->set_profiler_end(
       outliving_its_profile(std::exchange(recordFunctionEndCallback_, nullptr)));
 }
 
-bool Work::isCompleted() { return is_done() && (call_->failure() || call_->has_landed()); }
+bool Work::isCompleted() {
+  return is_done() && (call_->failure() || call_->has_finished_on_device());
+}
 
 bool Work::is_done() {
   call_->demand();
@@ -63,7 +65,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   const Seconds limit = timeout == kNoTimeout ? kForever : std::max<Seconds>(timeout, 0s);
   python::translate_errors([&] {
     if (!group_->wait(*call_, limit, python::check_signals)) {
-      throw Error(expired(*call_, group_->party(), limit));
+      throw Error(expired(*call_, group_->group_info(), limit));
     }
   });
   call_->publish();

@@ -23,13 +23,13 @@ void decode_or_refuse(std::string_view bytes) {
 
 void fuzz_records(const std::string& bytes) {
   try {
-    CHECK(seal(unseal(bytes)) == bytes);
+    CHECK(encode_envelope(decode_envelope(bytes)) == bytes);
   } catch (const Malformed&) {
   }
   // What lies behind a checksum, which a fuzzer cannot guess.
-  CHECK(unseal(seal({1, 2, 3, 4, bytes})).payload == bytes);
-  decode_or_refuse<Record>(bytes);
-  decode_or_refuse<Contribution>(bytes);
+  CHECK(decode_envelope(encode_envelope({1, 2, 3, 4, bytes})).payload == bytes);
+  decode_or_refuse<StoreEnvelope>(bytes);
+  decode_or_refuse<RoundReply>(bytes);
   decode_or_refuse<Member>(bytes);
   decode_or_refuse<std::vector<Probe>>(bytes);
 }
@@ -53,7 +53,7 @@ void fuzz_frames(const std::string& bytes) {
   // From a stranger: raw bytes, which must never earn trust.
   std::array<int, 2> ends{};
   CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
-  Link accepted({kToken, 0, 4}, Descriptor([&] { return ends[0]; }));
+  Link accepted({kToken, 0, 4}, UniqueFd([&] { return ends[0]; }));
   std::ignore = write(ends[1], bytes.data(), bytes.size());
   CHECK(!accepted.pump() && !accepted.trusted());
   close(ends[1]);
@@ -61,9 +61,9 @@ void fuzz_frames(const std::string& bytes) {
   // From a member: as a frame and as a notice. The monitor hangs up when it has read both.
   Listener listener;
   const Endpoint endpoint{"127.0.0.1", listener.port()};
-  Board board(std::move(listener), {kToken, 0, 4}, {}, {[] {}, [] { return ""; }});
-  board.follow(0, std::make_shared<std::atomic<std::uint64_t>>(1));
-  Link member({kToken, 1, 4}, 0, endpoint, Link::Purpose::Watch);
+  MembershipView view(std::move(listener), {kToken, 0, 4}, {}, {[] {}, [] { return ""; }});
+  view.follow(0, std::make_shared<std::atomic<std::uint64_t>>(1));
+  Link member({kToken, 1, 4}, 0, endpoint, Link::Purpose::Heartbeat);
   const auto pump_until = [&](auto done) {
     while (!done() && !member.closed()) {
       pollfd wanted = member.wanted();

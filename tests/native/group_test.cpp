@@ -12,7 +12,7 @@ namespace ucc_safe {
 namespace {
 
 constexpr int kRanks = 3;
-const Watch kNoWatch = [] {};
+const CancelCheck kNeverCancel = [] {};
 
 class MemoryStore final : public Store {
  public:
@@ -59,7 +59,7 @@ struct Floats final : Call {
 };
 
 void exercise(Group& group) {
-  const int rank = group.party().rank;
+  const int rank = group.group_info().rank;
   const int before = (rank + kRanks - 1) % kRanks;
   for (std::size_t count = 1; count < 1'000'000; count = count * 3 + 1) {
     const auto unawaited = std::make_shared<Floats>(CallKind::AllReduce, count, 1);
@@ -68,10 +68,10 @@ void exercise(Group& group) {
     const auto recv = std::make_shared<Floats>(CallKind::Recv, count, -1);
     group.submit(unawaited);
     group.submit(send);
-    std::jthread other([&] { group.run(recv, kNoWatch); });
+    std::jthread other([&] { group.run(recv, kNeverCancel); });
     CHECK(eventually([&] { return unawaited->done(); }));
-    group.run(awaited, kNoWatch);
-    group.wait(*send, kForever, kNoWatch);
+    group.run(awaited, kNeverCancel);
+    group.wait(*send, kForever, kNeverCancel);
     other.join();
     CHECK(unawaited->holds(kRanks) && awaited->holds(kRanks * (kRanks - 1) / 2));
     CHECK(send->holds(rank) && recv->holds(before) && recv->envelope.peer == before);
@@ -80,39 +80,39 @@ void exercise(Group& group) {
 
 void expect_failure(Group& group, std::size_t count, Failure::Kind kind) {
   const auto call = std::make_shared<Floats>(CallKind::AllReduce, count, 1);
-  group.run(call, kNoWatch);
+  group.run(call, kNeverCancel);
   CHECK(call->failure() && call->failure()->kind == kind &&
         call->failure()->ranks == std::vector{1});
 }
 
 // Rank 2 has left a group in good order when the engine of rank 0 fails.
 void test_blame_for_engine_trouble(Group& world) {
-  const Party& party = world.party();
-  Attendance attendance(world.job(), world.id() + 1, party, world.members(),
-                        std::make_shared<std::atomic<std::uint64_t>>(0));
-  world.run(std::make_shared<Floats>(CallKind::AllReduce, 1, 1), kNoWatch);
-  if (party.rank == 2) {
-    attendance.depart({0, false, {}, true});
+  const GroupInfo& group_info = world.group_info();
+  GroupMembership membership(world.job(), world.id() + 1, group_info, world.members(),
+                             std::make_shared<std::atomic<std::uint64_t>>(0));
+  world.run(std::make_shared<Floats>(CallKind::AllReduce, 1, 1), kNeverCancel);
+  if (group_info.rank == 2) {
+    membership.announce_leave({0, false, {}, true});
   }
-  if (party.rank != 0) {
+  if (group_info.rank != 0) {
     return;
   }
-  CHECK(eventually([&] { return attendance.is_absent(2); }));
+  CHECK(eventually([&] { return membership.is_absent(2); }));
   for (const auto& [kind, culprit] : {std::pair{CallKind::AllReduce, 2}, {CallKind::Recv, 0}}) {
     Floats call(kind, 1, 1, 1);
-    Supervisor supervisor(party, &attendance);
-    supervisor.suspect("the card is gone");
+    Watchdog watchdog(group_info, &membership);
+    watchdog.suspect("the card is gone");
     std::optional<Failure> failure;
-    CHECK(eventually([&] { return (failure = supervisor.inspect({&call})).has_value(); }));
+    CHECK(eventually([&] { return (failure = watchdog.inspect({&call})).has_value(); }));
     CHECK(failure && failure->ranks == std::vector{culprit} &&
           failure->message.ends_with("the card is gone"));
   }
 }
 
-void test_engine(const Candidate& candidate) {
-  const Surroundings surroundings{
-      kNoWatch, [] { return ""; }, [](std::span<char>) { return std::string_view(); },
-      [&](const Settings&) { return std::vector{candidate}; }, make_local_engine};
+void test_engine(const EngineFactory& factory) {
+  const HostCallbacks host{
+      kNeverCancel, [] { return ""; }, [](std::span<char>) { return std::string_view(); },
+      [&](const Settings&) { return std::vector{factory}; }, make_local_engine};
   std::array<std::shared_ptr<Store>, 4> stores;
   std::ranges::generate(stores, [] { return std::make_shared<MemoryStore>(); });
   const std::vector<int> everyone{0, 1, 2};
@@ -120,8 +120,8 @@ void test_engine(const Candidate& candidate) {
     std::vector<std::shared_ptr<Group>> groups;
     for (const auto& store : stores) {
       const auto job = groups.empty() ? nullptr : groups[0]->job();
-      groups.push_back(found_group(
-          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}}, surroundings));
+      groups.push_back(build_group(
+          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}}, host));
     }
     {
       const std::jthread beside([&] { exercise(*groups[1]); });
@@ -135,7 +135,7 @@ void test_engine(const Candidate& candidate) {
     test_blame_for_engine_trouble(*groups[0]);
     exercise(*groups[0]);
     for (const auto& group : groups) {
-      group->close("", kNoWatch);
+      group->close("", kNeverCancel);
     }
   };
   std::vector<std::jthread> ranks;
@@ -155,5 +155,5 @@ int main(int argc, char** argv) {
     locate_ucc({argv + 1, argv + argc});
     test_engine({"ucc", "ucc", make_ucc_engine});
   }
-  Progress::instance().stop_lingering();
+  Progress::instance().stop_draining();
 }

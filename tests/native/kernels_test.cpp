@@ -18,6 +18,7 @@
 namespace {
 
 using namespace ucc_safe::kernels;
+using ucc_safe::Operator;
 using Bytes = std::vector<std::byte>;
 __extension__ using Int128 = __int128;
 

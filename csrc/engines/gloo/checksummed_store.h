@@ -11,10 +11,10 @@ namespace ucc_safe {
 // Keys carry this attempt's nonce and values a checksum, so the delegate reads nothing stale or
 // damaged. It waits by polling, so that it never blocks the real store, and close() ends the wait.
 // Any thread may call.
-class SealedStore final : public c10d::Store {
+class ChecksummedStore final : public c10d::Store {
  public:
-  SealedStore(std::shared_ptr<ucc_safe::Store> store, std::uint64_t nonce,
-              const std::string& owner);
+  ChecksummedStore(std::shared_ptr<ucc_safe::Store> store, std::uint64_t nonce,
+                   const std::string& owner);
 
   // Every later call throws. Returns the keys that this rank has written.
   std::vector<std::string> close();

@@ -19,7 +19,7 @@ constexpr std::size_t kMaxFrame = 512 * kKiB;
 constexpr std::size_t kFramesInFlight = 8;  // to one peer
 constexpr int kTag = 0;
 
-struct Parcel {
+struct Fragment {
   int peer = 0;
   std::vector<std::byte> bytes;
 };
@@ -62,18 +62,18 @@ struct GlooChannel::Shared {
       if (outgoing.empty()) {
         return;
       }
-      Parcel& parcel = outgoing.front();
+      Fragment& fragment = outgoing.front();
       lock.unlock();
       std::string failure;
       try {
-        auto tensors = as_tensors(parcel.bytes);
-        gloo->send(tensors, parcel.peer, kTag)->wait();
+        auto tensors = as_tensors(fragment.bytes);
+        gloo->send(tensors, fragment.peer, kTag)->wait();
       } catch (const std::exception& error) {
         failure = error.what();
       }
       lock.lock();
       trouble = trouble.empty() ? failure : trouble;
-      --unsent[parcel.peer];
+      --unsent[fragment.peer];
       outgoing.pop_front();
       Doorbell::own().ring();
     }
@@ -82,9 +82,9 @@ struct GlooChannel::Shared {
   c10::intrusive_ptr<c10d::Backend> gloo;
   std::mutex mutex;  // guards the rest
   std::condition_variable wakeup;
-  std::deque<Parcel> outgoing;
+  std::deque<Fragment> outgoing;
   std::vector<std::size_t> unsent;  // by peer
-  std::deque<Parcel> received;
+  std::deque<Fragment> received;
   std::string trouble;
   bool closed = false;
 };
@@ -106,17 +106,17 @@ GlooChannel::~GlooChannel() {
 std::size_t GlooChannel::max_frame() const { return kMaxFrame; }
 
 void GlooChannel::enqueue(int peer, ConstBytes head, ConstBytes body) {
-  Parcel parcel{peer, {}};
+  Fragment fragment{peer, {}};
   const Length length = head.size() + body.size();
-  parcel.bytes.reserve(sizeof length + length);
+  fragment.bytes.reserve(sizeof length + length);
   for (const ConstBytes part : {bytes_of(length), head, body}) {
-    parcel.bytes.insert(parcel.bytes.end(), part.begin(), part.end());
+    fragment.bytes.insert(fragment.bytes.end(), part.begin(), part.end());
   }
   if (!std::exchange(has_writer_, true)) {
     start_thread("ucc_safe:gloo", [shared = shared_] { shared->write(); }).detach();
   }
   const std::scoped_lock lock(shared_->mutex);
-  shared_->outgoing.push_back(std::move(parcel));
+  shared_->outgoing.push_back(std::move(fragment));
   ++shared_->unsent[peer];
   shared_->wakeup.notify_one();
 }
@@ -135,7 +135,7 @@ std::size_t GlooChannel::unflushed(int peer) {
 }
 
 bool GlooChannel::poll(Receiver& receiver) {
-  std::deque<Parcel> parcels;
+  std::deque<Fragment> fragments;
   {
     const std::scoped_lock lock(shared_->mutex);
     if (shared_->received.empty() && !shared_->trouble.empty()) {
@@ -144,10 +144,10 @@ bool GlooChannel::poll(Receiver& receiver) {
     if (shared_->received.empty()) {
       return false;
     }
-    parcels.swap(shared_->received);
+    fragments.swap(shared_->received);
   }
-  for (const Parcel& parcel : parcels) {
-    receiver.on_frame(parcel.peer, parcel.bytes);
+  for (const Fragment& fragment : fragments) {
+    receiver.on_frame(fragment.peer, fragment.bytes);
   }
   return true;
 }

@@ -44,8 +44,8 @@ class GlooEngine final : public NetworkEngine {
 
   Traits traits() const override {
     Traits traits = network_traits();
-    traits.block = traits.cell;  // each peer's copy is staged
-    traits.rings = true;
+    traits.max_shared_bytes = traits.max_peer_bytes;  // each peer's copy is staged
+    traits.notifies = true;
     return traits;
   }
 
@@ -99,7 +99,7 @@ class GlooEngine final : public NetworkEngine {
 
   const c10::intrusive_ptr<c10d::Backend> gloo_;
   const at::ThreadLocalState plain_state_ =
-      run_errand([] { return at::ThreadLocalState(); }, [] {});
+      run_blocking([] { return at::ThreadLocalState(); }, [] {});
   GlooChannel channel_;
   Buffer outgoing_;
   Buffer incoming_;
@@ -108,21 +108,23 @@ class GlooEngine final : public NetworkEngine {
 
 }  // namespace
 
-Offer make_gloo_engine(const EngineSetup& setup) {
-  const Party& party = setup.party;
-  const Seconds limit = 10s + 10ms * party.size();
-  const auto store = c10::make_intrusive<SealedStore>(setup.meeting.store(), setup.group, "gloo");
+EngineResult make_gloo_engine(const EngineSetup& setup) {
+  const GroupInfo& group_info = setup.group_info;
+  const Seconds limit = 10s + 10ms * group_info.size();
+  const auto store =
+      c10::make_intrusive<ChecksummedStore>(setup.store_client.store(), setup.group, "gloo");
   std::unique_ptr<Engine> engine;
   try {
     Stopwatch waited;
-    engine = std::make_unique<GlooEngine>(run_errand(
-        [store, rank = party.rank, size = party.size(), address = setup.job.interface().address] {
+    engine = std::make_unique<GlooEngine>(run_blocking(
+        [store, rank = group_info.rank, size = group_info.size(),
+         address = setup.job.interface().address] {
           return python::make_gloo(store, rank, size, address);
         },
         [&] {
-          setup.meeting.watch()();
+          setup.store_client.cancel_check()();
           if (waited.elapsed() > limit) {
-            throw TrialTimeout(cat("it did not connect within ", limit.count(), " s"));
+            throw SelfTestTimeout(cat("it did not connect within ", limit.count(), " s"));
           }
         }));
   } catch (...) {
@@ -131,7 +133,7 @@ Offer make_gloo_engine(const EngineSetup& setup) {
   }
   const std::vector<std::string> keys = store->close();
   setup.vote.agree();
-  setup.meeting.try_briefly([&] { setup.meeting.erase(keys); });
+  setup.store_client.try_briefly([&] { setup.store_client.erase(keys); });
   return {std::move(engine), {}};
 }
 

@@ -8,7 +8,7 @@
 
 namespace ucc_safe {
 
-Offer make_gloo_engine(const EngineSetup& setup);
+EngineResult make_gloo_engine(const EngineSetup& setup);
 
 // Only Python can construct torch's Gloo backend, so python/ provides this. Throws EngineError.
 namespace python {

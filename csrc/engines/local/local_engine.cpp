@@ -7,17 +7,17 @@ class LocalEngine final : public Engine, Channel {
  public:
   Traits traits() const override {
     Traits traits;
-    traits.cell = traits.block = traits.one_shot = 4 * kMiB;
-    traits.rings = traits.direct = true;
+    traits.max_peer_bytes = traits.max_shared_bytes = traits.one_shot = 4 * kMiB;
+    traits.notifies = traits.direct = true;
     return traits;
   }
 
   Task exchange(Round& round) override {
-    if (round.opening == nullptr) {
+    if (round.header == nullptr) {
       co_await until([] { return true; });  // a large call still takes bounded steps
     } else {
-      round.opening->all[0] = round.opening->own;
-      round.opening->check();
+      round.header->all[0] = round.header->own;
+      round.header->check();
     }
   }
 

@@ -71,7 +71,7 @@ class Layout {
 };
 
 // The members of one island, as one of them has mapped them.
-struct Island {
+struct Node {
   int self = 0;
   Layout layout;
   std::vector<Segment> segments;

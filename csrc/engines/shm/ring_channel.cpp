@@ -16,29 +16,29 @@ std::size_t footprint(std::size_t length) { return round_up(sizeof(Length) + len
 }  // namespace
 
 Cursors& RingChannel::cursors(int owner, int about) const {
-  return Layout::cursors(island_.segments[owner], Layout::index(owner, about));
+  return Layout::cursors(node_.segments[owner], Layout::index(owner, about));
 }
 
 std::byte* RingChannel::ring(int from, int to) const {
-  return island_.layout.ring(island_.segments[from], Layout::index(from, to));
+  return node_.layout.ring(node_.segments[from], Layout::index(from, to));
 }
 
 std::size_t RingChannel::max_frame() const {
-  return std::min(island_.layout.ring_bytes() / 4, kLongestFrame) - sizeof(Length);
+  return std::min(node_.layout.ring_bytes() / 4, kLongestFrame) - sizeof(Length);
 }
 
 bool RingChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
-  const std::size_t capacity = island_.layout.ring_bytes();
-  auto& written = cursors(island_.self, peer).written;
+  const std::size_t capacity = node_.layout.ring_bytes();
+  auto& written = cursors(node_.self, peer).written;
   const std::uint64_t start = written.load(std::memory_order_relaxed);
   const Length length = head.size() + body.size();
   const std::size_t to_end = capacity - start % capacity;
   const std::size_t skipped = footprint(length) > to_end ? to_end : 0;
   const std::uint64_t end = start + skipped + footprint(length);
-  if (end - cursors(peer, island_.self).read.load(std::memory_order_acquire) > capacity) {
+  if (end - cursors(peer, node_.self).read.load(std::memory_order_acquire) > capacity) {
     return false;
   }
-  std::byte* const base = ring(island_.self, peer);
+  std::byte* const base = ring(node_.self, peer);
   if (skipped > 0) {
     copy_bytes(base + start % capacity, bytes_of(kWrap));
   }
@@ -47,21 +47,21 @@ bool RingChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   copy_bytes(frame + sizeof length, head);
   copy_past_caches(frame + sizeof length + head.size(), body);
   written.store(end, std::memory_order_release);
-  island_.ring(peer);
+  node_.ring(peer);
   return true;
 }
 
 bool RingChannel::poll(Receiver& receiver) {
-  const std::size_t capacity = island_.layout.ring_bytes();
+  const std::size_t capacity = node_.layout.ring_bytes();
   bool advanced = false;
-  for (int peer = 0; peer < island_.size(); ++peer) {
-    if (peer == island_.self) {
+  for (int peer = 0; peer < node_.size(); ++peer) {
+    if (peer == node_.self) {
       continue;
     }
-    auto& read = cursors(island_.self, peer).read;
-    const std::uint64_t end = cursors(peer, island_.self).written.load(std::memory_order_acquire);
+    auto& read = cursors(node_.self, peer).read;
+    const std::uint64_t end = cursors(peer, node_.self).written.load(std::memory_order_acquire);
     for (std::uint64_t at = read.load(std::memory_order_relaxed); at < end;) {
-      const std::byte* const frame = ring(peer, island_.self) + at % capacity;
+      const std::byte* const frame = ring(peer, node_.self) + at % capacity;
       const std::size_t to_end = capacity - at % capacity;
       Length length = 0;
       std::memcpy(&length, frame, sizeof length);
@@ -75,7 +75,7 @@ bool RingChannel::poll(Receiver& receiver) {
       receiver.on_frame(peer, {frame + sizeof length, length});
       at += footprint(length);
       read.store(at, std::memory_order_release);
-      island_.ring(peer);
+      node_.ring(peer);
       advanced = true;
     }
   }

@@ -8,7 +8,7 @@ namespace ucc_safe::shm {
 
 class RingChannel final : public Channel {
  public:
-  explicit RingChannel(const Island& island) : island_(island) {}
+  explicit RingChannel(const Node& node) : node_(node) {}
 
   std::size_t max_frame() const override;
   bool try_send(int peer, ConstBytes head, ConstBytes body) override;
@@ -19,7 +19,7 @@ class RingChannel final : public Channel {
   Cursors& cursors(int owner, int about) const;
   std::byte* ring(int from, int to) const;
 
-  const Island& island_;
+  const Node& node_;
 };
 
 }  // namespace ucc_safe::shm

@@ -5,6 +5,6 @@
 
 namespace ucc_safe {
 
-Offer make_shm_engine(const EngineSetup& setup);
+EngineResult make_shm_engine(const EngineSetup& setup);
 
 }  // namespace ucc_safe

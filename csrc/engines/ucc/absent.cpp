@@ -9,14 +9,16 @@ namespace {
 
 }  // namespace
 
-Offer make_ucc_engine(const EngineSetup& /*setup*/) { decline(); }
+EngineResult make_ucc_engine(const EngineSetup& /*setup*/) { decline(); }
 
 // Members whose builds have UCC expect this vote.
-Offer make_ucc_engine_over_tcp(const EngineSetup& setup) {
-  return setup.vote.any(false) ? make_ucc_engine(setup) : Offer();
+EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {
+  return setup.vote.any(false) ? make_ucc_engine(setup) : EngineResult();
 }
 
-std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& /*setup*/, bool /*is_cuda*/) { decline(); }
+std::shared_ptr<Transport> make_ucc_transport(const EngineSetup& /*setup*/, bool /*is_cuda*/) {
+  decline();
+}
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 void locate_ucc(std::vector<std::string> /*paths*/) {}

@@ -48,7 +48,7 @@ std::string as_lines(const std::string& prefix, const Pairs& pairs) {
 
 // The environment still wins over these.
 void register_settings(const std::string& lines) {
-  const Descriptor file([] { return memfd_create("ucx.conf", MFD_CLOEXEC); });
+  const UniqueFd file([] { return memfd_create("ucx.conf", MFD_CLOEXEC); });
   check_system(file.get(), "memfd_create");
   write_all(file.get(), lines);
   library().ucs_config_parse_config_file("/proc/self/fd", std::to_string(file.get()).c_str(), 1);

@@ -43,7 +43,7 @@ Context::Context(const Config& config, Vote& vote)
     : out_of_band_(std::make_unique<OutOfBand>(OutOfBand{&vote, &log_, nullptr})) {
   const LogScope scope(log_);
   create_context(config);
-  create_team(vote.party());
+  create_team(vote.group_info());
 }
 
 Context::~Context() = default;
@@ -55,15 +55,15 @@ void Context::create_context(const Config& config) {
   api_.ucc_context_config_modify(settings, nullptr, "THROTTLE_PROGRESS", "0");
   api_.ucc_context_config_modify(settings, nullptr, "INTERNAL_OOB", "0");
 
-  const Party& party = out_of_band_->vote->party();
+  const GroupInfo& group_info = out_of_band_->vote->group_info();
   ucc_context_params_t params{};
   params.mask = UCC_CONTEXT_PARAM_FIELD_OOB;
   params.oob = {OutOfBand::allgather,
                 OutOfBand::succeed,
                 OutOfBand::succeed,
                 out_of_band_.get(),
-                static_cast<std::uint32_t>(party.size()),
-                static_cast<std::uint32_t>(party.rank)};
+                static_cast<std::uint32_t>(group_info.size()),
+                static_cast<std::uint32_t>(group_info.rank)};
   const ucc_status_t status = api_.ucc_context_create(config.lib, &params, settings, &context_);
   api_.ucc_context_config_release(settings);
   out_of_band_->vote = nullptr;
@@ -74,16 +74,16 @@ void Context::create_context(const Config& config) {
 }
 
 // With an id and a map of ranks, making a team needs no communication.
-void Context::create_team(const Party& party) {
+void Context::create_team(const GroupInfo& group_info) {
   ucc_team_params_t params{};
   params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE |
                 UCC_TEAM_PARAM_FIELD_TEAM_SIZE | UCC_TEAM_PARAM_FIELD_EP_MAP |
                 UCC_TEAM_PARAM_FIELD_ID;
-  params.ep = party.rank;
+  params.ep = group_info.rank;
   params.ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG;
-  params.team_size = party.size();
+  params.team_size = group_info.size();
   params.ep_map.type = UCC_EP_MAP_FULL;
-  params.ep_map.ep_num = party.size();
+  params.ep_map.ep_num = group_info.size();
   params.id = 1;
   check(api_.ucc_team_create_post(&context_, 1, &params, &team_), "making a UCC team");
   ucc_status_t status = UCC_INPROGRESS;

@@ -30,7 +30,7 @@ class Context {
   struct OutOfBand;
 
   void create_context(const Config& config);
-  void create_team(const Party& party);
+  void create_team(const GroupInfo& group_info);
   void check(ucc_status_t status, const char* doing) const;
 
   const Library& api_ = library();

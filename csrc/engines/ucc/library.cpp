@@ -25,7 +25,7 @@ struct State {
   std::mutex mutex;
   std::vector<std::string> paths;
   std::optional<Library> library;
-  std::optional<Origin> loaded_in;
+  std::optional<ForkGuard> loaded_in;
 };
 
 State& state() {

@@ -35,13 +35,13 @@ class Scattered {
   std::vector<ucc_aint_t> displacements_;
 };
 
-class UccMover final : public Mover {
+class UccTransport final : public Transport {
  public:
-  UccMover(const ucc::Config& config, Vote& vote, ucc_memory_type_t memory)
+  UccTransport(const ucc::Config& config, Vote& vote, ucc_memory_type_t memory)
       : memory_(memory),
         context_(config, vote),
-        out_(vote.party().size()),
-        in_(vote.party().size()) {}
+        out_(vote.group_info().size()),
+        in_(vote.group_info().size()) {}
 
   Task exchange(const Round& round) override {
     args_ = {};
@@ -81,37 +81,37 @@ class UccEngine final : public NetworkEngine {
   // The channel comes first: unlike a context, it can be undone if a member declines.
   UccEngine(const ucc::Config& config, const EngineSetup& setup,
             const std::shared_ptr<ucc::Worker>& worker)
-      : NetworkEngine(setup.party.rank, setup.party.size()),
+      : NetworkEngine(setup.group_info.rank, setup.group_info.size()),
         config_(config),
         channel_(worker, setup.group, rank_, setup.vote.exchange(worker->address())),
-        mover_(config, setup.vote, UCC_MEMORY_TYPE_HOST) {}
+        transport_(config, setup.vote, UCC_MEMORY_TYPE_HOST) {}
 
   Traits traits() const override {
     Traits traits = network_traits();
-    traits.exposes = config_.has_rdma;
+    traits.remote_access = config_.has_rdma;
     return traits;
   }
 
   Channel& channel() override { return channel_; }
 
-  std::string circumstances() const override {
-    return " over " + config_.devices + mover_.log().quote();
+  std::string describe_state() const override {
+    return " over " + config_.devices + transport_.log().quote();
   }
 
   void poll_quietly() override {
-    mover_.poll_quietly();
+    transport_.poll_quietly();
     channel_.worker().poll_quietly();
   }
 
-  void release() override { mover_.release(); }
+  void release() override { transport_.release(); }
 
  private:
-  Task allgather(ConstBytes own, Bytes all) override { return mover_.allgather(own, all); }
-  Task alltoall(const Round& round) override { return mover_.exchange(round); }
+  Task allgather(ConstBytes own, Bytes all) override { return transport_.allgather(own, all); }
+  Task alltoall(const Round& round) override { return transport_.exchange(round); }
 
   const ucc::Config& config_;
   ucc::WorkerChannel channel_;
-  UccMover mover_;
+  UccTransport transport_;
 };
 
 // Unequal ones would hang or corrupt, perhaps only at some sizes.
@@ -140,34 +140,34 @@ const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
   return config;
 }
 
-Offer make_on(ucc::Devices devices, const EngineSetup& setup) {
+EngineResult make_on(ucc::Devices devices, const EngineSetup& setup) {
   const ucc::Config& config = prepare(devices, setup);
   const ucc::TcpTuning tuning(setup.job.interface());
-  auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::share(config));
+  auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::shard(config));
   setup.vote.agree();
   return {std::move(engine), {}};
 }
 
 }  // namespace
 
-Offer make_ucc_engine(const EngineSetup& setup) { return make_on(ucc::Devices::All, setup); }
+EngineResult make_ucc_engine(const EngineSetup& setup) { return make_on(ucc::Devices::All, setup); }
 
-Offer make_ucc_engine_over_tcp(const EngineSetup& setup) {
+EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {
   const Interface& interface = setup.job.interface();
   const bool differs =
       device_list(ucc::Devices::All, interface) != device_list(ucc::Devices::Proven, interface);
-  return setup.vote.any(differs) ? make_on(ucc::Devices::Proven, setup) : Offer();
+  return setup.vote.any(differs) ? make_on(ucc::Devices::Proven, setup) : EngineResult();
 }
 
-std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& setup, bool is_cuda) {
+std::shared_ptr<Transport> make_ucc_transport(const EngineSetup& setup, bool is_cuda) {
   const bool a_card_failed = setup.job.recall("ucc", setup.members).has_value();
   const ucc::Config& config =
       prepare(a_card_failed ? ucc::Devices::Proven : ucc::Devices::All, setup);
   const ucc::TcpTuning tuning(setup.job.interface());
-  auto mover = std::make_shared<UccMover>(config, setup.vote,
-                                          is_cuda ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST);
+  auto transport = std::make_shared<UccTransport>(
+      config, setup.vote, is_cuda ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST);
   setup.vote.agree();
-  return mover;
+  return transport;
 }
 
 void locate_ucc(std::vector<std::string> paths) { ucc::set_library_paths(std::move(paths)); }

@@ -6,12 +6,12 @@
 namespace ucc_safe {
 
 // The two rungs of the ladder. The second applies only if it differs from the first on some member.
-Offer make_ucc_engine(const EngineSetup& setup);
-Offer make_ucc_engine_over_tcp(const EngineSetup& setup);
+EngineResult make_ucc_engine(const EngineSetup& setup);
+EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup);
 
 // For CUDA memory, or else for a device whose memory the host can address. It is made as a
 // Candidate is, on a thread that uses the device.
-std::shared_ptr<Mover> make_ucc_mover(const EngineSetup& setup, bool is_cuda);
+std::shared_ptr<Transport> make_ucc_transport(const EngineSetup& setup, bool is_cuda);
 
 // The paths of libucs, libuct, libucp and libucc, in that order.
 void locate_ucc(std::vector<std::string> paths);

@@ -17,7 +17,7 @@ std::uint64_t inbox_of(GroupId group, int rank) { return mix(group, rank) & ~kSe
 
 }  // namespace
 
-std::shared_ptr<Worker> Worker::share(const Config& config) {
+std::shared_ptr<Worker> Worker::shard(const Config& config) {
   struct Registry {
     std::mutex mutex;
     std::map<const Config*, std::weak_ptr<Worker>> workers;
@@ -128,38 +128,38 @@ Worker::Endpoint& Worker::endpoint(const std::string& address) {
   return entry->second;
 }
 
-Worker::Parcel Worker::new_parcel(std::size_t size) {
-  Parcel parcel;
-  parcel.size = size;
+Worker::Fragment Worker::new_fragment(std::size_t size) {
+  Fragment fragment;
+  fragment.size = size;
   if (size >= kLargeFrame && !spare_buffers_.empty()) {
-    parcel.bytes = std::move(spare_buffers_.back());
+    fragment.bytes = std::move(spare_buffers_.back());
     spare_buffers_.pop_back();
   } else {
-    parcel.bytes =
+    fragment.bytes =
         std::make_unique_for_overwrite<std::byte[]>(size >= kLargeFrame ? kMaxFrame : size);
   }
-  return parcel;
+  return fragment;
 }
 
-void Worker::recycle(Parcel parcel) {
-  if (parcel.size >= kLargeFrame && spare_buffers_.size() < kSpareBuffers) {
-    spare_buffers_.push_back(std::move(parcel.bytes));
+void Worker::recycle(Fragment fragment) {
+  if (fragment.size >= kLargeFrame && spare_buffers_.size() < kSpareBuffers) {
+    spare_buffers_.push_back(std::move(fragment.bytes));
   }
 }
 
-void Worker::start(Parcel& parcel, ucs_status_ptr_t started) {
-  parcel.request = UCS_PTR_IS_PTR(started) ? started : nullptr;
-  parcel.status = UCS_PTR_STATUS(started);
+void Worker::start(Fragment& fragment, ucs_status_ptr_t started) {
+  fragment.request = UCS_PTR_IS_PTR(started) ? started : nullptr;
+  fragment.status = UCS_PTR_STATUS(started);
 }
 
-bool Worker::arrived(Parcel& parcel) const {
-  if (parcel.request != nullptr) {
-    parcel.status = api_.ucp_request_check_status(parcel.request);
-    if (parcel.status != UCS_INPROGRESS) {
-      api_.ucp_request_free(std::exchange(parcel.request, nullptr));
+bool Worker::arrived(Fragment& fragment) const {
+  if (fragment.request != nullptr) {
+    fragment.status = api_.ucp_request_check_status(fragment.request);
+    if (fragment.status != UCS_INPROGRESS) {
+      api_.ucp_request_free(std::exchange(fragment.request, nullptr));
     }
   }
-  return parcel.request == nullptr;
+  return fragment.request == nullptr;
 }
 
 void Worker::progress() {
@@ -167,20 +167,22 @@ void Worker::progress() {
   ucp_tag_recv_info_t info{};
   while (ucp_tag_message_h message = api_.ucp_tag_probe_nb(worker_.get(), 0, 0, 1, &info)) {
     const auto inbox = inboxes_.find(info.sender_tag & ~kSenderMask);
-    Parcel fresh = new_parcel(std::min(info.length, kMaxFrame));
-    Parcel& parcel =
+    Fragment fresh = new_fragment(std::min(info.length, kMaxFrame));
+    Fragment& fragment =
         inbox == inboxes_.end()
             ? orphans_.emplace_back(std::move(fresh))
             : inbox->second[static_cast<int>(info.sender_tag & kSenderMask)].emplace_back(
                   std::move(fresh));
     const ucp_request_param_t params{};
-    start(parcel, api_.ucp_tag_msg_recv_nbx(worker_.get(), parcel.bytes.get(), parcel.size, message,
-                                            &params));
+    start(fragment, api_.ucp_tag_msg_recv_nbx(worker_.get(), fragment.bytes.get(), fragment.size,
+                                              message, &params));
   }
-  std::erase_if(orphans_, [&](Parcel& parcel) { return arrived(parcel); });
+  std::erase_if(orphans_, [&](Fragment& fragment) { return arrived(fragment); });
 }
 
-void Worker::adopt(Parcels parcels) { std::ranges::move(parcels, std::back_inserter(orphans_)); }
+void Worker::adopt(Fragments fragments) {
+  std::ranges::move(fragments, std::back_inserter(orphans_));
+}
 
 WorkerChannel::WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int rank,
                              std::vector<std::string> addresses)
@@ -195,11 +197,11 @@ WorkerChannel::WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int 
 
 WorkerChannel::~WorkerChannel() {
   const std::scoped_lock lock(worker_->mutex_);
-  for (auto& [peer, parcels] : worker_->inboxes_[inbox_]) {
-    worker_->adopt(std::move(parcels));
+  for (auto& [peer, fragments] : worker_->inboxes_[inbox_]) {
+    worker_->adopt(std::move(fragments));
   }
-  for (auto& [peer, parcels] : sent_) {
-    worker_->adopt(std::move(parcels));
+  for (auto& [peer, fragments] : sent_) {
+    worker_->adopt(std::move(fragments));
   }
   worker_->inboxes_.erase(inbox_);
 }
@@ -207,7 +209,7 @@ WorkerChannel::~WorkerChannel() {
 std::size_t WorkerChannel::max_frame() const { return kMaxFrame; }
 
 bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
-  Worker::Parcels& sent = sent_[peer];
+  Worker::Fragments& sent = sent_[peer];
   if (sent.size() >= kFramesInFlight) {
     return false;
   }
@@ -216,20 +218,20 @@ bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   Worker::Endpoint*& endpoint = endpoints_[peer];
   endpoint = endpoint != nullptr ? endpoint : &worker_->endpoint(addresses_[peer]);
   worker_->check(endpoint->status, "a connection", log_);
-  Worker::Parcel& parcel = sent.emplace_back(worker_->new_parcel(head.size() + body.size()));
-  copy_bytes(parcel.bytes.get(), head);
-  copy_bytes(parcel.bytes.get() + head.size(), body);
+  Worker::Fragment& fragment = sent.emplace_back(worker_->new_fragment(head.size() + body.size()));
+  copy_bytes(fragment.bytes.get(), head);
+  copy_bytes(fragment.bytes.get() + head.size(), body);
   const ucp_request_param_t params{};
-  worker_->start(parcel,
-                 worker_->api_.ucp_tag_send_nbx(endpoint->handle, parcel.bytes.get(), parcel.size,
-                                                inbox_of(group_, peer) | rank_, &params));
+  worker_->start(fragment, worker_->api_.ucp_tag_send_nbx(endpoint->handle, fragment.bytes.get(),
+                                                          fragment.size,
+                                                          inbox_of(group_, peer) | rank_, &params));
   reclaim(sent);
   return true;
 }
 
 std::size_t WorkerChannel::unflushed(int peer) { return sent_[peer].size(); }
 
-bool WorkerChannel::reclaim(Worker::Parcels& sent) {
+bool WorkerChannel::reclaim(Worker::Fragments& sent) {
   const std::size_t before = sent.size();
   for (; !sent.empty() && worker_->arrived(sent.front()); sent.pop_front()) {
     worker_->check(sent.front().status, "sending", log_);
@@ -243,11 +245,11 @@ bool WorkerChannel::poll(Receiver& receiver) {
   const LogScope scope(log_);
   worker_->progress();
   bool advanced = false;
-  for (auto& [peer, parcels] : worker_->inboxes_[inbox_]) {
-    for (; !parcels.empty() && worker_->arrived(parcels.front()); parcels.pop_front()) {
-      worker_->check(parcels.front().status, "receiving", log_);
-      receiver.on_frame(peer, {parcels.front().bytes.get(), parcels.front().size});
-      worker_->recycle(std::move(parcels.front()));
+  for (auto& [peer, fragments] : worker_->inboxes_[inbox_]) {
+    for (; !fragments.empty() && worker_->arrived(fragments.front()); fragments.pop_front()) {
+      worker_->check(fragments.front().status, "receiving", log_);
+      receiver.on_frame(peer, {fragments.front().bytes.get(), fragments.front().size});
+      worker_->recycle(std::move(fragments.front()));
       advanced = true;
     }
   }

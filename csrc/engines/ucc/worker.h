@@ -19,7 +19,7 @@ namespace ucc_safe::ucc {
 class Worker {
  public:
   // The live worker for `config`, or a new one. Throws EngineError.
-  static std::shared_ptr<Worker> share(const Config& config);
+  static std::shared_ptr<Worker> shard(const Config& config);
 
   explicit Worker(const Config& config);
   Worker(const Worker&) = delete;
@@ -34,15 +34,15 @@ class Worker {
   friend class WorkerChannel;
 
   // A frame on its way in or out.
-  struct Parcel {
+  struct Fragment {
     std::unique_ptr<std::byte[]> bytes;
     std::size_t size = 0;
     void* request = nullptr;
     ucs_status_t status = UCS_OK;
   };
 
-  using Parcels = std::deque<Parcel>;
-  using Inbox = std::map<int, Parcels>;  // by sender
+  using Fragments = std::deque<Fragment>;
+  using Inbox = std::map<int, Fragments>;  // by sender
 
   struct Endpoint {
     ucp_ep_h handle = nullptr;
@@ -51,12 +51,12 @@ class Worker {
 
   // These need mutex_.
   Endpoint& endpoint(const std::string& address);
-  Parcel new_parcel(std::size_t size);
-  void recycle(Parcel parcel);
-  static void start(Parcel& parcel, ucs_status_ptr_t started);
-  bool arrived(Parcel& parcel) const;
+  Fragment new_fragment(std::size_t size);
+  void recycle(Fragment fragment);
+  static void start(Fragment& fragment, ucs_status_ptr_t started);
+  bool arrived(Fragment& fragment) const;
   void progress();
-  void adopt(Parcels parcels);
+  void adopt(Fragments fragments);
   void check(ucs_status_t status, const char* doing, const Log& log) const;
 
   const Library& api_ = library();
@@ -67,7 +67,7 @@ class Worker {
   std::mutex mutex_;
   std::map<std::string, Endpoint> endpoints_;  // by address
   std::map<std::uint64_t, Inbox> inboxes_;     // by the receiver's part of a tag
-  std::list<Parcel> orphans_;                  // of closed channels, until UCX lets go of them
+  std::list<Fragment> orphans_;                // of closed channels, until UCX lets go of them
   std::vector<std::unique_ptr<std::byte[]>> spare_buffers_;
 };
 
@@ -88,14 +88,14 @@ class WorkerChannel final : public Channel {
   bool poll(Receiver& receiver) override;
 
  private:
-  bool reclaim(Worker::Parcels& sent);  // needs the worker's mutex
+  bool reclaim(Worker::Fragments& sent);  // needs the worker's mutex
 
   const std::shared_ptr<Worker> worker_;
   const GroupId group_;
   const std::uint64_t inbox_;
   const int rank_;
   const std::vector<std::string> addresses_;
-  std::map<int, Worker::Parcels> sent_;  // by receiver
+  std::map<int, Worker::Fragments> sent_;  // by receiver
   std::map<int, Worker::Endpoint*> endpoints_;
   Log log_;
 };

@@ -15,13 +15,13 @@ namespace {
 constexpr Key kToken{0x0706050403020100, 0x0f0e0d0c0b0a0908};
 constexpr int kVictim = 3;
 
-std::unique_ptr<Board> start(Listener listener, int member,
-                             const std::vector<Endpoint>& endpoints) {
-  auto board = std::make_unique<Board>(
+std::unique_ptr<MembershipView> start(Listener listener, int member,
+                                      const std::vector<Endpoint>& endpoints) {
+  auto view = std::make_unique<MembershipView>(
       std::move(listener), Credentials{kToken, member, static_cast<int>(endpoints.size())},
-      Monitor::Timing{}, Board::Hooks{[] {}, [] { return ""; }});
-  board->monitor().connect(endpoints);
-  return board;
+      FailureDetector::Timing{}, MembershipView::Hooks{[] {}, [] { return ""; }});
+  view->detector().connect(endpoints);
+  return view;
 }
 
 // The one member that is a process of its own. It needs the endpoints, and we need its port.
@@ -35,7 +35,7 @@ struct Victim {
       Listener listener;
       port = listener.port();
       CHECK(write(pipe_ends[1], &port, sizeof port) == sizeof port);
-      const auto board = start(std::move(listener), kVictim, endpoints);
+      const auto view = start(std::move(listener), kVictim, endpoints);
       pause();
     }
     CHECK(read(pipe_ends[0], &port, sizeof port) == sizeof port);
@@ -57,49 +57,50 @@ void test_members(int size) {
     endpoints.push_back({"127.0.0.1", listener.port()});
   }
   const Victim victim(endpoints);
-  std::map<int, std::unique_ptr<Board>> boards;
+  std::map<int, std::unique_ptr<MembershipView>> views;
   for (int member = 0; member < size; ++member) {
     if (member != kVictim) {
-      boards[member] = start(std::move(listeners[member]), member, endpoints);
+      views[member] = start(std::move(listeners[member]), member, endpoints);
     }
   }
   const auto all = [&](auto holds) {
-    return std::ranges::all_of(boards, [&](auto& entry) { return holds(*entry.second); });
+    return std::ranges::all_of(views, [&](auto& entry) { return holds(*entry.second); });
   };
-  const auto all_know = [&](int member, Fate::Kind kind) {
-    return all([&](Board& board) {
-      const auto fates = board.fates();
-      return fates.contains(member) && fates.at(member).news.kind == kind;
+  const auto all_know = [&](int member, PeerState::Kind kind) {
+    return all([&](MembershipView& view) {
+      const auto peer_states = view.peer_states();
+      return peer_states.contains(member) && peer_states.at(member).value.kind == kind;
     });
   };
-  CHECK(eventually([&] { return all([](Board& board) { return board.monitor().connected(); }); }));
+  CHECK(eventually(
+      [&] { return all([](MembershipView& view) { return view.detector().connected(); }); }));
   const std::size_t most_links = std::size_t{2} * std::bit_width(static_cast<unsigned>(size - 1));
-  CHECK(all([&](Board& board) { return board.monitor().link_count() <= most_links; }));
+  CHECK(all([&](MembershipView& view) { return view.detector().link_count() <= most_links; }));
 
-  Link stranger({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Watch);
+  Link stranger({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Heartbeat);
   CHECK(eventually([&] { return !stranger.pump() && stranger.closed(); }));
   CHECK(!stranger.trusted());
-  CHECK(all([](Board& board) { return board.fates().empty(); }));
+  CHECK(all([](MembershipView& view) { return view.peer_states().empty(); }));
 
   const auto killed = Clock::now();
   kill(victim.pid, SIGKILL);
-  CHECK(eventually([&] { return all_know(kVictim, Fate::Kind::Died); }, 1s));
+  CHECK(eventually([&] { return all_know(kVictim, PeerState::Kind::Died); }, 1s));
   std::printf("%d members learnt of a death in %.0f ms, with at most %zu links each\n", size,
               Seconds(Clock::now() - killed).count() * 1e3, most_links);
   waitpid(victim.pid, nullptr, 0);
 
   // All of member 0's first neighbours leave. Nobody takes that for a death, and it is still heard.
   for (int stride = 1; stride < size; stride *= 2) {
-    boards.erase(stride);
-    boards.erase(size - stride);
+    views.erase(stride);
+    views.erase(size - stride);
   }
-  boards[0]->monitor().publish_last_words("farewell");
-  CHECK(
-      eventually([&] { return all_know(0, Fate::Kind::Failed) && all_know(1, Fate::Kind::Left); }));
-  CHECK(all([](Board& board) {
-    return std::ranges::all_of(board.fates(), [](const auto& entry) {
+  views[0]->detector().publish_exit_reason("farewell");
+  CHECK(eventually(
+      [&] { return all_know(0, PeerState::Kind::Failed) && all_know(1, PeerState::Kind::Left); }));
+  CHECK(all([](MembershipView& view) {
+    return std::ranges::all_of(view.peer_states(), [](const auto& entry) {
       return entry.first == 0 || entry.first == kVictim ||
-             entry.second.news.kind == Fate::Kind::Left;
+             entry.second.value.kind == PeerState::Kind::Left;
     });
   }));
 }
