@@ -14,8 +14,8 @@ from ranks import check_sum
 @pytest.mark.parametrize(
     ("name", "value", "good"),
     [
-        ("UCC_SAFE_ENGINES", "shm,mpi", "shm, ucc, nccl, xccl, gloo"),
-        ("UCC_SAFE_ENGINES", ",", "shm, ucc, nccl, xccl, gloo"),
+        ("UCC_SAFE_ENGINES", "shm,mpi", "shm, nccl, xccl, ucc, gloo"),
+        ("UCC_SAFE_ENGINES", ",", "shm, nccl, xccl, ucc, gloo"),
         ("UCC_SAFE_CHECKS", "2", "0, false"),
         ("UCC_SAFE_PEER_TIMEOUT", "-1", "number of seconds"),
         ("UCC_SAFE_PEER_TIMEOUT", "nan", "number of seconds"),

@@ -53,6 +53,7 @@ class Job {
   const Interface& interface_of(int member) const { return interfaces_.at(member); }
   const Interface& interface() const { return interface_of(self_); }
   MembershipView& view() const { return *view_; }
+  bool has_devices() const { return !device_engines_of(self_).empty(); }
   const std::vector<DeviceEngine>& device_engines_of(int member) const {
     return device_engines_.at(member);
   }

@@ -66,7 +66,7 @@ void Backend::shutdown() {
 
 void Backend::abort() {
   python::note_failure_known();
-  device_.abort();
+  group_->abort();
 }
 
 Request Backend::request_for(Timing timing, int tag) {

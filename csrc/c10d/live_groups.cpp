@@ -63,7 +63,7 @@ void close_all_groups() {
   try {
     close_all(python::check_signals);
   } catch (const Interrupted&) {
-    std::ranges::for_each(live_groups(), &Group::abort);
+    std::ranges::for_each(live_groups(), &Group::interrupt);
     close_all([] {});
   }
   Progress::instance().stop_draining();

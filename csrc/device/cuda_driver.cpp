@@ -18,6 +18,7 @@ std::optional<CudaDriver> load_driver() {
                         find(driver.map_host_memory, "cuMemHostGetDevicePointer_v2") &&
                         find(driver.wait_value, "cuStreamWaitValue32_v2") &&
                         find(driver.write_value, "cuStreamWriteValue32_v2") &&
+                        find(driver.create_stream, "cuStreamCreateWithPriority") &&
                         find(driver.is_capturing, "cuStreamIsCapturing") &&
                         find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   return complete ? std::optional(driver) : std::nullopt;

@@ -16,6 +16,7 @@ struct CudaDriver {
   int (*map_host_memory)(std::uint64_t* on_device, void* on_host, unsigned flags);
   int (*wait_value)(void* stream, std::uint64_t word, std::uint32_t least, unsigned flags);
   int (*write_value)(void* stream, std::uint64_t word, std::uint32_t value, unsigned flags);
+  int (*create_stream)(void** stream, unsigned flags, int priority);
   int (*is_capturing)(void* stream, int* status);
   int (*exchange_capture_mode)(int* mode);
 };

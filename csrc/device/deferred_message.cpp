@@ -21,7 +21,7 @@ DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t devi
                                  std::shared_ptr<DeviceContext> context)
     : TensorCall({std::move(tensor_op)}),
       context_(std::move(context)),
-      flat_(ops()[0], 0, {.copies = sends() && device != 0}),
+      flat_(ops()[0], 0, {.copies = sends() && tag == 0 && context_->engines().vendor().backend}),
       start_(current_stream(context_->device())) {
   const c10::DeviceGuard guard(context_->device());
   const at::Tensor& bytes = flat_.out[0];
@@ -37,23 +37,26 @@ DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t devi
     is_granted_ = true;
     download();
   }
-  if (device != 0) {
-    ++(sends() ? context_->deferred_sends : context_->deferred_recvs);
-  }
+  count_as_deferred(1);
 }
 
 // Freeing memory that a stream has used calls the device. On one that has been stopped, that would
 // end the process.
 DeferredMessage::~DeferredMessage() {
-  if (failure()) {
+  if (failure() || context_->has_failed) {
     leak(std::make_shared<std::pair<at::Tensor, FlatCall>>(host_, flat_));
   }
 }
 
 void DeferredMessage::on_completing() noexcept {
   TensorCall::on_completing();
+  count_as_deferred(-1);
+}
+
+void DeferredMessage::count_as_deferred(int change) const {
   if (envelope.device != 0) {
-    --(sends() ? context_->deferred_sends : context_->deferred_recvs);
+    context_->deferred_messages += change;
+    PairCommunicator::launches_due() += sends() ? change : 0;
   }
 }
 
@@ -93,9 +96,8 @@ void DeferredMessage::raise_if_lost() const {
   }
 }
 
-const Event& DeferredMessage::finish_recv() {
+const Event& DeferredMessage::finish_recv(c10::Stream stream) {
   std::call_once(finishing_, [&] {
-    const c10::Stream stream = context_->copy_stream();
     const c10::StreamGuard stream_guard(stream);
     const BelowAutograd guard;
     start_.block(stream);
@@ -116,7 +118,8 @@ void DeferredMessage::order_stream() {
   python::translate_errors([&] {
     raise_if_lost();
     if (!sends()) {
-      context_->explain([&] { finish_recv().block(current_stream(context_->device())); });
+      const c10::Stream stream = current_stream(context_->device());
+      context_->explain([&] { finish_recv(stream).block(stream); });
     }
   });
 }
@@ -125,7 +128,9 @@ bool DeferredMessage::has_finished_on_device() {
   return python::translate_errors([&] {
     raise_if_lost();
     const bool finished = context_->explain([&] {
-      return sends() ? !work_ || work_->has_finished_on_device() : finish_recv().query();
+      // Until the data is there, the stream that copies it would hold up its other users.
+      return start_.query() && (!work_ || work_->has_finished_on_device()) &&
+             (sends() || finish_recv(pooled_stream(context_->device(), false)).query());
     });
     raise_if_lost();  // an abort ends the kernel too
     return finished;
@@ -136,7 +141,7 @@ bool DeferredMessage::has_finished_on_device() {
 void DeferredMessage::complete(c10::ivalue::Future& future, c10::IValue value) {
   std::optional<c10::StreamGuard> guard;
   try {
-    guard.emplace(pooled_stream(context_->device(), Priority::Normal));
+    guard.emplace(pooled_stream(context_->device(), false));
     order_stream();
   } catch (const std::exception&) {
     future.setError(std::current_exception());

@@ -29,6 +29,7 @@ class DeferredMessage final : public TensorCall,
  private:
   bool sends() const { return signature.kind == CallKind::Send; }
   void download();
+  void count_as_deferred(int change) const;
   void on_granted() override;
   const std::byte* payload() override { return is_downloaded() ? host_data_ : nullptr; }
   bool is_downloaded() const { return has_flag_ && downloaded_->is_set(); }
@@ -36,7 +37,7 @@ class DeferredMessage final : public TensorCall,
   void prepare_thread() const noexcept override { dedicate_thread_to(context_->device()); }
   void complete(c10::ivalue::Future& future, c10::IValue value) override;
   void raise_if_lost() const;
-  const Event& finish_recv();
+  const Event& finish_recv(c10::Stream stream);
 
   const std::shared_ptr<DeviceContext> context_;
   FlatCall flat_;

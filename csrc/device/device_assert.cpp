@@ -4,7 +4,6 @@
 
 #include "common/log.h"
 #include "common/text.h"
-#include "device/streams.h"
 #include "tensors/staging.h"
 
 namespace ucc_safe {
@@ -14,7 +13,7 @@ constexpr std::size_t kLongestMessage = 240;  // torch refuses 255 characters
 
 }  // namespace
 
-DeviceAssert::DeviceAssert(c10::Device device) : stream_(pooled_stream(device, Priority::Assert)) {
+DeviceAssert::DeviceAssert(c10::Device device) : stream_(device) {
   const c10::StreamGuard stream_guard(stream_);
   const BelowAutograd guard;
   try {
@@ -37,8 +36,9 @@ void DeviceAssert::fire(const std::string& message) const {
 
 bool DeviceAssert::has_taken_effect() const {
   try {
-    const c10::DeviceGuard guard(stream_.device());
-    stream_.query();
+    const c10::Stream stream = stream_;
+    const c10::DeviceGuard guard(stream.device());
+    stream.query();
     return false;
   } catch (const c10::AcceleratorError&) {
     return true;

@@ -1,8 +1,7 @@
 // The means to stop a GPU, so that nothing can be read from it any more.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <c10/core/Stream.h>
+#include "device/streams.h"
 
 namespace ucc_safe {
 
@@ -18,7 +17,7 @@ class DeviceAssert {
   bool has_taken_effect() const;
 
  private:
-  const c10::Stream stream_;
+  const PrivateStream stream_;
   at::Tensor false_;
 };
 

@@ -136,7 +136,7 @@ class Launch {
   // A gate would keep a pair's thread from connecting, if both shared a queue of the hardware.
   bool may_use_device_gate() const {
     return context_->has_gates() && !context_->keeps_gpu() && !context_->has_failed &&
-           context_->deferred_sends == 0;
+           PairCommunicator::launches_due() == 0;
   }
 
   // Enqueues `kernels` so that they run only if `call`, which has been submitted, succeeds.

@@ -30,11 +30,9 @@ DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
       device_(device),
       options_(std::move(options)),
       keeps_gpu_(keeps_gpu_in(*group_)),
-      stream_(pooled_stream(
-          device, python::wants_high_priority(options_) ? Priority::High : Priority::Normal)),
-      copy_stream_(pooled_stream(device, Priority::Messages)),
-      barrier_stream_(pooled_stream(device, Priority::Messages)),
-      has_gates_(group_info().size() > 1 && Gate::is_supported(copy_stream_)),
+      stream_(pooled_stream(device, python::wants_high_priority(options_))),
+      barrier_stream_(device),
+      has_gates_(group_info().size() > 1 && Gate::is_supported(barrier_stream_)),
       store_(std::make_shared<TorchStore>(c10::make_intrusive<c10d::PrefixStore>("device", store))),
       launch_state_(has_gates_),
       pending_(group_info()),
@@ -116,13 +114,8 @@ Failure DeviceContext::fail(const std::exception& error) {
   return cause;
 }
 
-void DeviceContext::abort() {
-  was_aborted_ = true;
-  group_->abort();
-}
-
 void DeviceContext::poll() try {
-  group_->poll_requests();
+  group_->poll_requests(false);
   if (!may_have_kernels()) {
     return;
   }
@@ -198,10 +191,10 @@ void DeviceContext::drain(const CancelCheck& cancel_check) {
           return work->is_awaited || work->is_checked();
         };
         if (is_overdue && !has_failed && !works.empty() && std::ranges::none_of(works, is_needed)) {
-          abort();
+          is_abandoned_ = true;
+          group_->fail(group_->destroyed());
         }
-        const bool is_settled =
-            works.empty() && (deferred_sends + deferred_recvs == 0 || is_overdue);
+        const bool is_settled = works.empty() && (deferred_messages == 0 || is_overdue);
         return !is_watched || (is_settled && !group_->status().failure);
       },
       cancel_check);

@@ -38,8 +38,7 @@ class DeviceContext {
   std::shared_ptr<Store> store() const;
   bool keeps_gpu() const { return keeps_gpu_; }
   bool has_gates() const { return has_gates_; }
-  c10::Stream stream() const { return stream_; }            // for async collectives
-  c10::Stream copy_stream() const { return copy_stream_; }  // for what a recv leaves to its waiter
+  c10::Stream stream() const { return stream_; }  // for async collectives
   c10::Stream barrier_stream() const { return barrier_stream_; }
 
   EngineSelection& engines() { return engines_; }
@@ -71,8 +70,6 @@ class DeviceContext {
     }
   }
 
-  // The user's abort, which frees the device and does not stop it.
-  void abort();
   // Lets launched calls finish, and ends the communicators. It comes before the group's own close,
   // after which nobody would notice a lost rank.
   void close(const CancelCheck& cancel_check);
@@ -80,7 +77,8 @@ class DeviceContext {
   // For the DeviceWatchdog. poll() calls the device, and so may block.
   void poll();
   std::optional<Failure> find_failure();
-  bool was_aborted() const { return was_aborted_; }
+  // It is being closed, and nothing depends on its calls, none of which has started.
+  bool is_abandoned() const { return is_abandoned_; }
   bool may_have_kernels() const { return !pending_.empty() || has_unseen_kernels; }
   void end_communicators(bool healthy);
   bool communicators_have_ended() const;
@@ -89,8 +87,7 @@ class DeviceContext {
   std::atomic<bool> has_failed{false};          // or has lost a rank, as the watchdog last saw it
   std::atomic<bool> has_unseen_kernels{false};  // of a graph, or of a borrowed communicator
   std::atomic<bool> is_watched{false};
-  std::atomic<int> deferred_sends{0};  // that may yet be launched
-  std::atomic<int> deferred_recvs{0};
+  std::atomic<int> deferred_messages{0};  // that may yet be launched
   std::atomic<std::uint64_t> vendor_calls{0};
   std::atomic<std::uint64_t> ucc_calls{0};
 
@@ -103,10 +100,9 @@ class DeviceContext {
   const VendorOptions options_;
   const bool keeps_gpu_;
   const c10::Stream stream_;
-  const c10::Stream copy_stream_;
-  const c10::Stream barrier_stream_;
+  const PrivateStream barrier_stream_;
   const bool has_gates_;
-  std::atomic<bool> was_aborted_{false};
+  std::atomic<bool> is_abandoned_{false};
   std::atomic<bool> is_closed_{false};
   std::optional<Stopwatch> since_failure_;  // for the watchdog's thread
 

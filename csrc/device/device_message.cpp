@@ -75,7 +75,7 @@ PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair,
     if (is_gated) {
       Event(current).block(*pair.stream);
     }
-    const c10::StreamGuard guard(is_gated ? *pair.stream : current);
+    const c10::StreamGuard guard(is_gated ? c10::Stream(*pair.stream) : current);
     launch_on_pair(context, pair, std::move(flat), work, is_gated ? check->ticket : Gate::Ticket());
   } catch (const std::exception& error) {
     throw Error(failure_of(work->name(context.group_info()), context.fail(error)));

@@ -33,15 +33,14 @@ void fail_in_background(const std::shared_ptr<DeviceContext>& context, const Fai
   }).detach();
 }
 
-std::string name_victim(DeviceContext& context) {
+std::string name_unfinished(DeviceContext& context) {
   const auto works = context.pending().contents();
   return works.empty() ? cat("a graph or a borrowed communicator of group \"",
                              context.group_info().name, "\"")
                        : works.front()->name(context.group_info());
 }
 
-void free_device(const Contexts& contexts, const Failure& cause) {
-  start_thread("ucc_safe:fail", [cause] { python::raise_in_callers(cause); }).detach();
+void abort_calls(const Contexts& contexts, const Failure& cause) {
   for (const auto& context : contexts) {
     fail_in_background(context, cause);
   }
@@ -61,6 +60,11 @@ void free_device(const Contexts& contexts, const Failure& cause) {
   }
 }
 
+void abort_in_background(const Contexts& contexts, const Failure& cause) {
+  std::ranges::for_each(contexts, leak);
+  start_thread("ucc_safe:fail", [contexts, cause] { abort_calls(contexts, cause); }).detach();
+}
+
 }  // namespace
 
 std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
@@ -71,7 +75,7 @@ std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
 void DeviceWatchdog::add(const std::shared_ptr<DeviceContext>& context) {
   std::call_once(started_, [&] {
     start_thread("ucc_safe:device", [this] { poll_devices(); }).detach();
-    start_thread("ucc_safe:gpudog", [this] { run_watchdog(); }).detach();
+    start_thread("ucc_safe:timer", [this] { run_watchdog(); }).detach();
   });
   std::unique_lock lock(mutex_);
   Device& device = devices_[context->device()];
@@ -146,33 +150,41 @@ void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const
     context->is_watched = false;
     return;
   }
-  const c10::Device device = context->device();
-  const bool keeps_gpu =
-      context->keeps_gpu() || (context->was_aborted() && cause.kind == Failure::Kind::Aborted);
-  Failure told = cause;
-  told.message += keeps_gpu ? cat("\n  ", name_victim(*context), " is aborted on ", device,
-                                  ", so its results and all that follows from them are undefined.")
-                            : cat("\n  ", device, " is stopped, because ", name_victim(*context),
-                                  " cannot finish there and would leave garbage.");
-  if (!keeps_gpu) {
-    const std::scoped_lock lock(mutex_);
-    devices_[device].stop = told;
+  if (context->is_abandoned()) {
+    return abort_in_background({context}, cause);
   }
   // Garbage would cross from one group to the others.
+  const c10::Device device = context->device();
   const Contexts contexts =
       take([&](const DeviceContext& one) { return one.device() == device && one.is_watched; });
+  if (contexts.empty()) {
+    return;  // it was closed meanwhile
+  }
   for (const auto& one : contexts) {
     one->pending().fail(cause);
-    leak(one);
   }
-  log(keeps_gpu ? Level::Warning : Level::Error, cat(error_name(cause.kind), ": ", told.message));
-  if (keeps_gpu) {
-    start_thread("ucc_safe:fail", [contexts, cause] { free_device(contexts, cause); }).detach();
-    return;
+  const auto user_has_given_up = [](const auto& one) {
+    return one->group().was_aborted() || !one->may_have_kernels();
+  };
+  const std::string message = cat(error_name(cause.kind), ": ", cause.message, "\n  ");
+  if (context->keeps_gpu() ||
+      (cause.kind == Failure::Kind::Aborted && std::ranges::all_of(contexts, user_has_given_up))) {
+    log(Level::Warning, cat(message, name_unfinished(*context), " is aborted on ", device,
+                            ", so its results and all that follows from them are undefined."));
+    start_thread("ucc_safe:fail", [cause] { python::raise_in_callers(cause); }).detach();
+    return abort_in_background(contexts, cause);
   }
+  const std::string consequence = cat(device, " is stopped, because ", name_unfinished(*context),
+                                      " cannot finish there and would leave garbage.");
+  const Failure stop{cause.kind, cause.ranks, cat(cause.message, "\n  ", consequence)};
+  {
+    const std::scoped_lock lock(mutex_);
+    devices_[device].stop = stop;
+  }
+  log(Level::Error, message + consequence);
   std::vector<char> stacks(64 * kKiB);
   report(
-      {error_name(cause.kind), told.message, python::dump_stacks(stacks), cause.ranks, true, true});
+      {error_name(stop.kind), stop.message, python::dump_stacks(stacks), stop.ranks, true, true});
   stop_device(contexts, cause);
 }
 
@@ -189,6 +201,7 @@ void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause)
     sleep_until([&] { return *is_stopped = device_assert->has_taken_effect(); }, kTimeToStop);
   }).detach();
   for (const auto& context : contexts) {
+    leak(context);
     fail_in_background(context, cause);
     context->is_watched = false;
   }

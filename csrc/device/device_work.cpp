@@ -82,7 +82,8 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
 
 void DeviceWork::abort() {
   if (!work_->failure() && !isCompleted()) {
-    context_->abort();
+    python::note_failure_known();
+    context_->group().abort();
   }
 }
 
@@ -98,8 +99,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
     // A future records its event on the current stream, which must not wait for the call unless
     // it has to join a capture.
     const c10::Stream current = current_stream(device);
-    const c10::Stream stream =
-        is_capturing(current) ? current : pooled_stream(device, Priority::Normal);
+    const c10::Stream stream = is_capturing(current) ? current : pooled_stream(device, false);
     const c10::StreamGuard guard(stream);
     work_->is_awaited = true;
     work_->allow_resizing();

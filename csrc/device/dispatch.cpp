@@ -64,32 +64,23 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
   return context_;
 }
 
-std::optional<Failure> DeviceDispatch::failure_on(c10::Device device) const {
-  group_->refuse_if_forked();
-  return is_open_ ? context_->pending().failure() : DeviceWatchdog::instance().stop_of(device);
-}
-
 // The group fails the call, as it would any other, and so tells the other ranks.
-WorkPtr DeviceDispatch::refuse(TensorOps ops, const Failure& cause, const Request& request) {
-  group_->fail(cause);
-  return start_call(group_, std::make_shared<TensorCall>(std::move(ops)), request);
+void DeviceDispatch::refuse_after_failure(c10::Device device, const TensorOps& ops) {
+  group_->refuse_if_forked();
+  const auto cause =
+      is_open_ ? context_->pending().failure() : DeviceWatchdog::instance().stop_of(device);
+  if (cause) {
+    group_->fail(*cause);
+    start_call(group_, std::make_shared<TensorCall>(ops), {.timeout = kForever, .async = false});
+  }
 }
 
 WorkPtr DeviceDispatch::post(TensorOps ops, const Request& request) {
   const c10::Device device = device_of(ops);
-  if (const auto cause = failure_on(device)) {
-    return refuse(std::move(ops), *cause, request);
-  }
+  refuse_after_failure(device, ops);
   const ContextPtr& context = open(device, call_name(ops.front().signature.kind));
   python::note_device_call();
-  try {
-    return context->explain([&] { return launch(context, std::move(ops), request); });
-  } catch (const Error& error) {
-    if (!request.async) {
-      throw;
-    }
-    return c10::make_intrusive<FailedWork>(python::make_error(error.failure()));
-  }
+  return context->explain([&] { return launch(context, std::move(ops), request); });
 }
 
 WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const Request& request) {
@@ -113,17 +104,12 @@ WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const R
 }
 
 WorkPtr DeviceDispatch::post_barrier(const Request& request) {
-  if (const auto cause = failure_on(context_->device())) {
-    return refuse(TensorOps(1), *cause, request);
-  }
+  refuse_after_failure(context_->device(), TensorOps(1));
   return context_->explain([&] { return launch_barrier(context_, request); });
 }
 
 void DeviceDispatch::connect(c10::Device device, Seconds timeout) {
-  if (const auto cause = failure_on(device)) {
-    group_->fail(*cause);
-    throw Error(*cause);
-  }
+  refuse_after_failure(device, TensorOps(1));
   ucc_safe::connect(open(device, "device_id"), timeout);
 }
 
@@ -196,8 +182,6 @@ std::optional<DeviceDispatch::Status> DeviceDispatch::describe(Group::Status& st
   }
   return Status{type, engines};
 }
-
-void DeviceDispatch::abort() { is_open() ? context_->abort() : group_->abort(); }
 
 void DeviceDispatch::close(const CancelCheck& cancel_check) {
   if (group_->forked()) {

@@ -22,6 +22,8 @@ class DeviceDispatch {
   bool is_open() const { return is_open_ && !group_->forked(); }
   const VendorOptions& options() const { return options_; }
 
+  // A failure that is known by then is raised even from an async call, since the caller may wait
+  // with torch.cuda.synchronize(), which could not raise it.
   WorkPtr post(TensorOps ops, const Request& request);
   WorkPtr post_barrier(const Request& request);  // only if is_open()
   // For `device_id=`. All members call it.
@@ -43,15 +45,13 @@ class DeviceDispatch {
   // Adds to `status`. Nothing if no device is in use.
   std::optional<Status> describe(Group::Status& status) const;
 
-  void abort();
   // Before the group's own close.
   void close(const CancelCheck& cancel_check);
 
  private:
   const ContextPtr& open(c10::Device device, std::string_view call);
-  std::optional<Failure> failure_on(c10::Device device) const;
+  void refuse_after_failure(c10::Device device, const TensorOps& ops);
   WorkPtr launch(const ContextPtr& context, TensorOps ops, const Request& request);
-  WorkPtr refuse(TensorOps ops, const Failure& cause, const Request& request);
 
   const std::shared_ptr<Group> group_;
   const VendorOptions options_;

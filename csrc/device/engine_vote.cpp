@@ -61,7 +61,8 @@ EngineVote::Ballot EngineVote::ballot_after(c10::Device device, const SelfTest& 
   Ballot ballot;
   try {
     dedicate_thread_to(device);
-    const c10::StreamGuard guard(pooled_stream(device, Priority::Messages));
+    const PrivateStream stream(device);
+    const c10::StreamGuard guard(stream);
     test(cancel_check);
   } catch (const Declined& declined) {
     declined.own_reason.empty() ? ballot.decline(Ballot::Kind::TimedOut, declined.what())

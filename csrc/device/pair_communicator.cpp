@@ -1,7 +1,5 @@
 #include "device/pair_communicator.h"
 
-#include "common/process.h"
-
 namespace ucc_safe {
 
 void PairCommunicator::post(std::function<void()> job) {
@@ -9,6 +7,7 @@ void PairCommunicator::post(std::function<void()> job) {
   if (!is_running_) {
     start_thread("ucc_safe:p2p", [self = shared_from_this()] { self->run_jobs(); }).detach();
     is_running_ = true;
+    ++launches_due();
   }
   jobs_.push_back(std::move(job));
 }
@@ -23,6 +22,7 @@ void PairCommunicator::run_jobs() {
     lock.lock();
   }
   is_running_ = false;
+  --launches_due();
 }
 
 bool PairCommunicator::is_idle() const {

@@ -3,7 +3,9 @@
 
 #include <deque>
 
+#include "common/process.h"
 #include "device/gate.h"
+#include "device/streams.h"
 #include "device/vendor_backend.h"
 
 namespace ucc_safe {
@@ -23,12 +25,14 @@ class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
   // cannot be done when the call is made. Any thread may call, and it never blocks.
   void post(std::function<void()> job);
   bool is_idle() const;
+  // In this process: the jobs that are running, and the deferred sends that will need one.
+  static std::atomic<int>& launches_due() { return per_process<std::atomic<int>>(); }
 
   // Null until it is set, by a job. Any thread may ask.
   Connection* connection() { return is_connected_ ? connection_.get() : nullptr; }
   void set_connection(std::shared_ptr<VendorBackend> vendor, Gate gate);
 
-  std::optional<c10::Stream> stream;       // the first job sets it
+  std::optional<PrivateStream> stream;     // the first job sets it
   std::mutex launch_mutex;                 // for the connection's vendor and tickets
   std::atomic<bool> was_requested{false};  // the receiver asks to connect only once
 

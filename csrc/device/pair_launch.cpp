@@ -11,7 +11,7 @@ void post_to_pair(const std::shared_ptr<DeviceContext>& context, CallKind kind, 
     dedicate_thread_to(context->device());
     try {
       if (!pair.stream) {
-        pair.stream = pooled_stream(context->device(), Priority::Messages);
+        pair.stream.emplace(context->device());
       }
       const c10::StreamGuard stream_guard(*pair.stream);
       const BelowAutograd guard;
@@ -37,6 +37,7 @@ void connect_pair(DeviceContext& context, PairCommunicator& pair, CallKind kind,
 
 void launch_on_pair(DeviceContext& context, PairCommunicator& pair, FlatCall flat,
                     const PendingWorkPtr& work, Gate::Ticket ticket) {
+  work->note(flat.out[0]);
   context.pending().add(work);
   try {
     if (ticket.word != nullptr) {

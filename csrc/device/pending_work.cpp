@@ -138,6 +138,9 @@ void PendingQueue::fail(const Failure& cause) {
     const std::scoped_lock work_lock(work->mutex_);
     work->failure_ = failure_of(work->name(group_info_), cause);
     leak(work);
+    if (work->recorded_) {  // freeing it on a stopped device would end the process
+      leak(std::make_shared<c10::Storage>(work->recorded_->lock()));
+    }
   }
 }
 

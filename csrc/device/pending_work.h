@@ -27,6 +27,8 @@ class PendingWork {
 
   // The tensors of a call on one of our streams, until the caller's stream is behind it.
   void hold(std::unique_ptr<StorageGuard> tensors);
+  // A message's tensor, which torch has recorded on a stream. It is kept only after a failure.
+  void note(const at::Tensor& tensor) { recorded_ = tensor.storage().getWeakStorageImpl(); }
   void allow_resizing();
   void release_tensors();  // may take the GIL
 
@@ -51,6 +53,7 @@ class PendingWork {
   const Seconds timeout_;
   const CallPtr check_;
 
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> recorded_;
   std::shared_ptr<const Event> event_;
   VendorBackend::WorkPtr work_;
   std::atomic<bool> is_launched_{false};

@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "common/log.h"
+#include "common/process.h"
 #include "device/cuda_driver.h"
 #include "tensors/compat.h"
 
@@ -13,7 +14,43 @@ const c10::impl::DeviceGuardImplInterface& runtime_of(c10::Device device) {
   return *c10::impl::getDeviceGuardImpl(device.type());
 }
 
+// Streams are never destroyed, since torch's allocator may record an event on one much later.
+struct SpareStreams {
+  std::mutex mutex;
+  std::unordered_map<c10::Device, std::vector<c10::Stream>> by_device;
+};
+
+c10::Stream take_private_stream(c10::Device device) {
+  auto& spare = per_process<SpareStreams>();
+  if (const std::scoped_lock lock(spare.mutex); !spare.by_device[device].empty()) {
+    const c10::Stream stream = spare.by_device[device].back();
+    spare.by_device[device].pop_back();
+    return stream;
+  }
+  const CudaDriver* driver = CudaDriver::of(device);
+  if (driver == nullptr) {
+    return pooled_stream(device, true);  // such a device has no gates
+  }
+  const c10::DeviceGuard guard(device);
+  const Event event(current_stream(device));  // gives this thread a context, which the driver needs
+  constexpr unsigned kNonBlocking = 1;
+  constexpr int kHighestPriority = -100;  // the driver clamps it
+  void* handle = nullptr;
+  TORCH_CHECK(driver->create_stream(&handle, kNonBlocking, kHighestPriority) == 0,
+              "cannot create a stream on ", device);
+  // As for torch.cuda.ExternalStream, the id is the handle.
+  return c10::Stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(handle));
+}
+
 }  // namespace
+
+PrivateStream::PrivateStream(c10::Device device) : stream_(take_private_stream(device)) {}
+
+PrivateStream::~PrivateStream() {
+  auto& spare = per_process<SpareStreams>();
+  const std::scoped_lock lock(spare.mutex);
+  spare.by_device[stream_.device()].push_back(stream_);
+}
 
 // Without the guards, c10 switches back to the thread's own device after each of these. On a thread
 // that never chose one, that creates a context on device 0.
@@ -45,9 +82,9 @@ void Event::block(c10::Stream stream) const {
 
 c10::Stream current_stream(c10::Device device) { return runtime_of(device).getStream(device); }
 
-c10::Stream pooled_stream(c10::Device device, Priority priority) {
+c10::Stream pooled_stream(c10::Device device, bool high_priority) {
   const c10::DeviceGuard guard(device);
-  return runtime_of(device).getNewStream(device, static_cast<int>(priority));
+  return runtime_of(device).getStreamFromGlobalPool(device, high_priority);
 }
 
 bool is_capturing(c10::Stream stream) {

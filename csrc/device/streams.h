@@ -26,12 +26,23 @@ class Event {
   c10::Event event_;
 };
 
-// torch hands out the 32 streams of each priority in turn, so two users may get the same one. Our
-// streams that must not wait behind another's work come from the priorities that few others use.
-enum class Priority : std::int8_t { Normal = 0, High = -1, Messages = -2, Assert = -3 };
+// A stream that nobody else uses. torch hands out the 32 streams of a pool in turn, so one of those
+// could make unrelated work wait behind a gate. Any thread may call.
+class PrivateStream {
+ public:
+  explicit PrivateStream(c10::Device device);
+  PrivateStream(const PrivateStream&) = delete;
+  PrivateStream& operator=(const PrivateStream&) = delete;
+  ~PrivateStream();
+
+  operator c10::Stream() const { return stream_; }
+
+ private:
+  c10::Stream stream_;
+};
 
 c10::Stream current_stream(c10::Device device);
-c10::Stream pooled_stream(c10::Device device, Priority priority);
+c10::Stream pooled_stream(c10::Device device, bool high_priority);
 bool is_capturing(c10::Stream stream);
 
 // Keeps the caching allocator from reusing the tensor's memory before `stream` is done with it.

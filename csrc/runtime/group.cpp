@@ -213,7 +213,8 @@ bool Group::advance() try {
   advanced |= advance_collective();
   P2PMatcher& matcher = active_->matcher;
   const bool check_due = request_poll_due_ && request_poll_due_.exchange(false);
-  if ((check_due || !matcher.empty()) && matcher.poll(quiet_for_.load() > kStalled)) {
+  if ((check_due || !matcher.empty()) &&
+      matcher.poll(check_due && declines_requests_.exchange(false))) {
     advanced = true;
     for (CallPtr& call : matcher.take_finished()) {
       ++(matcher.is_on_same_node(call->envelope.peer) ? intra_node_calls_ : inter_node_calls_);
@@ -287,8 +288,8 @@ void Group::run_watchdog() {
     since_advance_.emplace();
   }
   quiet_for_ = since_advance_->elapsed(now);
-  if (quiet_for_.load() > kStalled) {
-    request_poll_due_ = true;
+  if (quiet_for_.load() > kStalled && membership_ && membership_->job()->has_devices()) {
+    Progress::instance().decline_requests();
   }
   std::vector<Call*> calls;
   if (!queue_.empty()) {
@@ -356,7 +357,10 @@ void Group::fail(const Failure& cause) {
   poll();
 }
 
-void Group::abort() { fail(aborted_by(group_info_, "aborted the group")); }
+void Group::abort() {
+  was_aborted_ = true;
+  fail(aborted_by(group_info_, "aborted the group"));
+}
 
 Failure Group::destroyed() const { return aborted_by(group_info_, "has destroyed the group"); }
 
@@ -437,7 +441,10 @@ void Group::set_direct_path(DirectPath* path) {
   }
 }
 
-void Group::poll_requests() {
+void Group::poll_requests(bool is_stalled) {
+  if (is_stalled) {
+    declines_requests_ = true;
+  }
   request_poll_due_ = true;
   if (!busy()) {
     poll();

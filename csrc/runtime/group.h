@@ -51,7 +51,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // When it returns, no call is in progress.
   void fail(const Failure& cause);
-  void abort();
+  void abort();  // for the user
+  bool was_aborted() const { return was_aborted_; }
   Failure destroyed() const;  // what calls fail with after close()
   void interrupt();           // aborts because of a signal
   // Lets calls finish while they advance, and tells the others how far this rank got. `remark`
@@ -73,7 +74,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // `path` must live until it is replaced.
   void set_direct_path(DirectPath* path);
   // Answers the receivers that ask to connect, even if this rank has no call in progress.
-  void poll_requests();
+  // A rank that `is_stalled` declines if it cannot accept yet.
+  void poll_requests(bool is_stalled);
 
   // For the progress thread.
   bool poll();  // returns whether anything advanced
@@ -115,8 +117,10 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<std::size_t> incomplete_{0};
   std::atomic<std::size_t> polling_{0};  // of those, the ones that poll a device
   std::atomic<bool> request_poll_due_{false};
+  std::atomic<bool> declines_requests_{false};
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
+  std::atomic<bool> was_aborted_{false};
   std::atomic<Seconds> quiet_for_{};  // how long calls have been pending with no advance
 
   mutable std::mutex

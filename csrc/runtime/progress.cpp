@@ -1,6 +1,7 @@
 #include "runtime/progress.h"
 
 #include "common/doorbell.h"
+#include "common/weak_registry.h"
 #include "runtime/group.h"
 
 namespace ucc_safe {
@@ -31,6 +32,12 @@ void Progress::drain(Drainables engines, std::unique_ptr<GroupMembership> member
   wake(true);
 }
 
+void Progress::decline_requests() {
+  must_decline_requests_ = true;
+  const std::scoped_lock lock(mutex_);
+  wake(false);
+}
+
 void Progress::wake(bool urgent) {
   if (state_ == State::Unborn) {
     start_thread("ucc_safe:drive", [this] { run(); }).detach();
@@ -50,6 +57,11 @@ void Progress::run() {
   for (int dozes = 0;;) {
     if (const auto now = Clock::now(); now >= next_drain) {
       reaper_.poll();
+      if (must_decline_requests_.exchange(false)) {
+        for (const auto& group : per_process<WeakRegistry<Group>>().newest_first()) {
+          group->poll_requests(true);
+        }
+      }
       next_drain = now + kDrainInterval;
     }
     {

@@ -22,6 +22,10 @@ class Progress {
   // millisecond late, which saves a wake-up when the caller is about to wait.
   void schedule(std::shared_ptr<Group> group, bool urgent);
 
+  // A receiver may be waiting to connect to this rank in any group, while this rank waits for it in
+  // another. This has all groups answer.
+  void decline_requests();
+
   // Keeps polling the engines of a group that this rank has left.
   void drain(Drainables engines, std::unique_ptr<GroupMembership> membership);
 
@@ -39,6 +43,7 @@ class Progress {
   State state_ = State::Unborn;
   std::vector<std::shared_ptr<Group>> groups_;
   bool scheduled_lately_ = false;
+  std::atomic<bool> must_decline_requests_{false};
   Reaper reaper_;
 };
 

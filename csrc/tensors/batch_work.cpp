@@ -59,10 +59,4 @@ c10::intrusive_ptr<Future> BatchWork::getFuture() {
   return whole;
 }
 
-c10::intrusive_ptr<Future> FailedWork::getFuture() {
-  auto future = c10::make_intrusive<Future>(c10::ListType::ofTensors());
-  future->setError(exception());
-  return future;
-}
-
 }  // namespace ucc_safe

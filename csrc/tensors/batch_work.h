@@ -1,4 +1,4 @@
-// Handles that stand for no single call.
+// The handle of a batch of calls.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -29,18 +29,6 @@ class BatchWork final : public c10d::Work {
 
  private:
   const std::vector<WorkPtr> works_;
-};
-
-// Of an async call that failed before it returned.
-class FailedWork final : public c10d::Work {
- public:
-  explicit FailedWork(const std::exception_ptr& error) { finish(error); }
-
-  std::vector<at::Tensor> result() override { std::rethrow_exception(exception()); }
-  void synchronize() override { std::rethrow_exception(exception()); }
-  void blockCurrentStream() override { std::rethrow_exception(exception()); }
-  void abort() override {}
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 };
 
 }  // namespace ucc_safe

@@ -89,6 +89,7 @@ void Work::blockCurrentStream() {
 
 void Work::abort() {
   if (!isCompleted()) {
+    python::note_failure_known();
     group_->abort();
   }
 }

@@ -111,7 +111,7 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream next) const override {
     return stream(std::exchange(current, next.id()));
   }
-  c10::Stream getNewStream(c10::Device, int) const override {
+  c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override {
     static std::atomic<int> taken;
     return stream(++taken);
   }

@@ -1,5 +1,6 @@
 """After a failure, what is read from a GPU is right, or reading it fails."""
 
+import contextlib
 import json
 import os
 import signal
@@ -107,7 +108,9 @@ def test_unfinished_result_cannot_be_read_and_the_cause_is_named(on_gpus, tmp_pa
         me.meet()
         if me.rank == 2:
             time.sleep(0.1)
-            return commit() and None
+            with contextlib.suppress(ucc_safe.MismatchError):
+                commit()
+            return
         work = dist.all_reduce(x, async_op=True)
         work.wait()
         assert_unreadable(x)
@@ -151,6 +154,47 @@ def test_lost_rank_leaves_an_idle_gpu_usable(on_gpus):
     on_gpus(body, 3, dies=[2])
 
 
+def test_async_call_raises_a_failure_that_is_known_when_it_is_made(on_gpus):
+    def body(me):
+        for _ in range(2):
+            with pytest.raises(ucc_safe.MismatchError):
+                dist.all_reduce(own(100 + 900 * me.rank), async_op=True)
+            time.sleep(0.1)
+
+    on_gpus(body)
+
+
+def test_destroying_a_group_with_an_unmatched_recv_harms_no_other(on_gpus):
+    def body(me):
+        other = dist.new_group()
+        check_sum(other)
+        if me.rank == 0:
+            dist.irecv(blank(), 1, other)
+            dist.all_reduce(x := own())
+            dist.destroy_process_group(other)
+            (me.folder / "destroyed").touch()
+        else:
+            await_file(me.folder / "destroyed")
+            dist.all_reduce(x := own())
+        expect(x, total())
+
+    on_gpus(body)
+
+
+def test_aborting_one_group_stops_the_gpu_if_another_has_unfinished_calls(on_gpus):
+    def body(me):
+        other = dist.new_group()
+        check_sum(other)
+        if me.rank == 0:
+            x, y = own(), own()
+            dist.all_reduce(y, group=other)
+            dist.all_reduce(x)
+            backend(other).abort()
+            assert_unreadable(x)
+
+    on_gpus(body)
+
+
 @pytest.mark.parametrize("connected", [False, True])
 def test_message_of_another_size_is_never_read(on_gpus, connected):
     def body(me):
@@ -165,9 +209,7 @@ def test_message_of_another_size_is_never_read(on_gpus, connected):
         if me.rank == 1:
             with pytest.raises(RuntimeError, match="device-side assert"):
                 torch.cuda.synchronize()
-        kept.append(x)  # torch ends the process if it frees a message's tensor on a stopped GPU
 
-    kept = []
     on_gpus(body)
 
 

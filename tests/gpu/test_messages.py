@@ -12,6 +12,7 @@ import torch.distributed as dist
 import cudasim
 import ucc_safe
 from gpu import (
+    GPUS,
     HOST_MEMORY,
     KEEP_GPU,
     LARGE,
@@ -23,6 +24,7 @@ from gpu import (
     expect,
     keep_stream_busy,
     needs_gpu,
+    on_hardware,
     own,
     simulated,
 )
@@ -102,6 +104,80 @@ def test_recv_may_be_posted_before_a_barrier(on_gpus, warm):
         expect(x, data(0))
 
     on_gpus(body, warm=warm)
+
+
+def test_first_recvs_in_two_groups_do_not_wait_for_each_other(on_gpus):
+    def body(me):
+        groups, x, peer = [dist.new_group(), dist.new_group()], blank(), 1 - me.rank
+        for work in [dist.irecv(x, peer, groups[me.rank]), dist.isend(own(), peer, groups[peer])]:
+            work.wait()
+        expect(x, data(peer))
+
+    on_gpus(body)
+
+
+def test_pending_recv_holds_up_no_stream_of_another_group(on_gpus):
+    def body(me):
+        groups = [dist.new_group() for _ in range(4 if GPUS < 2 else 33)]
+        for group in groups:
+            check_sum(group)
+        x = own()
+        work = dist.irecv(x, 0) if me.rank else None
+        for group in [None, *groups]:
+            dist.barrier(group)
+        work.wait() if work else dist.send(x, 1)
+        expect(x, data(0))
+
+    on_gpus(body)
+
+
+def test_polling_one_recv_holds_up_no_other(on_gpus):
+    def body(me):
+        exchange()
+        first, second = blank(), blank()
+        if me.rank == 0:
+            late, tagged = dist.irecv(first), dist.irecv(second, 1, tag=1)
+            time.sleep(0.3)
+            assert not late.is_completed()
+            tagged.wait()
+            dist.send(second.cpu().cuda(), 1)
+            late.wait()
+            expect(first, data(1))
+        else:
+            dist.send(own(), 0, tag=1)
+            dist.recv(first, 0)
+            dist.send(first, 0)
+        torch.cuda.synchronize()
+
+    on_gpus(body)
+
+
+@simulated
+def test_send_may_be_overwritten_if_nccl_is_declined_after_the_pair_has_connected(on_gpus):
+    def body(me):
+        x = own(LARGE)
+        work = dist.irecv(x, 0) if me.rank else None
+        if me.rank == 0:
+            dist.isend(own(), 1, tag=1)  # so that it has a GPU, and accepts
+        me.meet()
+        cudasim.corrupt_next_reduction()
+        check_sum()
+        if me.rank == 0:
+            dist.send(x, 1)
+            x.fill_(0)
+        else:
+            dist.recv(blank(), 0, tag=1)
+            work.wait()
+            expect(x, data(0, LARGE))
+
+    on_gpus(body, warm=False, engine="shm,nccl")
+
+
+@on_hardware
+def test_large_exchange_with_one_hardware_queue(on_gpus):
+    """Megatron asks for this. A recv and a send are two kernels, which must run side by side."""
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    on_gpus(lambda me: [exchange(16 * LARGE) for _ in range(3)], env=env, timeout=20)
 
 
 @pytest.mark.parametrize("connected", [False, True])
