@@ -31,9 +31,11 @@ import sys, torch, torch.distributed as dist
 for backend in ["cpu:gloo", "gloo", None]:
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
+    assert dist.group.WORLD.name() == "gloo"
     dist.all_reduce(torch.ones(1), group=dist.new_group())
     dist.barrier()
     dist.destroy_process_group()
+assert type(dist.Backend._plugins) is dict
 assert dist.get_default_backend_for_device("cpu") == "gloo"
 assert dist.get_default_backend_for_device("cuda") == "nccl"
 ours = {{name for name in sys.modules if name.startswith("ucc_safe.")}}
@@ -58,15 +60,18 @@ assert ucc_safe.status()["engines"]["cpu"] == ["local"]
     python(script, tmp_path, TORCH_DEVICE_BACKEND_AUTOLOAD=autoload)
 
 
-@pytest.mark.parametrize("name", ["UCC_SAFE", "cpu:ucc_safe", "cpu:ucc_safe,cuda:ucc_safe"])
+@pytest.mark.parametrize(
+    "name", ["UCC_SAFE", "cpu:ucc_safe", "cpu:ucc_safe,cuda:ucc_safe", "cpu:gloo,cuda:ucc_safe"]
+)
 def test_other_spellings_of_the_name(run, name):
     def body(me):
         _registration.register()  # Again, as torch 2.14 does.
         store = dist.FileStore(str(me.folder / "keys"), me.size)
         dist.init_process_group(name, store=store, rank=me.rank, world_size=me.size)
+        assert dist.group.WORLD.name() != "undefined"
         check_sum()
         check_sum(dist.new_group())
         dist.barrier()
         dist.destroy_process_group()
 
-    assert run(body, init=False).outputs == ["", ""]
+    assert run(body, init=False, env={"GLOO_SOCKET_IFNAME": "lo"}).outputs == ["", ""]

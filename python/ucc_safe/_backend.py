@@ -66,8 +66,7 @@ def create(options: Any, pg_options: object) -> object:
 
 def find(group: dist.ProcessGroup | None) -> Any:
     """Returns our backend of the group (by default the default group), or None."""
-    group = group or dist.group.WORLD
-    backends = _compat.backends_of(group) if isinstance(group, dist.ProcessGroup) else []
+    backends = _compat.backends_of(group)
     return next((one for one in backends if isinstance(one, _native.load().Backend)), None)
 
 

@@ -1,4 +1,4 @@
-"""The private parts of torch that we use, and how they differ from 2.11 to 2.14."""
+"""Wrappers and uses of torch's private API. Each says which torch versions need it."""
 
 import functools
 import sys
@@ -16,31 +16,38 @@ def _is_before_2_14() -> bool:
     return (int(major), int(minor)) < (2, 14)
 
 
-def hide_plugin_from_other_jobs(name: str) -> None:
-    """Up to 2.13, any plugin in Backend._plugins.keys() breaks a backend such as "cpu:gloo"."""
+def fix_default_backend_type(name: str) -> None:
+    """Sets the backend type of groups such as "cpu:gloo". Not needed from torch 2.14.
 
-    class Plugins(dict[str, Any]):
-        def keys(self) -> Any:
-            # torch gives a "device:name" group its type only if the first key is that very name.
-            config = sys._getframe(1).f_locals.get("backend_config")
-            if name in getattr(config, "device_backend_map", {}).values():
-                return {name: None}.keys()
-            return {key: None for key in self if key != name.upper()}.keys()
+    Once any plugin is registered, torch leaves it undefined for a "device:backend" string without
+    NCCL, even in jobs that do not use the plugin. Such a group warns when it is destroyed.
+    """
+    if not _is_before_2_14():
+        return
+    original = distributed_c10d._new_process_group_helper
 
-    if _is_before_2_14():
-        dist.Backend._plugins = Plugins(dist.Backend._plugins)
+    @functools.wraps(original)
+    def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+        group, store = original(*args, **kwargs)
+        if type(group) is dist.ProcessGroup and group.name() == "undefined":
+            if name in str(distributed_c10d._world.pg_backend_config.get(group)):
+                group._set_default_backend(group.BackendType.CUSTOM)
+            elif list(dist.Backend._plugins) == [name.upper()]:  # What torch does without us.
+                group._set_default_backend(group.BackendType.GLOO)
+        return group, store
+
+    distributed_c10d._new_process_group_helper = new_process_group_helper
 
 
-def reach_us_in_set_pg_timeout(name: str) -> None:
-    """Up to 2.13, _set_pg_timeout skips every backend but NCCL's and Gloo's."""
+def extend_set_pg_timeout(name: str) -> None:
+    """Makes _set_pg_timeout reach us, and not only NCCL and Gloo. Not needed from torch 2.14."""
     if not _is_before_2_14():
         return
     original = distributed_c10d._set_pg_timeout
 
     @functools.wraps(original)
     def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
-        chosen = group or dist.group.WORLD
-        backends = backends_of(chosen) if isinstance(chosen, dist.ProcessGroup) else []
+        backends = backends_of(group)
         ours = [backend for backend in backends if backend.name() == name]
         for backend in ours:
             backend._set_default_timeout(timeout)
@@ -52,7 +59,10 @@ def reach_us_in_set_pg_timeout(name: str) -> None:
 
 @functools.cache
 def keep_nccl_from_splitting(ours: type) -> None:
-    """With device_id, torch gives new_group(backend="nccl") our backend to split, and it fails."""
+    """Stops new_group(backend="nccl") from splitting our backend. Still needed in torch 2.14.
+
+    With device_id, torch assumes that the default group's backend is NCCL.
+    """
     original = distributed_c10d._get_split_source
 
     def unless_ours(pg: dist.ProcessGroup) -> Any:
@@ -62,8 +72,11 @@ def keep_nccl_from_splitting(ours: type) -> None:
     distributed_c10d._get_split_source = unless_ours
 
 
-def backends_of(group: dist.ProcessGroup) -> list[Any]:
+def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
     """Returns the group's backends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    group = group or dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        return []
     backends = [group._get_backend(device) for device in group._device_types]
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 

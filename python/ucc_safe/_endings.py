@@ -14,7 +14,7 @@ from ucc_safe import _native, _registration
 from ucc_safe.errors import Error
 
 _LONGEST_WORDS = 4000
-_TORCH_FOLDER = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+_LIBRARY_FOLDERS = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "ucc_safe"))
 
 _installed_in: int | None = None
 _handlers_wanted = True
@@ -116,9 +116,9 @@ def _summary(error: BaseException) -> str:
     """Returns "RuntimeError: bad dtype (model.py:88 in forward)", naming the user's own code."""
     text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_WORDS]
     frames = traceback.extract_tb(error.__traceback__)
-    frames_outside_torch = [one for one in frames if not one.filename.startswith(_TORCH_FOLDER)]
+    user_frames = [one for one in frames if not one.filename.startswith(_LIBRARY_FOLDERS)]
     if frames and not isinstance(error, Error):
-        frame = (frames_outside_torch or frames)[-1]
+        frame = (user_frames or frames)[-1]
         text += f" ({os.path.basename(frame.filename)}:{frame.lineno} in {frame.name})"
     return _encodable(text)
 

@@ -29,8 +29,8 @@ def register() -> None:
         dist.Backend.register_backend(  # type: ignore[no-untyped-call, unused-ignore]
             NAME, _create, extended_api=True, devices=["cpu", "cuda", "xpu"]
         )
-        _compat.hide_plugin_from_other_jobs(NAME)
-        _compat.reach_us_in_set_pg_timeout(NAME)
+        _compat.fix_default_backend_type(NAME)
+        _compat.extend_set_pg_timeout(NAME)
         weakref.finalize(register, lambda: at_exit and at_exit())
     except Exception as error:
         print(f"ucc_safe cannot register with this torch: {error!r}", file=sys.stderr)
