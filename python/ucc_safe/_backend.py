@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from ucc_safe import _compat, _delegates, _endings, _native
+from ucc_safe import _compat, _delegates, _native
 
 # torch keeps only the C++ half of a store written in Python, and later groups need the rest.
 _python_store: Store | None = None
@@ -25,7 +25,6 @@ def create(options: Any, pg_options: object) -> object:
     global _python_store
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
-    _endings.install()
     _compat.keep_nccl_from_splitting(native.Backend)
 
     is_world = not options.global_ranks_in_group

@@ -10,7 +10,7 @@ import threading
 import traceback
 from types import TracebackType
 
-from ucc_safe import _native, _registration
+from ucc_safe import _native
 from ucc_safe.errors import Error
 
 _LONGEST_WORDS = 4000
@@ -35,7 +35,6 @@ def install() -> None:
         _chain_excepthook()
     _installed_in = os.getpid()
     _lend_stack_printer()
-    _registration.at_exit = _at_exit
     if multiprocessing.parent_process() is not None:
         # Its children end with os._exit, which skips atexit.
         multiprocessing.util.Finalize(None, _at_end_of_child, exitpriority=-100)
@@ -74,7 +73,7 @@ def _chain_excepthook() -> None:
     sys.excepthook = hook
 
 
-def _at_exit() -> None:
+def at_exit() -> None:
     # A hook that replaced ours, or multiprocessing, has dealt with the exception itself.
     _report(sys.exc_info()[1] or getattr(sys, "last_value", None))
     _native.load().close_all_groups()
@@ -85,7 +84,7 @@ def _at_end_of_child() -> None:
     ending = sys.exc_info()[1]
     if ending is None or (isinstance(ending, SystemExit) and not ending.code):
         threading._shutdown()  # type: ignore[attr-defined]
-    _at_exit()
+    at_exit()
 
 
 def _failure_in(error: BaseException | None) -> BaseException | None:

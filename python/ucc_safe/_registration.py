@@ -43,6 +43,9 @@ def register_if_torch_will_not() -> None:
 
 
 def _create(options: Any, pg_options: object) -> object:
-    from ucc_safe import _backend
+    global at_exit
+    from ucc_safe import _backend, _endings
 
+    _endings.install()
+    at_exit = _endings.at_exit
     return _backend.create(options, pg_options)
