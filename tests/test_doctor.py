@@ -17,7 +17,7 @@ import torch
 import ucc_safe
 from hosts import hosts_fixture  # noqa: F401
 from ucc_safe import _native, cli
-from ucc_safe.doctor import advice, facts, survey, trial
+from ucc_safe.doctor import advice, facts, job_test, network_test
 
 PASSED = {"shm": "passed", "ucc": "passed", "gloo": "passed"}
 
@@ -182,7 +182,7 @@ def test_an_extension_that_does_not_load(tmp_path):
     [
         ("raise ImportError('no libtorch')", 1, "ImportError: no libtorch"),
         ("import os; os.write(2, b'bad luck'); os.kill(os.getpid(), 9)", 1, "(Killed) bad luck"),
-        ("import time; time.sleep(60)", 0, "the examination is incomplete"),
+        ("import time; time.sleep(60)", 0, "the checks are incomplete"),
     ],
 )
 def test_there_is_a_report_whatever_torch_does(tmp_path, source, status, words):
@@ -331,14 +331,16 @@ def test_a_rank_that_does_not_come(doctor, hosts):
 
 
 def test_a_large_job_probes_few_hosts():
-    assert survey.targets_of(4, [0, 2, 4, 6]) == [6, 0, 2]
-    assert survey.targets_of(0, list(range(1000))) == [1 << power for power in range(10)]
+    assert network_test.targets_of(4, [0, 2, 4, 6]) == [6, 0, 2]
+    assert network_test.targets_of(0, list(range(1000))) == [1 << power for power in range(10)]
 
 
 def test_a_listener_answers_only_to_its_token(run):
     def body(me):
-        (door,) = survey.listen([{"name": "lo", "address": "127.0.0.1", "loopback": False}])
-        with socket.create_connection(("127.0.0.1", door["port"]), timeout=10) as stranger:
+        (endpoint,) = network_test.listen(
+            [{"name": "lo", "address": "127.0.0.1", "loopback": False}]
+        )
+        with socket.create_connection(("127.0.0.1", endpoint["port"]), timeout=10) as stranger:
             stranger.sendall(bytes(16))
             return stranger.recv(1)
 
@@ -349,6 +351,6 @@ def test_a_listener_answers_only_to_its_token(run):
     ("engines", "gpus", "device"),
     [("nccl", 2, "cuda:1"), ("nccl", 0, "cpu"), ("xccl", 2, "cpu"), ("nccl,gloo", 2, "cpu")],
 )
-def test_the_trial_job_takes_a_gpu_if_no_engine_for_the_cpu_is_named(engines, gpus, device):
+def test_the_test_job_takes_a_gpu_if_no_engine_for_the_cpu_is_named(engines, gpus, device):
     host = {"settings": {"UCC_SAFE_ENGINES": {"value": engines}}, "gpus": [{"type": "cuda"}] * gpus}
-    assert trial.device_for_job(host, local_rank=3) == device
+    assert job_test.device_for_job(host, local_rank=3) == device

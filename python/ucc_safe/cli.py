@@ -1,7 +1,5 @@
 """The `ucc-safe` command."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io
@@ -11,7 +9,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import doctor, explain
+from . import explain
+from .doctor.checks import run_checks
+from .doctor.render import render
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,11 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_explain(commands.add_parser("explain", help="say which rank failed first, and why"))
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # We quote text of any script.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Logs may hold any characters.
     try:
         status = int(arguments.run(arguments))
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+    except BrokenPipeError:  # As with `| head`. Without the dup2, the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Examines this host. Started on every rank by torchrun, srun or mpirun, it examines all "
+        "Checks this host. Started on every rank by torchrun, srun or mpirun, it checks all "
         "hosts and the network between them."
     )
     parser.epilog = "The exit status is 1 if a job would fail, and otherwise 0."
@@ -44,7 +44,7 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--limit",
         type=_limit,
-        default=doctor.DEFAULT_LIMIT,
+        default=30.0,
         metavar="SECONDS",
         help="end within this time (default: %(default)g)",
     )
@@ -59,9 +59,9 @@ def _limit(text: str) -> float:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    report = doctor.examine(arguments.limit)
-    if report.speaks:
-        print(report.to_json() if arguments.json else doctor.render(report))
+    report = run_checks(arguments.limit)
+    if report.should_print:
+        print(report.to_json() if arguments.json else render(report))
     return 0 if report.ok else 1
 
 

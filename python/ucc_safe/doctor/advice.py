@@ -1,7 +1,5 @@
 """Turns facts into findings, each with its remedy."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +9,15 @@ from ..wording import name_ranks
 from . import facts
 from .report import Finding, Json
 
-_ROOMY_DEV_SHM = 256 << 20
+_MIN_FREE_DEV_SHM = 256 << 20
 _GET_UCC = "To use UCC, rebuild without UCC_SAFE_WITH_UCC=OFF."
+_BAD_INTERFACE = "UCC_SAFE_INTERFACE is"
+_FIX_INTERFACE = "Unset UCC_SAFE_INTERFACE, or name an interface that works."
 _REMEDY_BY_SYMPTOM = {
     WITHOUT_UCC: _GET_UCC,
-    "UCC_SAFE_INTERFACE is": "Unset UCC_SAFE_INTERFACE, or name an interface that works.",
+    _BAD_INTERFACE: _FIX_INTERFACE,
     "no network leads": "Let TCP pass between these hosts in both directions, on all ports.",
-    "no engine in": "Unset UCC_SAFE_ENGINES, or mend one of the engines that were declined.",
+    "no engine in": "Unset UCC_SAFE_ENGINES, or fix one of the engines that were declined.",
     "Too many open files": "Raise the limit on descriptors, as with `ulimit -n 65536`.",
     "UCC_SAFE_": "Give that setting the same good value on every rank.",
 }
@@ -29,6 +29,11 @@ _REMEDY_BY_ENGINE = {
 }
 _SEE_THE_LOG = "Run the job with UCC_SAFE_LOG=debug to see the step that fails."
 MORE_TIME = "Run again with a longer --limit."
+REINSTALL = "Reinstall ucc_safe with `pip install --force-reinstall --no-deps --no-cache-dir`."
+START_ALL_RANKS = (
+    "Start the doctor on every rank, and check that all hosts reach the store's address and port "
+    "(MASTER_ADDR and MASTER_PORT). If ranks are only slow to start, use a longer --limit."
+)
 
 
 def on_host(host: Json, world_size: int) -> Iterator[Finding]:
@@ -50,7 +55,7 @@ def on_host(host: Json, world_size: int) -> Iterator[Finding]:
         if "ACTIVE" not in port["state"]:
             text = f"RDMA port {port['name']} is not active ({port['state']})"
             yield Finding("note", text, "If it should be, check its cable and the subnet manager.")
-    if (free := (host["dev_shm"] or {}).get("free", 0)) < _ROOMY_DEV_SHM:
+    if (free := (host["dev_shm"] or {}).get("free", 0)) < _MIN_FREE_DEV_SHM:
         yield Finding(
             "note",
             f"/dev/shm has {free >> 20} MiB free. The shm engine does not use it, but NCCL and "
@@ -81,22 +86,18 @@ def _can_write_in(folder: Path) -> bool:
 
 
 def on_engine(engine: str, outcome: Json) -> Iterator[Finding]:
-    if outcome["result"] != "passed":
-        text = f"the {engine} engine did not pass its test on two ranks: {outcome['error']}"
-        unfinished = outcome["result"] == "unfinished"
-        yield Finding("warning", text, MORE_TIME if unfinished else _remedy_for(engine, outcome))
-
-
-def _remedy_for(engine: str, outcome: Json) -> str:
-    if "UCC_SAFE_INTERFACE is" in outcome["error"]:
-        return _REMEDY_BY_SYMPTOM["UCC_SAFE_INTERFACE is"]
-    return _REMEDY_BY_ENGINE.get(engine, _SEE_THE_LOG)
+    text = f"the {engine} engine did not pass its test on two ranks: {outcome['error']}"
+    if outcome["result"] == "unfinished":
+        yield Finding("warning", text, MORE_TIME)
+    elif outcome["result"] == "failed":
+        remedy = _REMEDY_BY_ENGINE.get(engine, _SEE_THE_LOG)
+        yield Finding("warning", text, _FIX_INTERFACE if _BAD_INTERFACE in text else remedy)
 
 
 def on_job(outcome: Json) -> Iterator[Finding]:
     error = outcome["error"]
     if outcome["result"] == "unfinished":
-        yield Finding("warning", f"the trial job ran out of time: {error}", MORE_TIME)
+        yield Finding("warning", f"the test job ran out of time: {error}", MORE_TIME)
     elif outcome["result"] == "failed":
         remedies = (remedy for symptom, remedy in _REMEDY_BY_SYMPTOM.items() if symptom in error)
         yield Finding("error", f"a job fails with {error}", next(remedies, _SEE_THE_LOG))
@@ -123,12 +124,12 @@ def on_paths(paths: list[Json]) -> Iterator[Finding]:
 
 
 def differences(records: dict[int, Json]) -> list[Json]:
-    """Returns what is not the same on all ranks. None stands for unset or absent."""
-    traits = {rank: _traits(record) for rank, record in records.items()}
+    """Returns the properties that differ between ranks. None means unset or absent."""
+    properties = {rank: _properties(record) for rank, record in records.items()}
     found = []
-    for what in sorted({what for one in traits.values() for what in one}):
+    for what in sorted({what for one in properties.values() for what in one}):
         ranks_by_value: dict[str | None, list[int]] = {}
-        for rank, one in traits.items():
+        for rank, one in properties.items():
             ranks_by_value.setdefault(one.get(what), []).append(rank)
         if len(ranks_by_value) > 1:
             values = [{"value": value, "ranks": ranks} for value, ranks in ranks_by_value.items()]
@@ -136,8 +137,8 @@ def differences(records: dict[int, Json]) -> list[Json]:
     return found
 
 
-def _traits(host: Json) -> dict[str, str]:
-    traits = {
+def _properties(host: Json) -> dict[str, str]:
+    properties = {
         **{name: one["version"] for name, one in host["software"].items()},
         **{name: one["value"] for name, one in host["settings"].items()},
         **host["environment"],
@@ -145,7 +146,7 @@ def _traits(host: Json) -> dict[str, str]:
             f"the limit on {name.replace('_', ' ')}": "unlimited" if limit is None else limit
             for name, limit in host["limits"].items()
         },
-        # Not for every interface: containers come and go with interfaces of their own.
+        # Only the largest, because containers add different interfaces on each host.
         "the largest MTU": max(
             (one["mtu"] for one in host["interfaces"] if not one["loopback"]), default=None
         ),
@@ -153,13 +154,13 @@ def _traits(host: Json) -> dict[str, str]:
         "the list of GPUs": ", ".join(gpu["name"] for gpu in host["gpus"]),
         "the list of RDMA ports": ", ".join(port["name"] for port in host["rdma_ports"]),
     }
-    return {what: str(value) for what, value in traits.items() if value not in (None, "")}
+    return {what: str(value) for what, value in properties.items() if value not in (None, "")}
 
 
 def on_difference(difference: Json) -> Finding:
-    sides = [
-        f"{'none' if side['value'] is None else side['value']} on {name_ranks(side['ranks'])}"
-        for side in difference["values"]
+    values = [
+        f"{'none' if one['value'] is None else one['value']} on {name_ranks(one['ranks'])}"
+        for one in difference["values"]
     ]
-    text = f"{difference['what']} differs: {'; '.join(sides)}"
+    text = f"{difference['what']} differs: {'; '.join(values)}"
     return Finding("warning", text, "Make it the same everywhere, unless that is intended.")

@@ -1,125 +1,99 @@
-"""Runs what may crash or hang in a forked process, which ends by a deadline or with its parent."""
+"""Runs code that may crash or hang in a forked process, with a deadline."""
 
-from __future__ import annotations
-
+import contextlib
 import ctypes
-import json
+import multiprocessing
 import os
 import signal
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, BinaryIO
 
 _QUOTED_CHARACTERS = 300
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 
 
-@dataclass(frozen=True)
 class Deadline:
-    at: float
-
-    @classmethod
-    def after(cls, seconds: float) -> Deadline:
-        return cls(time.monotonic() + seconds)
+    def __init__(self, seconds: float) -> None:
+        self._at = time.monotonic() + seconds
 
     def left(self) -> float:
-        """Is never 0, which timers and sockets read as no limit or no wait."""
-        return max(self.at - time.monotonic(), 0.001)
+        """Never returns 0, which sockets and stores take as a special value."""
+        return max(self._at - time.monotonic(), 0.001)
 
     def passed(self) -> bool:
-        return time.monotonic() >= self.at
+        return time.monotonic() >= self._at
 
-    def share(self, fraction: float, most: float = float("inf")) -> Deadline:
-        """Returns an earlier deadline, for a step that must leave time to those after it."""
-        return Deadline.after(min(self.left() * fraction, most))
-
-
-class Notebook:
-    """A file in memory that outlives the child that writes it."""
-
-    def __init__(self) -> None:
-        # conda-forge's Python lacks os.memfd_create.
-        libc = ctypes.CDLL(None, use_errno=True)
-        self.descriptor: int = libc.memfd_create(b"ucc-safe doctor", _MFD_CLOEXEC)
-        if self.descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-    def __enter__(self) -> Notebook:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        os.close(self.descriptor)
-
-    def write(self, value: object) -> None:
-        os.write(self.descriptor, json.dumps(value).encode() + b"\n")
-
-    def text(self) -> str:
-        size = os.fstat(self.descriptor).st_size
-        return os.pread(self.descriptor, size, 0).decode(errors="replace")
-
-    def last(self) -> Any:
-        """Returns the last value that was written whole, or None."""
-        lines = self.text().split("\n")[:-1]
-        return json.loads(lines[-1]) if lines else None
+    def share(self, fraction: float, most: float = float("inf")) -> "Deadline":
+        """Returns an earlier deadline, for a step that must leave time for later ones."""
+        return Deadline(min(self.left() * fraction, most))
 
 
-@dataclass(frozen=True)
-class Ending:
+@dataclass
+class Result:
     value: Any = None
-    trouble: str | None = None
+    error: str | None = None
     timed_out: bool = False
 
 
-class Child:
-    """Calls `function`, whose result must fit JSON. The caller must have no other thread."""
+@contextlib.contextmanager
+def start(function: Callable[[], object], deadline: Deadline) -> Iterator[Callable[[], Result]]:
+    """Calls `function` in a child, and yields a function that waits for the result.
 
-    def __init__(self, function: Callable[[], object], deadline: Deadline) -> None:
-        self._result, self._output = Notebook(), Notebook()
-        self._status: int | None = None
-        sys.stdout.flush()
-        sys.stderr.flush()
-        self._pid = os.fork()
-        if self._pid == 0:
-            self._main(function, deadline)
+    If `function` is a generator, the value is the last one it yielded, even if it then crashed.
+    This forks, so the caller must have no other threads.
+    """
+    reader, writer = multiprocessing.Pipe(duplex=False)
 
-    def __enter__(self) -> Child:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._status is None:
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
-        self._result.close()
-        self._output.close()
-
-    def _main(self, function: Callable[[], object], deadline: Deadline) -> NoReturn:
+    def main() -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        for stream in (1, 2):  # UCX logs to stdout, where the report goes.
+            os.dup2(output.fileno(), stream)
         try:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_REAL, deadline.left())
-            for stream in (1, 2):  # UCX logs to stdout, where the report goes.
-                os.dup2(self._output.descriptor, stream)
-            self._result.write({"value": function()})
+            returned = function()
+            for value in returned if isinstance(returned, Generator) else [returned]:
+                writer.send(("value", value))
+            writer.send(("end", None))
         except Exception as error:
-            self._result.write({"trouble": describe(error)})
-        finally:
-            os._exit(0)
+            writer.send(("end", describe(error)))
+        os._exit(0)  # Exit hooks would wait for peers that may be gone.
 
-    def wait(self) -> Ending:
-        self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        if result := self._result.last():
-            return Ending(**result)
-        if self._status == -signal.SIGALRM:
-            return Ending(trouble="it did not end in time", timed_out=True)
-        how = signal.strsignal(-self._status) if self._status < 0 else f"status {self._status}"
-        last_words = " ".join(self._output.text()[-_QUOTED_CHARACTERS:].split())
-        return Ending(trouble=f"the process ended ({how}) {last_words}".strip())
+    def wait() -> Result:
+        value = None
+        try:
+            while reader.poll(deadline.left()):
+                kind, content = reader.recv()
+                if kind == "end":
+                    return Result(value, error=content)
+                value = content
+        except (EOFError, OSError):
+            child.join(deadline.left())
+        if (status := child.exitcode) is None:
+            return Result(value, "it did not end in time", timed_out=True)
+        how = signal.strsignal(-status) if status < 0 else f"status {status}"
+        output.seek(0)
+        tail = " ".join(output.read().decode(errors="replace")[-_QUOTED_CHARACTERS:].split())
+        return Result(value, f"the process ended ({how}) {tail}".strip())
+
+    child = multiprocessing.get_context("fork").Process(target=main)
+    with reader, memory_file() as output:
+        with writer:
+            child.start()
+        try:
+            yield wait
+        finally:
+            child.kill()
+            child.join()
+
+
+def memory_file() -> BinaryIO:
+    """Returns a temporary file that needs no writable folder and cannot be left behind."""
+    libc = ctypes.CDLL(None, use_errno=True)  # conda-forge's Python lacks os.memfd_create.
+    if (descriptor := libc.memfd_create(b"ucc-safe doctor", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "r+b")
 
 
 def describe(error: Exception) -> str:

@@ -1,8 +1,7 @@
 """Reads what is installed and set on this host. Each function returns part of a host's record."""
 
-from __future__ import annotations
-
 import contextlib
+import importlib.metadata
 import os
 import platform
 import re
@@ -42,7 +41,7 @@ def system() -> Json:
             for name, value in sorted(os.environ.items())
             if _LIBRARY_SETTING.match(name)
         },
-        # What later steps fill in, if they get that far.
+        # Filled in by later steps.
         "build": None,
         "instruction_set": None,
         "interfaces": [],
@@ -69,22 +68,20 @@ def has_ucc(host: Json) -> bool:
     return (host["build"] or {}).get("ucc_source") != "none"
 
 
-def ucc() -> Json:
-    """Starts UCX's threads, so it belongs in a child."""
+def ucc() -> tuple[Json, list[str]]:
+    """Returns software and transports. Call it in a child: it starts UCX's threads."""
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     found = native.describe_ucc()
-    return {
-        "software": {
-            name: {"version": found[f"{name}_version"], "path": found[f"{name}_path"]}
-            for name in ("ucc", "ucx")
-        },
-        "transports": re.findall(r"resource +\d+ .* (\S+/\S+)$", found["resources"], re.MULTILINE),
+    software = {
+        name: {"version": found[f"{name}_version"], "path": found[f"{name}_path"]}
+        for name in ("ucc", "ucx")
     }
+    return software, re.findall(r"resource +\d+ .* (\S+/\S+)$", found["resources"], re.MULTILINE)
 
 
 def gpus() -> list[Json]:
-    """Starts the GPU's driver, so it belongs in a child."""
+    """Call it in a child: it initializes the GPU driver, which does not survive a fork."""
     import torch
 
     return [
@@ -96,8 +93,6 @@ def gpus() -> list[Json]:
 
 
 def _own_version() -> str:
-    import importlib.metadata
-
     try:
         return importlib.metadata.version("ucc_safe")
     except importlib.metadata.PackageNotFoundError:

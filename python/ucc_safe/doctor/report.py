@@ -1,16 +1,13 @@
-"""What the doctor has learnt. docs/clusters.md describes its JSON form."""
-
-from __future__ import annotations
+"""The doctor's report. docs/clusters.md describes its JSON form."""
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 FORMAT_VERSION = 1
 
 Json = dict[str, Any]
 Severity = Literal["error", "warning", "note"]
-_SEVERITIES = ("error", "warning", "note")
 
 
 @dataclass
@@ -18,7 +15,7 @@ class Finding:
     severity: Severity  # Only an error means that a job would fail.
     text: str
     remedy: str
-    ranks: list[int] = field(default_factory=list)  # Those that saw it.
+    ranks: list[int] = field(default_factory=list)  # The ranks that saw it.
 
 
 @dataclass
@@ -31,27 +28,21 @@ class Report:
     job: Json | None = None
     findings: list[Finding] = field(default_factory=list)
     complete: bool = True
-    speaks: bool = True  # False on the ranks that leave the printing to rank 0.
-
-    @classmethod
-    def from_dict(cls, fields: Json) -> Report:
-        report = cls(**fields)
-        report.findings = [Finding(**one) for one in fields["findings"]]
-        return report
+    should_print: bool = True  # False where rank 0 prints for all.
 
     @property
     def ok(self) -> bool:
         return all(finding.severity != "error" for finding in self.findings)
 
     def distinct_findings(self) -> list[Finding]:
-        """Returns the gravest first, and what several ranks found only once."""
+        """Merges equal findings of different ranks, and sorts them by severity."""
         ranks: dict[tuple[Severity, str, str], set[int]] = {}
         for one in self.findings:
             ranks.setdefault((one.severity, one.text, one.remedy), set()).update(one.ranks)
-        merged = [Finding(*words, sorted(seen_by)) for words, seen_by in ranks.items()]
-        return sorted(merged, key=lambda one: _SEVERITIES.index(one.severity))
+        merged = [Finding(*key, sorted(seen_by)) for key, seen_by in ranks.items()]
+        return sorted(merged, key=lambda one: get_args(Severity).index(one.severity))
 
     def to_json(self) -> str:
         fields = asdict(self) | {"findings": list(map(asdict, self.distinct_findings()))}
-        del fields["speaks"]
+        del fields["should_print"]
         return json.dumps({"version": FORMAT_VERSION, "ok": self.ok, **fields}, indent=2)

@@ -1,10 +1,7 @@
-"""Real jobs: two ranks on this host for each engine, or all ranks of a launch."""
-
-from __future__ import annotations
+"""Runs short test jobs: two local ranks for each engine, or all ranks under a launcher."""
 
 import contextlib
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,14 +11,14 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
 from .. import _backend, _registration
-from . import facts
-from .child import Child, Deadline, Notebook, describe
+from . import child, facts
+from .child import Deadline
 from .report import Json
 
-AS_SET = "as set"  # In place of an engine: whichever the user's settings lead to.
+AS_SET = "as set"  # In place of an engine's name: leave UCC_SAFE_ENGINES as it is.
 _CPU_ENGINES = ("shm", "ucc", "gloo")
 _GPU_ENGINES = {"cuda": "nccl", "xpu": "xccl"}
-_COUNTS = (2, 1 << 18)  # One rides with the fingerprint, and one does not.
+_COUNTS = (2, 1 << 18)  # Small and large calls take different paths.
 
 
 def outcome(error: str | None = None, *, timed_out: bool = False, **route: Any) -> Json:
@@ -30,9 +27,9 @@ def outcome(error: str | None = None, *, timed_out: bool = False, **route: Any) 
     return {"result": result, "error": error} | unknown | route
 
 
-def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: str) -> Json:
+def run_rank(store: Store, rank: int, size: int, deadline: Deadline, device: str) -> Json:
     """Joins a job, and checks its allreduce and, on the CPU, its send and recv."""
-    os.environ.pop("UCC_SAFE_REPORT_DIR", None)  # That is for the failures of real jobs.
+    os.environ.pop("UCC_SAFE_REPORT_DIR", None)  # Keep test failures out of the user's reports.
     try:
         _registration.register()
         timeout = timedelta(seconds=deadline.left())
@@ -44,7 +41,7 @@ def take_part(store: Store, rank: int, size: int, deadline: Deadline, device: st
             _check_messages(rank, size)
         status = _backend.status()
     except Exception as error:
-        return outcome(describe(error), timed_out=deadline.passed())
+        return outcome(child.describe(error), timed_out=deadline.passed())
     return outcome(
         engines=status["engines"].get(torch.device(device).type, []),
         interface=status["interface"],
@@ -62,17 +59,17 @@ def _check_sums(rank: int, size: int, device: str) -> None:
 
 def _check_messages(rank: int, size: int) -> None:
     previous = (rank - 1) % size
-    greeting = torch.tensor([-1])
+    received = torch.tensor([-1])
     sending = dist.isend(torch.tensor([rank]), (rank + 1) % size)
-    dist.recv(greeting, previous)
+    dist.recv(received, previous)
     if sending is not None:
         sending.wait()
-    if greeting.item() != previous:
+    if received.item() != previous:
         raise RuntimeError(f"recv from rank {previous} gave a wrong value")
 
 
 def device_for_job(host: Json, local_rank: int) -> str:
-    """The CPU, unless the settings name only engines for GPUs."""
+    """Returns "cpu", unless UCC_SAFE_ENGINES names only GPU engines."""
     named = host["settings"]["UCC_SAFE_ENGINES"]["value"].split(",")
     kinds = [gpu["type"] for gpu in host["gpus"] if _GPU_ENGINES.get(gpu["type"]) in named]
     if not kinds or set(named) & set(_CPU_ENGINES):
@@ -80,48 +77,41 @@ def device_for_job(host: Json, local_rank: int) -> str:
     return f"{kinds[0]}:{local_rank % len(kinds)}"
 
 
-def engines_to_try(host: Json) -> list[str]:
+def engines_to_test(host: Json) -> list[str]:
     kinds = [gpu["type"] for gpu in host["gpus"]]
     on_cpus = [engine for engine in _CPU_ENGINES if engine != "ucc" or facts.has_ucc(host)]
     on_gpus = [engine for kind, engine in _GPU_ENGINES.items() if kinds.count(kind) >= 2]
     return [*on_cpus, *on_gpus]
 
 
-def try_engines(engines: list[str], host: Json, deadline: Deadline) -> dict[str, Json]:
-    """Runs all the pairs at once, so that one that hangs takes no time from the others."""
+def run_pairs(engines: list[str], host: Json, deadline: Deadline) -> dict[str, Json]:
+    """Tests all engines at once, so that one that hangs takes no time from the others."""
     with contextlib.ExitStack() as stack:
-        pairs = {engine: stack.enter_context(_pair(engine, host, deadline)) for engine in engines}
-        return {engine: _outcome_of(pair) for engine, pair in pairs.items()}
+        pairs = {}
+        for engine in engines:
+            store_path = f"/proc/self/fd/{stack.enter_context(child.memory_file()).fileno()}"
+            ranks = [partial(_rank_of_pair, engine, host, store_path, n, deadline) for n in (0, 1)]
+            pairs[engine] = [stack.enter_context(child.start(rank, deadline)) for rank in ranks]
+        return {engine: _worst([wait() for wait in pair]) for engine, pair in pairs.items()}
 
 
-@contextlib.contextmanager
-def _pair(engine: str, host: Json, deadline: Deadline) -> Iterator[list[Child]]:
-    with (
-        Notebook() as file,  # For the store. Unlike one on disk, it cannot be left behind.
-        Child(partial(_rank_of_pair, engine, host, file, 0, deadline), deadline) as first,
-        Child(partial(_rank_of_pair, engine, host, file, 1, deadline), deadline) as second,
-    ):
-        yield [first, second]
-
-
-def _rank_of_pair(engine: str, host: Json, file: Notebook, rank: int, deadline: Deadline) -> Json:
+def _rank_of_pair(engine: str, host: Json, store_path: str, rank: int, deadline: Deadline) -> Json:
     kind = next((kind for kind, name in _GPU_ENGINES.items() if name == engine), None)
     if engine == AS_SET:
         device = device_for_job(host, rank)
     else:
         device = f"{kind}:{rank}" if kind else "cpu"
         os.environ["UCC_SAFE_ENGINES"] = f"shm,{engine}" if kind else engine
-    store = FileStore(f"/proc/self/fd/{file.descriptor}", -1)
-    result = take_part(store, rank, 2, deadline, device)
+    store = FileStore(store_path, -1)
+    result = run_rank(store, rank, 2, deadline, device)
     if kind and result["result"] == "passed" and engine not in result["engines"]:
         result = outcome(result["declined"].get(engine, "another engine served in its place"))
     store.set(f"done/{rank}", "")
-    if result["result"] == "passed":  # To leave sooner would look like a death to the other.
+    if result["result"] == "passed":  # An earlier exit would fail the peer's last call.
         store.wait([f"done/{1 - rank}"])
     return result
 
 
-def _outcome_of(pair: list[Child]) -> Json:
-    endings = [child.wait() for child in pair]
-    outcomes = [one.value or outcome(one.trouble, timed_out=one.timed_out) for one in endings]
+def _worst(results: list[child.Result]) -> Json:
+    outcomes = [one.value or outcome(one.error, timed_out=one.timed_out) for one in results]
     return min(outcomes, key=lambda one: ["failed", "unfinished", "passed"].index(one["result"]))

@@ -1,6 +1,4 @@
-"""A report as text, with the findings last, where the eye lands."""
-
-from __future__ import annotations
+"""Formats a report as text. The findings come last, so they stay on the screen."""
 
 import textwrap
 from collections.abc import Iterator
@@ -10,12 +8,12 @@ from . import facts
 from .report import Finding, Json, Report
 
 _WIDTH = 100
-_MOST_PATHS = 64
+_MAX_PATHS = 64
 
 
 def render(report: Report) -> str:
     lines = []
-    if report.hosts:  # How the others differ is among the findings.
+    if report.hosts:  # Differences on other hosts are reported as findings.
         lines += [report.hosts[0]["name"], *_table(list(_host_rows(report.hosts[0]))), ""]
     if report.world_size > 1:
         rows = [
@@ -59,9 +57,8 @@ def _host_rows(host: Json) -> Iterator[list[str]]:
 
 
 def _engine_results(host: Json) -> str:
-    return (
-        ", ".join(f"{name} {one['result']}" for name, one in host["engines"].items()) or "not run"
-    )
+    results = [f"{name} {one['result']}" for name, one in host["engines"].items()]
+    return ", ".join(results) or "not run"
 
 
 def _path_lines(report: Report) -> list[str]:
@@ -69,8 +66,8 @@ def _path_lines(report: Report) -> list[str]:
     if len(set(names.values())) < len(names):
         names = {rank: f"{name} (rank {rank})" for rank, name in names.items()}
     paths = report.paths
-    if len(paths) > _MOST_PATHS:
-        paths = sorted(paths, key=lambda path: path["gbps"] or 0)[:_MOST_PATHS]
+    if len(paths) > _MAX_PATHS:
+        paths = sorted(paths, key=lambda path: path["gbps"] or 0)[:_MAX_PATHS]
     rows = [
         [
             f"{names[path['from']]} -> {names[path['to']]}",
@@ -98,7 +95,7 @@ def _verdict(report: Report) -> str:
     if not report.ok:
         return "A job would fail."
     if not report.complete or report.job is None:
-        return "Nothing was found that would fail a job, but the examination is incomplete."
+        return "Nothing was found that would fail a job, but the checks are incomplete."
     engines = " and ".join(report.job["engines"])
     return f"A job would run, with {engines} on {report.job['interface']}."
 

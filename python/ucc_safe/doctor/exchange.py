@@ -1,6 +1,4 @@
-"""The doctors of one launch exchange notes through its store, which needs none of our engines."""
-
-from __future__ import annotations
+"""Passes JSON between the doctor's ranks through the store, which works when no engine does."""
 
 import json
 import os
@@ -9,16 +7,16 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore
-
 from .. import launchers
 from .child import Deadline
 
 _POLL_SECONDS = 0.02
 
 
-class Meeting:
+class Exchange:
     def __init__(self, launch: launchers.Launch, deadline: Deadline) -> None:
+        from torch._C._distributed_c10d import PrefixStore
+
         self._rank = launch.rank
         # torchrun keeps one store for all restarts.
         prefix = f"ucc_safe/doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -38,8 +36,10 @@ class Meeting:
             time.sleep(_POLL_SECONDS)
         return {rank: json.loads(self.store.get(key)) for rank, key in keys.items()}
 
-    def hear(self, topic: str, deadline: Deadline) -> Any:
-        """Returns what rank 0 posts."""
-        if heard := self.collect(topic, [0], deadline):
-            return heard[0]
+    def broadcast(self, topic: str, value: object, deadline: Deadline) -> Any:
+        """Returns rank 0's value."""
+        if self._rank == 0:
+            self.post(topic, value)
+        if posted := self.collect(topic, [0], deadline):
+            return posted[0]
         raise TimeoutError(f"rank 0 did not send its {topic}")
