@@ -13,7 +13,7 @@ import pytest
 
 from ucc_safe import cli
 from ucc_safe.explain import InputError, explain, limits, lines
-from ucc_safe.explain.screen import SCREEN_LINES
+from ucc_safe.explain.render import SCREEN_LINES
 
 SAMPLES = Path(__file__).parent / "fuzz" / "samples"
 PLACE = "rank 2 (node7, pid 4411)"
@@ -175,11 +175,12 @@ def test_sample_logs_however_they_were_saved(name, start, detail, explain_log, m
     log = (SAMPLES / "logs" / f"{name}.txt").read_text()
     text = explain_log(log)
     assert text.startswith(start) and detail in text and "Also failed" not in text
-    monkeypatch.setattr(lines, "CHUNK_BYTES", 1001)
+    monkeypatch.setattr(lines, "CHUNK_SIZE", 1001)
     for variant in [
         log.replace("\n", "\r\n"),
         log.replace(" ", "\xa0"),
         log.encode("utf-16"),
+        log.encode("utf-8-sig"),
         gzip.compress(log.encode()),
         b"\xff\x00\x80 step\n" * 500 + log.encode(),
         "".join(f"\x1b[31m{line}\x1b[0m\n" for line in log.splitlines()),

@@ -7,8 +7,8 @@ import atheris
 
 with atheris.instrument_imports(include=["ucc_safe"]):
     from ucc_safe.explain import InputError
+    from ucc_safe.explain.render import SCREEN_LINES, render
     from ucc_safe.explain.reports import DamagedReport, latest_job, parse_report
-    from ucc_safe.explain.screen import SCREEN_LINES, render
     from ucc_safe.explain.verdict import judge
 
 

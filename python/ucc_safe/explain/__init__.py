@@ -1,19 +1,16 @@
-"""Tells, from a job's reports and logs, what failed first and what only followed.
+"""`ucc-safe explain`: finds the first failure in a job's reports and logs.
 
-`inputs` finds the files, `reports` and `logs` turn them into findings, `verdict` picks the cause
-and `screen` words it.
+`inputs` finds the files, `reports` and `logs` parse them into findings, `verdict` picks the cause
+and `render` formats it.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .findings import InputError
 from .inputs import gather
-from .limits import LIMITS
-from .screen import render
+from .limits import LIMITS, InputError
+from .render import render
 from .verdict import judge
 
 __all__ = ["LIMITS", "Explanation", "InputError", "explain"]

@@ -1,6 +1,4 @@
-"""Messages that span lines: tracebacks and crash dumps. Each is fed one writer's lines."""
-
-from __future__ import annotations
+"""Parsers of multi-line messages: tracebacks and crash dumps. Each gets one process's lines."""
 
 import re
 from collections import deque
@@ -8,42 +6,31 @@ from collections import deque
 from .findings import OUR_ERRORS, Finding, Kind, blamed_ranks, classify, crashed_stack
 from .limits import MAX_BLOCK_LINES
 
-_MARGIN = " |+"  # Exception groups draw theirs.
+_MARGIN = " |+"  # Exception groups indent with these.
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(:|$)")
 _LIKELY_EXCEPTION = re.compile(r"([\w.<>]*(Error|Exception|Interrupt|Group)|[\w.]+\.[A-Z]\w+)(:|$)")
 _THREAD = ("Current thread ", "Thread 0x", "Stack (most recent")
 
 
-class Block:
-    """Lines that belong together. Indentation counts from that of the first."""
-
-    def __init__(self, first_line: str) -> None:
-        self._margin = len(first_line) - len(first_line.lstrip(_MARGIN))
-        self.done = False
-
-    def take(self, line: str) -> bool:
-        """Returns whether the line was part of this block."""
-        if not line[: self._margin].strip(_MARGIN):
-            line = line[self._margin :]
-        return self._take(line.rstrip())
-
-    def _take(self, line: str) -> bool:
-        raise NotImplementedError
-
-    def finding(self) -> Finding:
-        raise NotImplementedError
+def _dedent(line: str, first_line: str) -> str:
+    """Removes the indentation of a block's first line."""
+    width = len(first_line) - len(first_line.lstrip(_MARGIN))
+    return (line if line[:width].strip(_MARGIN) else line[width:]).rstrip()
 
 
-class Traceback(Block):
+class Traceback:
     """A Python traceback and its message, or only the message."""
 
     def __init__(self, first_line: str, uncaught: bool, message: str = "") -> None:
-        super().__init__(first_line)
+        self.done = False
+        self._first_line = first_line
         self._uncaught = uncaught
         self._stack: deque[str] = deque(maxlen=MAX_BLOCK_LINES)
         self._message = [message] if message else []
 
-    def _take(self, line: str) -> bool:
+    def take(self, line: str) -> bool:
+        """Returns whether the line belongs to this block."""
+        line = _dedent(line, self._first_line)
         if self._message:
             self.done = not line.startswith(" ") or len(self._message) == MAX_BLOCK_LINES
             if not self.done:
@@ -52,10 +39,10 @@ class Traceback(Block):
         if line.startswith(" "):
             self._stack.append(line)
             return True
-        # Without torch's prefix, the line may as well be another process's "Epoch: 3".
+        # Without torch's rank prefix, the line could be another process's "Epoch: 3".
         if (_EXCEPTION if self._uncaught else _LIKELY_EXCEPTION).match(line):
             self._message.append(line)
-            # Only our own messages are known to go on in indented lines.
+            # Only our own messages are known to continue in indented lines.
             self.done = classify(line, Kind.EXCEPTION) not in OUR_ERRORS.values()
         return bool(self._message)
 
@@ -65,17 +52,20 @@ class Traceback(Block):
         return Finding(kind, message, blames=blamed_ranks(kind, message), stack=list(self._stack))
 
 
-class CrashDump(Block):
-    """What our signal handler, or faulthandler, prints."""
+class CrashDump:
+    """The output of our signal handler or of faulthandler."""
 
     def __init__(self, first_line: str, crash: Finding) -> None:
-        super().__init__(first_line)
+        self.done = False
+        self._first_line = first_line
         self._crash = crash
-        self._thread: list[str] = []  # The crashed thread, or until that comes, the latest.
+        self._thread: list[str] = []  # The crashed thread; until it appears, the latest one.
         self._thread_is_whole = False
         self._calls: deque[str] | None = None
 
-    def _take(self, line: str) -> bool:
+    def take(self, line: str) -> bool:
+        """Returns whether the line belongs to this block."""
+        line = _dedent(line, self._first_line)
         if self._calls is not None:
             self.done = not line.startswith(" ")
             if not self.done:

@@ -1,20 +1,14 @@
-"""What reports and logs say about a job, in one form."""
-
-from __future__ import annotations
+"""The common form of a failure, whether it was read from a report or a log."""
 
 import enum
 import re
 from dataclasses import dataclass, field
 
 
-class InputError(Exception):
-    """The input cannot be explained. The message is for the user."""
-
-
 class Kind(enum.Enum):
-    """What happened. Each value describes it in a list of the errors that followed."""
+    """What happened. The values are shown in the list of errors that followed the cause."""
 
-    # A rank's own word.
+    # Reported by the rank itself.
     EXCEPTION = "an exception"
     CRASH = "a fatal signal"
     PRINTED = "a traceback that may have been handled"
@@ -25,7 +19,7 @@ class Kind(enum.Enum):
     ABORTED = "AbortedError"
     LOST_CONNECTION = "lost the connection to a peer"
     WAITED = "timed out waiting for a peer"
-    # A launcher's word.
+    # Reported by a launcher.
     KILLED = "died of a signal"
     EXITED = "exited with an error"
     STOPPED = "stopped by the launcher"
@@ -57,11 +51,11 @@ class Finding:
 @dataclass
 class Evidence:
     findings: list[Finding] = field(default_factory=list)  # Earliest first, as far as is known.
-    warnings: list[str] = field(default_factory=list)  # Ours, from logs.
+    warnings: list[str] = field(default_factory=list)  # ucc_safe's own warnings.
     notes: list[str] = field(default_factory=list)  # About the input itself.
 
 
-# Frameworks wrap errors in types of their own, so the wording counts for more than the type.
+# Frameworks wrap errors in their own types, so we also match on the text.
 _WORDINGS = [
     (Kind.PEER, re.compile(r" cannot finish: (ranks?|(the )?\w+ failed on rank) \d")),
     (Kind.MISMATCH, re.compile(r"ranks disagree on (call \d|a message)")),
@@ -101,7 +95,7 @@ def classify(message: str, otherwise: Kind) -> Kind:
 def blamed_ranks(kind: Kind, message: str) -> tuple[int, ...]:
     """Reads the ranks at fault from the text of one of our errors."""
     first_line, _, details = message.partition("\n")
-    if kind is Kind.MISMATCH:  # The largest side is not named: it is "the other 3".
+    if kind is Kind.MISMATCH:  # The message lists the minority; the rest are "the other 3".
         pairs = [set(map(int, pair)) for pair in _PAIR.findall(details)]
         if pairs and (in_every_pair := set.intersection(*pairs)):
             return tuple(sorted(in_every_pair))

@@ -1,15 +1,13 @@
 """Reads what torchrun, srun and mpirun say about how processes ended."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections.abc import Iterator
 
-from .findings import Finding, InputError, Kind
-from .limits import MAX_RANKS
+from .findings import Finding, Kind
+from .limits import check_process_count
 
-# Outside torchrun's summary, a line without one of these says nothing.
+# Outside torchrun's summary, only lines with one of these matter.
 MARKS = (
     *("ChildFailedError", "Root Cause (", "closing signal", "death signal", "failed (exitcode"),
     *("srun: error", "CANCELLED AT", "oom-kill", "oom_kill"),
@@ -53,14 +51,14 @@ class LauncherMessages:
 
     def __init__(self) -> None:
         self.saw_torchrun = False
-        self.cancelled = False  # From here on, deaths are the launcher's doing.
+        self.cancelled = False  # If so, the launcher caused all later deaths.
         self.out_of_memory = False
-        self.summary_rank: int | None = None  # Whose entry of torchrun's summary is being read.
+        self.summary_rank: int | None = None  # The rank of the summary entry being read.
         self.ranks_by_local_rank: dict[int, set[int]] = {}
-        self.failures_without_summary = 0  # torchrun writes one only when it gives up.
+        self.failures_without_summary = 0  # torchrun prints no summary before a restart.
         self._in_summary = False
         self._host: str | None = None
-        self._unfinished = ""  # Open MPI wraps its message.
+        self._unfinished = ""  # The first line of a message that Open MPI wrapped.
         self._closed_pids: set[int] = set()
         self._by_pid: dict[int, Finding] = {}
         self._by_task: dict[int | None, Finding] = {}
@@ -81,12 +79,11 @@ class LauncherMessages:
         if not self.cancelled and (found := _CANCELLED.search(line)):
             self.cancelled = True
             self._cancellation.append(Finding(Kind.CANCELLED, found[0].strip()))
-        if max(len(self._closed_pids), len(self._by_pid), len(self._by_task)) > MAX_RANKS:
-            raise InputError(f"a log of more than {MAX_RANKS:,} processes")
+        check_process_count(max(len(self._closed_pids), len(self._by_pid), len(self._by_task)))
 
     def findings(self) -> list[Finding]:
         tasks = list(self._by_task.values())
-        if self.saw_torchrun:  # Then a task is a whole torchrun, and its number is no rank.
+        if self.saw_torchrun:  # Each task is then a torchrun, so task numbers are not ranks.
             tasks = [task for task in tasks if task.kind is Kind.KILLED]
             for task in tasks:
                 task.rank = None
@@ -99,7 +96,7 @@ class LauncherMessages:
         elif found := _CLOSING.search(line):
             self._closed_pids.add(int(found[1]))
         elif found := _FAILED.search(line):
-            self._by_pid[int(found[3])] = self._ending(int(found[1]))
+            self._by_pid[int(found[3])] = self._from_exit_code(int(found[1]))
             self.failures_without_summary += 1
         elif self._in_summary and (found := _SUMMARY_FIELD.match(line)):
             self._take_summary_field(*found.groups())
@@ -119,9 +116,9 @@ class LauncherMessages:
                 self.ranks_by_local_rank.setdefault(int(in_brackets), set()).add(abs(number))
                 return
             closed = pid in self._closed_pids
-            ending = Finding(Kind.STOPPED, "") if closed else self._ending(number)
-            ending = self._by_pid.setdefault(pid, ending)
-            ending.rank, ending.host, ending.pid = self.summary_rank, self._host, pid
+            finding = Finding(Kind.STOPPED, "") if closed else self._from_exit_code(number)
+            finding = self._by_pid.setdefault(pid, finding)
+            finding.rank, finding.host, finding.pid = self.summary_rank, self._host, pid
 
     def _take_slurm(self, line: str) -> None:
         self.out_of_memory |= _OUT_OF_MEMORY.search(line) is not None
@@ -129,30 +126,30 @@ class LauncherMessages:
             return
         host, tasks, how = found[1], found[2], found[3].strip()
         if how == "Out Of Memory":
-            model = Finding(Kind.KILLED, "SIGKILL (out of memory)")
+            template = Finding(Kind.KILLED, "SIGKILL (out of memory)")
         elif number := signal_named(how):
-            model = self._ending(-number)
+            template = self._from_exit_code(-number)
         else:
-            model = Finding(Kind.EXITED, how.lower())
+            template = Finding(Kind.EXITED, how.lower())
         for task in _expand(tasks):
-            self._by_task.setdefault(task, Finding(model.kind, model.message, task, host))
+            self._by_task.setdefault(task, Finding(template.kind, template.message, task, host))
 
     def _take_mpirun(self, line: str) -> bool:
         if found := _OPENMPI_SIGNAL.search(line):
-            ending = self._ending(-int(found[4]))
+            finding = self._from_exit_code(-int(found[4]))
             # Open MPI 4 prints a pid of 0.
-            ending.rank, ending.pid, ending.host = int(found[1]), int(found[2]) or None, found[3]
+            finding.rank, finding.pid, finding.host = int(found[1]), int(found[2]) or None, found[3]
         elif found := _OPENMPI_EXIT.search(line):
-            ending = Finding(Kind.EXITED, "exited with an error", int(found[1]))
+            finding = Finding(Kind.EXITED, "exited with an error", int(found[1]))
         elif found := _MPICH.search(line):
             # The pid that MPICH prints may be that of a rank it killed itself.
-            ending = self._ending(-int(found[1]))
+            finding = self._from_exit_code(-int(found[1]))
         else:
             return False
-        self._by_task.setdefault(ending.rank, ending)
+        self._by_task.setdefault(finding.rank, finding)
         return True
 
-    def _ending(self, exit_code: int) -> Finding:
+    def _from_exit_code(self, exit_code: int) -> Finding:
         if exit_code >= 0:
             return Finding(Kind.EXITED, f"exited with exit code {exit_code}")
         stopped = self.cancelled or -exit_code == signal.SIGTERM
@@ -162,7 +159,6 @@ class LauncherMessages:
 def _expand(tasks: str) -> Iterator[int]:
     """Yields 0, 2, 3 and 4 for "0,2-4"."""
     spans = [(int(a), int(b or a)) for a, b in re.findall(rf"{_NUMBER}(?:-{_NUMBER})?", tasks)]
-    if sum(max(last - first + 1, 0) for first, last in spans) > MAX_RANKS:
-        raise InputError(f"a log of more than {MAX_RANKS:,} processes")
+    check_process_count(sum(max(last - first + 1, 0) for first, last in spans))
     for first, last in spans:
         yield from range(first, last + 1)

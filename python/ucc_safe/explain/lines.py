@@ -1,19 +1,15 @@
-"""Turns the bytes of a log into lines, and takes off what launchers put in front of them."""
+"""Decodes a log, and splits the launchers' prefixes from its lines."""
 
-from __future__ import annotations
-
-import codecs
 import functools
+import io
+import json
 import re
 from collections.abc import Iterator
-from io import BufferedIOBase
 from typing import NamedTuple
 
-from .findings import InputError
-from .limits import MAX_LINE, MAX_LOG_BYTES
+from .limits import MAX_LINE, check_log_size
 
-CHUNK_BYTES = 1 << 18
-LOG_TOO_LARGE = f"a log past the limit of {MAX_LOG_BYTES >> 30} GiB: pass its end, with `tail -c`"
+CHUNK_SIZE = 1 << 18
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LAUNCHER_PREFIX = re.compile(
@@ -28,41 +24,28 @@ _LAUNCHER_PREFIX = re.compile(
     re.VERBOSE,
 )
 # Anywhere in the line, since it may follow a progress bar or another rank's unfinished line.
-# Each further init_process_group, as in a shrink, puts the new rank in front of the old.
+# After a shrink there are several prefixes, and the first one is the current rank.
 _TORCH_PREFIX = re.compile(r"\[rank(\d{1,9})\]:(?: \[rank\d{1,9}\]:)*")
 
 
 class Origin(NamedTuple):
-    """Who wrote a line."""
+    """The process that wrote a line, as far as its prefixes tell."""
 
-    task: int | None = None  # As srun or mpirun count. It is the rank unless torchrun is inside.
+    task: int | None = None  # From srun or mpirun. Equals the rank, unless they run torchrun.
     local_rank: int | None = None  # From torchrun.
     rank: int | None = None  # From torch, which marks uncaught exceptions and its C++ log.
 
 
-def chunks(log: BufferedIOBase) -> Iterator[str]:
-    """Yields runs of whole lines, separated by "\\n" alone and free of colour codes."""
-    data = log.read(CHUNK_BYTES)
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
-    decoder = codecs.getincrementaldecoder("utf-16" if utf16 else "utf-8-sig")("replace")
-    size, rest = 0, ""
-    while data:
-        size += len(data)
-        if size > MAX_LOG_BYTES:
-            raise InputError(LOG_TOO_LARGE)
-        text = rest + decoder.decode(data)
-        end = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1  # Never between CR and LF.
-        text, rest = text[:end], text[end:][-CHUNK_BYTES:]
-        yield _clean(text)
-        data = log.read(CHUNK_BYTES)
-    yield _clean(rest)
-
-
-def _clean(text: str) -> str:
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # A log copied from a web page has no-break spaces.
-    return without_colour(text).replace("\xa0", " ").removesuffix("\n")
+def chunks(log: io.BufferedReader) -> Iterator[str]:
+    """Yields blocks of whole lines, separated by "\\n" and without colour codes."""
+    # Given three bytes, detect_encoding goes by the byte order mark alone.
+    with io.TextIOWrapper(log, json.detect_encoding(log.peek(3)[:3]), "replace") as file:
+        size = 0
+        while text := file.read(CHUNK_SIZE) + file.readline(CHUNK_SIZE):
+            size += len(text)
+            check_log_size(size)
+            # A log copied from a web page has no-break spaces.
+            yield without_colour(text).replace("\xa0", " ").removesuffix("\n")
 
 
 def without_colour(text: str) -> str:

@@ -1,23 +1,21 @@
-"""Streams a job's interleaved log, and keeps for each writer the little that tells how it ended."""
-
-from __future__ import annotations
+"""Parses a job's interleaved log as a stream, and keeps only how each process failed."""
 
 import re
 from collections import deque
-from io import BufferedIOBase
+from io import BufferedReader
 
 from . import launcher_messages
-from .blocks import Block, CrashDump, Traceback
-from .findings import FROM_LAUNCHER, Evidence, Finding, InputError, Kind, classify, place_of
+from .blocks import CrashDump, Traceback
+from .findings import FROM_LAUNCHER, Evidence, Finding, Kind, classify, place_of
 from .launcher_messages import LauncherMessages, describe_signal, signal_named
-from .limits import MAX_RANKS
+from .limits import check_process_count
 from .lines import Origin, chunks, split_prefix
 
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above", "The above exception was the", "Original Traceback")
 _HARMLESS = ("Exception ignored", "--- Logging error ---")
 _NATIVE = ("what():", "terminated with exception:", "Watchdog caught", "dump signal")
-# A line without one of these starts nothing, so most of a log is never split into lines.
+# Every block starts with one of these, so a chunk without any is skipped as a whole.
 _MARKS = (
     *(_TRACEBACK, "ucc_safe", "Fatal Python error", *_CHAINED, *_HARMLESS, *_NATIVE),
     *launcher_messages.MARKS,
@@ -32,7 +30,7 @@ _NATIVE_ERROR = re.compile(r"(?:what\(\):|terminated with exception:) *(.+)")
 _TORCHRUNS_OWN = re.compile(r"torch\.distributed\.elastic\.multiprocessing\.")
 
 
-def read_log(log: BufferedIOBase) -> Evidence:
+def read_log(log: BufferedReader) -> Evidence:
     reader = _Reader()
     for text in chunks(log):
         reader.take_chunk(text)
@@ -42,13 +40,13 @@ def read_log(log: BufferedIOBase) -> Evidence:
 class _Reader:
     def __init__(self) -> None:
         self._launcher = LauncherMessages()
-        self._open: dict[Origin, Block] = {}
-        self._active: set[Origin] = set()  # Those whose block grew in this chunk.
-        self._harmless: set[Origin] = set()  # Those whose next traceback ends nothing.
+        self._open: dict[Origin, Traceback | CrashDump] = {}
+        self._active: set[Origin] = set()  # Their block grew in this chunk.
+        self._harmless: set[Origin] = set()  # Their next traceback is not fatal.
         self._found: dict[tuple[Origin, Kind], Finding] = {}  # In order of appearance.
         self._latest: dict[Origin, Finding] = {}
-        self._handled: dict[Origin, str] = {}  # The exception that led to a writer's next one.
-        self._ranks: dict[Origin, int] = {}  # What launchers' labels turned out to mean.
+        self._handled: dict[Origin, str] = {}  # The previous exception of a chain.
+        self._ranks: dict[Origin, int] = {}  # Launcher labels seen with a rank prefix.
         self._warnings: deque[str] = deque(maxlen=3)
         self._repeats = False
 
@@ -62,8 +60,8 @@ class _Reader:
         for origin in [origin for origin in self._open if origin not in self._active]:
             self._close(origin)
         self._active.clear()
-        if max(len(self._open), len(self._latest), len(self._harmless)) > 2 * MAX_RANKS:
-            raise InputError(f"a log of more than {MAX_RANKS:,} processes")
+        # A process has up to two origins: with torch's rank prefix and without.
+        check_process_count((max(len(self._open), len(self._latest), len(self._harmless)) + 1) // 2)
 
     def _take_line(self, line: str) -> None:
         origin, text = split_prefix(line)
@@ -113,7 +111,7 @@ class _Reader:
         elif classify(text, Kind.PRINTED) is Kind.WAITED:
             self._add(origin, Finding(Kind.WAITED, text.rpartition("] ")[2]))
 
-    def _begin(self, origin: Origin, block: Block) -> None:
+    def _begin(self, origin: Origin, block: Traceback | CrashDump) -> None:
         self._close(origin)
         self._open[origin] = block
         self._active.add(origin)
@@ -138,14 +136,14 @@ class _Reader:
             finding.kind, finding.blames = Kind.STOPPED, ()
         finding.while_handling = self._handled.pop(origin, "")
         key = (origin, finding.kind)
-        if finding.kind is Kind.PRINTED:  # Only a writer's last traceback can have been fatal.
+        if finding.kind is Kind.PRINTED:  # Only a process's last traceback can have been fatal.
             self._found.pop(key, None)
         self._repeats |= key in self._found and finding.kind is Kind.EXCEPTION and quoted is None
         self._found.setdefault(key, finding)
         self._latest[origin] = finding
 
     def _forget_handled(self, origin: Origin) -> None:
-        """Lets the last exception of a chain stand for it, unless a peer caused the first."""
+        """Keeps only the last exception of a chain, unless a peer caused an earlier one."""
         self._close(origin)
         if self._launcher.summary_rank is not None:
             origin = Origin(rank=self._launcher.summary_rank)
@@ -161,19 +159,17 @@ class _Reader:
         )
         for (origin, _), finding in self._found.items():
             finding.rank = self._rank_of(origin, labels_are_ranks)
-        findings = _join_nameless([*self._found.values(), *self._launcher.findings()])
-        evidence = Evidence(findings, list(self._warnings))
+        findings = _infer_missing_ranks([*self._found.values(), *self._launcher.findings()])
+        notes = []
         if self._launcher.failures_without_summary > 0:
-            evidence.notes.append(
+            notes.append(
                 "torchrun restarted the ranks, or the log is cut off. This is the first failure."
             )
         elif self._repeats:
-            evidence.notes.append(
-                "A rank failed more than once in one log. This is the first time."
-            )
+            notes.append("A rank failed more than once in one log. This is the first time.")
         if self._launcher.out_of_memory:
-            evidence.notes.append("Slurm says that the kernel killed a process for lack of memory.")
-        return evidence
+            notes.append("Slurm says that the kernel killed a process for lack of memory.")
+        return Evidence(findings, list(self._warnings), notes)
 
     def _rank_of(self, origin: Origin, labels_are_ranks: bool) -> int | None:
         task, local_rank, rank = origin
@@ -194,16 +190,16 @@ def _follows_cancellation(finding: Finding) -> bool:
     return finding.kind in (Kind.LOST_CONNECTION, Kind.ABORTED)
 
 
-def _join_nameless(findings: list[Finding]) -> list[Finding]:
-    """Gives output without a rank to the one rank that, its launcher says, ended that way."""
-    spoke = {f.rank for f in findings if f.kind not in FROM_LAUNCHER}
+def _infer_missing_ranks(findings: list[Finding]) -> list[Finding]:
+    """Gives a finding without a rank to the only rank that is known to have ended that way."""
+    reported = {f.rank for f in findings if f.kind not in FROM_LAUNCHER}
     suspects: dict[str, set[int]] = {}
     for finding in findings:
         if finding.rank is None:
             continue
         if finding.kind is Kind.CRASH or finding.kind is Kind.KILLED:
             suspects.setdefault(finding.message.partition(" ")[0], set()).add(finding.rank)
-        elif finding.kind is Kind.EXITED and finding.rank not in spoke:
+        elif finding.kind is Kind.EXITED and finding.rank not in reported:
             suspects.setdefault("exit", set()).add(finding.rank)
     for finding in findings:
         if finding.rank is None and finding.kind in (Kind.CRASH, Kind.KILLED, Kind.PRINTED):

@@ -1,23 +1,13 @@
 """Reads the JSON reports that ranks leave in UCC_SAFE_REPORT_DIR."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..wording import name_ranks
-from .findings import (
-    OUR_ERRORS,
-    Evidence,
-    Finding,
-    InputError,
-    Kind,
-    blamed_ranks,
-    classify,
-    crashed_stack,
-)
-from .limits import MAX_BLOCK_LINES, MAX_LINE, MAX_RANKS, MAX_REPORT_BYTES
+from .blocks import Traceback
+from .findings import OUR_ERRORS, Evidence, Finding, Kind, blamed_ranks, classify, crashed_stack
+from .limits import MAX_BLOCK_LINES, MAX_LINE, MAX_RANKS, MAX_REPORT_BYTES, InputError
 from .lines import without_colour
 
 VERSION = 1
@@ -25,7 +15,7 @@ _T = TypeVar("_T")
 
 
 class DamagedReport(Exception):
-    """This report is of no use, but others may be."""
+    """The report is skipped, and the others are still used."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ def parse_report(data: bytes) -> Report:
     if len(data) > MAX_REPORT_BYTES:
         raise DamagedReport(f"larger than {MAX_REPORT_BYTES >> 20} MiB")
     try:
-        # A message may hold any bytes that a rank's exception did.
+        # Messages may hold invalid UTF-8 and control characters.
         report = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False)
     except (ValueError, RecursionError) as error:
         raise DamagedReport("cut off, or not JSON") from error
@@ -71,9 +61,9 @@ def latest_job(reports: list[Report], damaged: set[tuple[str, int]]) -> Evidence
     evidence = Evidence([report.finding for report in chosen])
     if (jobs := len({report.job for report in reports})) > 1:
         evidence.notes.append(f"The reports are of {jobs} jobs. This is the latest, {latest.job}.")
-    heard = {report.finding.rank for report in chosen}
-    heard |= {rank for job, rank in damaged if job == latest.job}
-    if missing := [rank for rank in range(latest.world_size) if rank not in heard]:
+    reported = {report.finding.rank for report in chosen}
+    reported |= {rank for job, rank in damaged if job == latest.job}
+    if missing := [rank for rank in range(latest.world_size) if rank not in reported]:
         evidence.notes.append(
             f"No report from {name_ranks(missing)}. A killed, stuck or healthy rank leaves none."
         )
@@ -101,17 +91,14 @@ def _failure(failure: dict[str, Any]) -> Finding:
 
 def _end_of_chain(traceback: list[str]) -> tuple[list[str], str]:
     """Returns the frames of the last exception in a chain, and the exception before it."""
-    stack: list[str] = []
-    earlier = latest = ""
-    in_frames = False
+    chain: list[Traceback] = []
     for line in traceback:
         if line.startswith("Traceback"):
-            stack, earlier, in_frames = [], latest, True
-        elif in_frames and line.startswith(" "):
-            stack.append(line)
-        elif in_frames:
-            latest, in_frames = line[:MAX_LINE], False
-    return stack[-MAX_BLOCK_LINES:], earlier
+            chain.append(Traceback(line, uncaught=True))
+        elif chain and not chain[-1].done:
+            chain[-1].take(line[:MAX_LINE])
+    earlier = chain[-2].finding().message.partition("\n")[0] if len(chain) > 1 else ""
+    return chain[-1].finding().stack if chain else [], earlier
 
 
 def _call(call: object) -> str:

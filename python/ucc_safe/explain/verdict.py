@@ -1,6 +1,4 @@
-"""Picks the cause. Who blames whom counts before who was first, since hosts' clocks differ."""
-
-from __future__ import annotations
+"""Picks the cause. It follows which rank blames which, because hosts' clocks may differ."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +9,7 @@ from .findings import FROM_LAUNCHER, Finding, Kind, place_of
 _NAMES_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
 _FATAL = (Kind.EXCEPTION, Kind.CRASH)
 _WAITING = (Kind.WAITED, Kind.LOST_CONNECTION)
-# What counts as the cause where none of our errors names one, the most telling first.
+# If none of our errors names a cause, the first of these kinds is taken.
 _FALLBACKS = (_FATAL, (Kind.KILLED,), (Kind.PRINTED,), (Kind.ABORTED,), (Kind.EXITED,))
 
 
@@ -19,26 +17,26 @@ _FALLBACKS = (_FATAL, (Kind.KILLED,), (Kind.PRINTED,), (Kind.ABORTED,), (Kind.EX
 class Verdict:
     cause: Finding | None = None
     doubt: str = ""  # Why there is no cause, or why it is not certain.
-    clue: str = ""  # What the output of a rank at fault adds to the cause.
+    clue: str = ""  # Further detail from the output of the rank at fault.
     also: list[Finding] = field(default_factory=list)  # Failures that the cause does not explain.
     followed: list[Finding] = field(default_factory=list)
 
 
 def judge(findings: list[Finding]) -> Verdict:
     by_rank = _one_per_rank(findings)
-    endings = [f for f in findings if f.rank is None or by_rank[f.rank] is f]
-    if any(ending.kind in _NAMES_A_CAUSE for ending in endings):
-        verdict = _follow_blame(endings, by_rank)
+    failures = [f for f in findings if f.rank is None or by_rank[f.rank] is f]
+    if any(failure.kind in _NAMES_A_CAUSE for failure in failures):
+        verdict = _follow_blame(failures, by_rank)
     else:
-        verdict = _weigh(endings)
+        verdict = _pick_by_kind(failures)
     cause = verdict.cause
-    for ending in endings:
-        if ending is cause or (cause and _says_the_same(ending, cause)):
+    for failure in failures:
+        if failure is cause or (cause and _repeats_cause(failure, cause)):
             continue
-        if ending.kind in (*_FATAL, Kind.KILLED):
-            verdict.also.append(ending)
-        elif ending.kind not in (Kind.PRINTED, Kind.CANCELLED):
-            verdict.followed.append(ending)
+        if failure.kind in (*_FATAL, Kind.KILLED):
+            verdict.also.append(failure)
+        elif failure.kind not in (Kind.PRINTED, Kind.CANCELLED):
+            verdict.followed.append(failure)
     if cause and cause.rank is not None and cause.host is None:
         named = (f for f in findings if f.rank == cause.rank and f.host)
         places = [place_of(cause.rank, f.message) for f in findings if cause.rank in f.blames]
@@ -48,55 +46,60 @@ def judge(findings: list[Finding]) -> Verdict:
 
 
 def _one_per_rank(findings: list[Finding]) -> dict[int, Finding]:
-    """A rank's first word stands for it: what it and its launcher say later is the aftermath."""
+    """Keeps each rank's first own error. Later ones, and the launcher's, only follow from it."""
 
-    def weakness(finding: Finding) -> int:
+    def precedence(finding: Finding) -> int:
         if finding.kind is Kind.KILLED:
             return 1
         return 2 if finding.kind is Kind.PRINTED else 3 if finding.kind in FROM_LAUNCHER else 0
 
     by_rank: dict[int, Finding] = {}
-    for finding in sorted(findings, key=weakness):
+    for finding in sorted(findings, key=precedence):
         if finding.rank is not None:
             by_rank.setdefault(finding.rank, finding)
     return by_rank
 
 
-def _says_the_same(ending: Finding, cause: Finding) -> bool:
-    if cause.kind is Kind.MISMATCH or cause.kind is Kind.TIMEOUT or cause.kind is Kind.BOOTSTRAP:
-        return ending.kind is cause.kind and ending.blames == cause.blames
-    return ending.rank is not None and ending.rank == cause.rank
+def _repeats_cause(failure: Finding, cause: Finding) -> bool:
+    if cause.kind in (Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP):
+        return failure.kind is cause.kind and failure.blames == cause.blames
+    return failure.rank is not None and failure.rank == cause.rank
 
 
-def _follow_blame(endings: list[Finding], by_rank: dict[int, Finding]) -> Verdict:
-    roots: dict[Finding, Finding | None] = {}  # None for a circle of blame.
-    for ending in (ending for ending in endings if ending.kind in _NAMES_A_CAUSE):
+def _follow_blame(failures: list[Finding], by_rank: dict[int, Finding]) -> Verdict:
+    roots: dict[Finding, Finding | None] = {}  # None if the blame goes in a cycle.
+    for failure in (failure for failure in failures if failure.kind in _NAMES_A_CAUSE):
         path: dict[Finding, None] = {}
-        step = ending
-        while step not in roots and step not in path and (earlier := _behind(step, by_rank)):
+        step = failure
+        while step not in roots and step not in path and (earlier := _earlier_cause(step, by_rank)):
             path[step] = None
             step = earlier
         root = None if step in path else roots.get(step, step)
-        roots.update(dict.fromkeys([*path, ending], root))
+        roots.update(dict.fromkeys([*path, failure], root))
     found = [root for root in roots.values() if root is not None]
     if not found:
-        return _circle(list(roots))
-    culprits = Counter(_culprits(root) for root in found)
-    # A first-hand account is worth more than a peer's.
-    root = max(found, key=lambda root: (root.kind is not Kind.PEER, culprits[_culprits(root)]))
-    verdict = Verdict(_hearsay(root) if root.kind is Kind.PEER else root, clue=_clue(root, by_rank))
-    others = {rank for ranks in culprits for rank in ranks} - {*_culprits(root), root.rank}
+        return _blame_cycle(list(roots))
+    votes = Counter(_at_fault(root) for root in found)
+    # Prefer a rank's own error to a PeerError about it.
+    root = max(found, key=lambda root: (root.kind is not Kind.PEER, votes[_at_fault(root)]))
+    verdict = Verdict(
+        _as_cause(root) if root.kind is Kind.PEER else root, clue=_clue(root, by_rank)
+    )
+    others = {rank for ranks in votes for rank in ranks} - {
+        *_at_fault(root),
+        root.rank,
+    }
     if others := {r for r in others if r not in by_rank or by_rank[r].kind not in _FATAL}:
         verdict.doubt = f"Other errors blame {name_ranks(others)}."
     return verdict
 
 
-def _behind(finding: Finding, by_rank: dict[int, Finding]) -> Finding | None:
+def _earlier_cause(finding: Finding, by_rank: dict[int, Finding]) -> Finding | None:
     """Returns the earlier finding that explains this one, if the blamed rank left any."""
     explains = {
         Kind.PEER: (*_FATAL, *_NAMES_A_CAUSE, Kind.ABORTED),
         Kind.BOOTSTRAP: _FATAL,
-        # A rank that missed a call was alive then, so only another wait can be the reason.
+        # The late rank was still alive, so only its own timeout can explain this one.
         Kind.TIMEOUT: (Kind.TIMEOUT,),
     }.get(finding.kind, ())
     blamed = (by_rank.get(rank) for rank in finding.blames if rank != finding.rank)
@@ -104,7 +107,7 @@ def _behind(finding: Finding, by_rank: dict[int, Finding]) -> Finding | None:
 
 
 def _clue(root: Finding, by_rank: dict[int, Finding]) -> str:
-    """As for `finally: dist.barrier()`, or a rank that prints its exception and exits."""
+    """Finds an error that was hidden, as by `finally: dist.barrier()` or by printing it."""
     for own in (by_rank[rank] for rank in root.blames if rank in by_rank):
         if own.while_handling:
             return f"Rank {own.rank} was handling {own.while_handling}"
@@ -115,20 +118,20 @@ def _clue(root: Finding, by_rank: dict[int, Finding]) -> str:
     return ""
 
 
-def _culprits(root: Finding) -> tuple[int, ...]:
+def _at_fault(root: Finding) -> tuple[int, ...]:
     if root.kind in _NAMES_A_CAUSE:
         return root.blames
     return () if root.rank is None else (root.rank,)
 
 
-def _hearsay(error: Finding) -> Finding:
+def _as_cause(error: Finding) -> Finding:
     """Turns a PeerError into a finding about the rank that it blames."""
     message = error.message.partition(" cannot finish: ")[2] or error.message
     rank = error.blames[0] if len(error.blames) == 1 else None
     return Finding(Kind.PEER, message, rank, blames=error.blames)
 
 
-def _circle(errors: list[Finding]) -> Verdict:
+def _blame_cycle(errors: list[Finding]) -> Verdict:
     ranks = name_ranks(rank for error in errors for rank in error.blames)
     if timeouts := [error for error in errors if error.kind is Kind.TIMEOUT]:
         doubt = f"This is a deadlock: {ranks} wait for each other, in different calls."
@@ -136,12 +139,12 @@ def _circle(errors: list[Finding]) -> Verdict:
     return Verdict(doubt=f"{ranks} blame each other, as when the network between them fails")
 
 
-def _weigh(endings: list[Finding]) -> Verdict:
-    waiting = [ending for ending in endings if ending.kind in _WAITING]
-    cancelled = next((ending for ending in endings if ending.kind is Kind.CANCELLED), None)
-    exited = {ending.kind for ending in endings} & {Kind.EXITED, Kind.ABORTED}
+def _pick_by_kind(failures: list[Finding]) -> Verdict:
+    waiting = [failure for failure in failures if failure.kind in _WAITING]
+    cancelled = next((failure for failure in failures if failure.kind is Kind.CANCELLED), None)
+    exited = {failure.kind for failure in failures} & {Kind.EXITED, Kind.ABORTED}
     for kinds in _FALLBACKS:
-        cause = next((ending for ending in endings if ending.kind in kinds), None)
+        cause = next((failure for failure in failures if failure.kind in kinds), None)
         if cause is None:
             continue
         if cause.kind is Kind.PRINTED:
@@ -149,13 +152,13 @@ def _weigh(endings: list[Finding]) -> Verdict:
                 break
             doubt = "Nothing marks this traceback as uncaught, so it may have been handled."
             return Verdict(cause, doubt)
-        if cause.kind is Kind.EXITED and any(ending.rank is None for ending in waiting):
+        if cause.kind is Kind.EXITED and any(failure.rank is None for failure in waiting):
             break  # The rank that exited may be the one that was waiting.
         return Verdict(cause)
     if not waiting:
-        return Verdict(cancelled, "" if cancelled or not endings else "no rank said why it ended")
+        return Verdict(cancelled, "" if cancelled or not failures else "no rank said why it ended")
     doubt = "every error is a rank's complaint about a peer"
-    if quiet := [e.rank for e in endings if e.kind is Kind.STOPPED and e.rank is not None]:
+    if quiet := [e.rank for e in failures if e.kind is Kind.STOPPED and e.rank is not None]:
         doubt += f". Look at {name_ranks(quiet)}, which made none and may have been stuck"
     else:
         doubt += ". Look for a rank that made none, or for output that is missing here"

@@ -1,6 +1,4 @@
-"""Words a verdict so that it fits one screen."""
-
-from __future__ import annotations
+"""Formats a verdict to fit on one screen."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,8 +6,8 @@ from ..wording import name_ranks
 from .findings import Evidence, Finding, Kind
 from .verdict import Verdict
 
-SCREEN_LINES = 50  # What the limits below add up to, at most.
-_WIDTH = 300  # Lines are cut here. A message is worth wrapping, but not for long.
+SCREEN_LINES = 50  # The limits below keep the output within this.
+_WIDTH = 300  # Longer lines are cut.
 _MESSAGE_LINES = 12
 _STACK_LINES = 8
 _CALLS = 3
@@ -27,7 +25,7 @@ def render(verdict: Verdict, evidence: Evidence) -> str:
         sections = [["No failure found."]]
     sections.append(_by_ranks("Also failed:", verdict.also, _first_line))
     if cause is not None:
-        sections.append(_by_ranks("These only followed:", verdict.followed, _kind))
+        sections.append(_by_ranks("These only followed:", verdict.followed, lambda f: f.kind.value))
     else:
         sections.append(_errors_seen(verdict.followed))
     if evidence.warnings and (cause is None or cause.kind is Kind.CANCELLED):
@@ -37,7 +35,7 @@ def render(verdict: Verdict, evidence: Evidence) -> str:
 
 
 def printable(line: str) -> str:
-    """Keeps what a log holds from acting on the user's terminal."""
+    """Replaces control characters, so that a log cannot send commands to the terminal."""
     line = line if len(line) <= _WIDTH else line[: _WIDTH - 3] + "..."
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
 
@@ -70,15 +68,15 @@ def _where(cause: Finding) -> list[str]:
     lines = [line for line in cause.stack if line.strip(" ~^")][-_STACK_LINES:]
     while lines and not lines[0].lstrip().startswith("File "):
         del lines[0]
-    return [f"Stack{_of_witness(cause)}, innermost last:", *lines] if lines else []
+    return [f"Stack{_of_reporter(cause)}, innermost last:", *lines] if lines else []
 
 
 def _calls(cause: Finding) -> list[str]:
-    title = f"Last calls{_of_witness(cause)}:"
+    title = f"Last calls{_of_reporter(cause)}:"
     return [title, *_indent(cause.calls[-_CALLS:])] if cause.calls else []
 
 
-def _of_witness(cause: Finding) -> str:
+def _of_reporter(cause: Finding) -> str:
     """The rank that reports a mismatch or a timeout need not be the one at fault."""
     return f" of rank {cause.rank}" if cause.blames and cause.rank is not None else ""
 
@@ -89,7 +87,7 @@ def _errors_seen(findings: list[Finding]) -> list[str]:
 
     def quote(finding: Finding) -> str:
         example = examples[finding.kind]
-        return _kind(example) if example.kind is Kind.STOPPED else _first_line(example)
+        return example.kind.value if example.kind is Kind.STOPPED else _first_line(example)
 
     return _by_ranks("Errors seen, one of each kind:", findings, quote)
 
@@ -101,10 +99,6 @@ def _by_ranks(title: str, findings: list[Finding], describe: Callable[[Finding],
         ranks += [] if finding.rank is None else [finding.rank]
     lines = [f"{name_ranks(r) if r else 'rank unknown'}: {text}" for text, r in groups.items()]
     return [title, *_indent(_at_most(_LIST_LINES, lines))] if lines else []
-
-
-def _kind(finding: Finding) -> str:
-    return finding.kind.value
 
 
 def _first_line(finding: Finding) -> str:
