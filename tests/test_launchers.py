@@ -21,8 +21,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mishaps import wait_until
-from ucc_safe.launchers import Launch, beacon, detect, init, open_store
-from ucc_safe.launchers.launch import MeetingPlace
+from ucc_safe.launchers import Launch, detect, init, open_store, store_discovery
+from ucc_safe.launchers.launch import StoreLocation
 from ucc_safe.launchers.slurm import first_node
 
 LAUNCHER_VARIABLES = (
@@ -267,7 +267,7 @@ def test_errors_say_what_to_set(variables, arguments, message, monkeypatch):
 def test_a_host_and_a_port_are_enough_under_a_launcher_that_cannot_be_asked(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    monkeypatch.setattr(beacon, "_servers", {})
+    monkeypatch.setattr(store_discovery, "_servers", {})
     stores = [open_store(Launch(rank, 2, rank, "mpich"), timedelta(seconds=9)) for rank in (0, 1)]
     assert [store.add("met", 1) for store in stores] == [1, 2]
 
@@ -331,16 +331,17 @@ def test_any_node_list_gives_a_name_or_a_clear_error(node_list):
 
 
 def meet(job, rank, size=2, seconds=20, host="127.0.0.1"):
-    place = MeetingPlace(host, job, serves=rank == 0)
-    return beacon.meet(place, Launch(rank, size, rank, "slurm"), timedelta(seconds=seconds))
+    location = StoreLocation(host, job, serves=rank == 0)
+    launch = Launch(rank, size, rank, "slurm")
+    return store_discovery.open_at_any_port(location, launch, timedelta(seconds=seconds))
 
 
 def test_jobs_whose_ports_collide_do_not_mix(monkeypatch):
     ports = [free_port(), free_port()]
-    monkeypatch.setattr(beacon, "candidate_ports", lambda job: ports)
+    monkeypatch.setattr(store_discovery, "candidate_ports", lambda job: ports)
     with ThreadPoolExecutor(4) as pool:
         first = pool.submit(meet, "first", 0)
-        wait_until(lambda: beacon._ask("127.0.0.1", ports[0], "first"))
+        wait_until(lambda: store_discovery._ask("127.0.0.1", ports[0], "first"))
         second = list(pool.map(meet, ["second"] * 2, [0, 1]))
         first_member = meet("first", 1)
     assert second[0].port == second[1].port != first_member.port == first.result().port

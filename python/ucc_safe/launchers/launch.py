@@ -1,6 +1,4 @@
-"""Reads a process's place in its job from the variables that launchers set."""
-
-from __future__ import annotations
+"""Reads the rank and world size from the variables that launchers set."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's place in the job."""
+    """How this process was launched."""
 
     rank: int
     world_size: int
@@ -22,12 +20,12 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class MeetingPlace:
+class StoreLocation:
     """Where the ranks of one job look for their store."""
 
     host: str
-    job: str  # The same on every rank, and different in every job that runs at the same time.
-    serves: bool  # True in the one process that is to run the store.
+    job: str  # The same on all ranks, and unique among running jobs.
+    serves: bool  # True in the one process that hosts the store.
 
 
 def detect() -> Launch:
@@ -43,7 +41,7 @@ def detect() -> Launch:
         )
     if "MPI_LOCALRANKID" in env:  # Not PMI_RANK, which `srun --mpi=pmi2` sets too.
         return _read("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
-    # SLURM_PROCID and SLURM_NTASKS are set in a batch script too, where nobody else will join.
+    # SLURM_PROCID and SLURM_NTASKS are set in a batch script too, which is a single process.
     if "SLURM_STEP_NUM_TASKS" in env and integer("SLURM_STEP_ID", 0, 2**32) < _FIRST_SPECIAL_STEP:
         return _read("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     return Launch(rank=0, world_size=1, local_rank=0, launcher="none")

@@ -1,10 +1,8 @@
-"""Where the ranks of MPICH's mpirun meet, asked of the launcher over the PMI-1 wire protocol.
+"""Asks MPICH's mpirun (Hydra) where the store should be, over the PMI-1 wire protocol.
 
-We never send `init`. Hydra answers without it, and so the connection stays as an MPI library in
-this process expects it, whether that starts before us, after us or never.
+We never send `init`. Hydra answers without it, and an MPI library in this process can still send
+its own, before or after our queries.
 """
-
-from __future__ import annotations
 
 import atexit
 import contextlib
@@ -17,7 +15,7 @@ import socket
 import stat
 import time
 
-from .launch import LOOPBACK, MeetingPlace, integer
+from .launch import LOOPBACK, StoreLocation, integer
 
 _MAX_REPLY = 4096
 _MAX_POLL_SECONDS = 3600
@@ -26,7 +24,7 @@ _KEY = "ucc_safe_host"
 _hosts: dict[str, str] = {}  # By job: PMI allows a key to be put only once.
 
 
-def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
+def store_location(host: str | None, timeout: float) -> StoreLocation:
     deadline = time.monotonic() + timeout
     finalize_at_exit()
     serves = integer("PMI_RANK", 0) == 0
@@ -41,12 +39,12 @@ def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
             f"cannot ask mpirun where the ranks should meet ({error}): set MASTER_ADDR and "
             "MASTER_PORT to rank 0's host and a free port there"
         ) from error
-    return MeetingPlace(host or _hosts[job], f"mpich {job}", serves)
+    return StoreLocation(host or _hosts[job], f"mpich {job}", serves)
 
 
 @functools.cache
 def finalize_at_exit() -> None:
-    """Hydra kills all ranks, and reports success, when one that has asked it ends without this."""
+    """If a rank used PMI and exits without `finalize`, Hydra silently kills the others."""
     atexit.register(_finalize, os.getpid())
 
 
@@ -57,7 +55,7 @@ def _finalize(pid: int) -> None:
 
 
 def _mpi_has_started() -> bool:
-    """If so, the last word is its own."""
+    """If it has, sending `finalize` is left to MPI_Finalize."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         libraries = set(re.findall(r"/.*/libmpi(?:ch)?\.so[.\d]*$", maps.read(), re.MULTILINE))
     for library in libraries:
@@ -91,10 +89,10 @@ def _ask(command: str, deadline: float) -> dict[str, str]:
         if remaining <= 0:
             raise TimeoutError("not every rank called ucc_safe.init() before the timeout")
         if poller.poll(1000 * min(remaining, _MAX_POLL_SECONDS)):
-            piece = os.read(descriptor, _MAX_REPLY - len(reply))
-            if not piece:
+            chunk = os.read(descriptor, _MAX_REPLY - len(reply))
+            if not chunk:
                 raise OSError("its answer was cut off")
-            reply += piece
+            reply += chunk
     fields = dict(field.partition("=")[::2] for field in reply.decode().split())
     if fields.get("rc", "0") != "0":
         raise OSError(f"it answered {reply.decode().strip()!r}")

@@ -1,6 +1,4 @@
-"""Where the ranks of Open MPI's mpirun meet: on rank 0's host, which PMIx knows."""
-
-from __future__ import annotations
+"""Under Open MPI's mpirun, the store is on rank 0's host, which PMIx knows."""
 
 import functools
 import os
@@ -8,19 +6,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .launch import LOOPBACK, MeetingPlace, integer, text
+from .launch import LOOPBACK, StoreLocation, integer, text
 
 _MAX_QUERY_SECONDS = 60
 _MPIRUN_ADDRESS = "OMPI_MCA_orte_hnp_uri"
 
 
-def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
+def store_location(host: str | None, timeout: float) -> StoreLocation:
     if not host:
         one_host = integer("OMPI_COMM_WORLD_LOCAL_SIZE", 1) == integer("OMPI_COMM_WORLD_SIZE", 1)
         host = LOOPBACK if one_host else _host_of_rank_zero(min(timeout, _MAX_QUERY_SECONDS))
-    # Open MPI 4's namespace has only 16 bits of its own, so mpirun's address is added.
+    # Open MPI 4's namespace has only 16 unique bits, so mpirun's address is added.
     job = f"openmpi {text('PMIX_NAMESPACE')} {os.environ.get(_MPIRUN_ADDRESS)}"
-    return MeetingPlace(host, job, serves=integer("OMPI_COMM_WORLD_RANK", 0) == 0)
+    return StoreLocation(host, job, serves=integer("OMPI_COMM_WORLD_RANK", 0) == 0)
 
 
 @functools.cache

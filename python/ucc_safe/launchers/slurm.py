@@ -1,25 +1,23 @@
-"""Where the tasks of an srun step meet: on the step's first node."""
-
-from __future__ import annotations
+"""Under srun, the store is on the step's first node."""
 
 import re
 
-from .launch import LOOPBACK, MeetingPlace, integer, text
+from .launch import LOOPBACK, StoreLocation, integer, text
 
 _LETTER = r"[A-Za-z0-9_.-]"
 _RANGE = r"[0-9]+(?:-[0-9]+)?"
 _FIRST_ENTRY = re.compile(rf"((?:{_LETTER}|\[{_RANGE}(?:,{_RANGE})*\])+)(?:,|\Z)")
 
 
-def meeting_place(host: str | None, timeout: float) -> MeetingPlace:
+def store_location(host: str | None, timeout: float) -> StoreLocation:
     job = f"slurm {text('SLURM_JOB_ID')}.{text('SLURM_STEP_ID')}"
     if host:
-        return MeetingPlace(host, job, serves=integer("SLURM_PROCID", 0) == 0)
+        return StoreLocation(host, job, serves=integer("SLURM_PROCID", 0) == 0)
     one_node = integer("SLURM_STEP_NUM_NODES", 1) == 1
     host = LOOPBACK if one_node else first_node(text("SLURM_STEP_NODELIST"))
     # With --distribution=arbitrary, rank 0 need not be on the first node.
     serves = integer("SLURM_NODEID", 0) == 0 and integer("SLURM_LOCALID", 0) == 0
-    return MeetingPlace(host, job, serves)
+    return StoreLocation(host, job, serves)
 
 
 def first_node(node_list: str) -> str:
