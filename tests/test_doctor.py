@@ -194,6 +194,17 @@ def test_there_is_a_report_whatever_torch_does(tmp_path, source, status, words):
     assert "stopped while importing torch" in done.stdout and words in done.stdout
 
 
+def test_a_crash_in_a_later_step_keeps_the_facts_so_far(doctor):
+    def crash_at_extension(me):
+        _native.build_info = lambda: os._exit(3)
+
+    status, report = doctor("--json", prepare=crash_at_extension)
+    (error,) = findings(report, "error")
+    assert (status, report["complete"]) == (1, False)
+    assert error["text"].endswith("loading the extension: the process ended (status 3)")
+    assert report["hosts"][0]["software"]["torch"]["version"] == torch.__version__
+
+
 def test_a_killed_doctor_leaves_no_process(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     (tmp_path / "torch.py").write_text(f"import time; held = open('{pipe}', 'w'); time.sleep(60)")

@@ -38,7 +38,7 @@ _MODULES = {"init": "launchers", "shrink": "recovery", "status": "_backend"}
 
 
 def __getattr__(name: str) -> object:
-    # Lazily, because every `import torch` imports this package.
+    # Imports on first use, because every `import torch` imports this package.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'errors')}"), name)

@@ -1,4 +1,4 @@
-"""Makes our backend when torch asks for one, and finds it again in a process group."""
+"""Creates our backend for torch, and finds it in a process group."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,13 +9,13 @@ from torch._C._distributed_c10d import Store
 
 from ucc_safe import _compat, _delegates, _native
 
-# torch keeps only the C++ half of a store written in Python, and later groups need the rest.
+# Keeps a store written in Python alive for later groups: torch holds only its C++ base.
 _python_store: Store | None = None
 
 
 @dataclass(frozen=True)
-class Continuing:
-    """As pg_options, makes the new default group carry on an existing job."""
+class ShrinkOptions:
+    """Passed as pg_options by shrink(), so that the new default group reuses the job."""
 
     job: Any
     bootstrap_timeout: timedelta
@@ -35,7 +35,7 @@ def create(options: Any, pg_options: object) -> object:
         store = _compat.innermost_store(options.store)
         _python_store = None if type(store).__module__.startswith("torch._C") else store
     job, timeout = None, options.timeout
-    if isinstance(pg_options, Continuing):
+    if isinstance(pg_options, ShrinkOptions):
         job, timeout = pg_options.job, pg_options.bootstrap_timeout
     elif parent := find(None):
         job = parent.job
@@ -81,10 +81,10 @@ def require(group: dist.ProcessGroup | None) -> Any:
 
 
 def status(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-    """Returns how the group is served, in plain JSON types.
+    """Returns the group's engines and health, in plain JSON types.
 
     engines:   for each device type, the engines in order of use; a GPU's appear with its first call
-    declined:  for each engine that was given up, which rank did and why
+    declined:  for each engine that could not be used, which rank declined it and why
     calls:     for each engine, how many calls it has finished
     ranks:     the members' global ranks
     interface: the network interface, or None for a group of one

@@ -82,15 +82,15 @@ def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
 
 
 def forget_failed_init() -> None:
-    """A failed init_process_group has used up a group name, so a retry would use other keys."""
+    """Resets the group counter, or a retry of init_process_group would use other store keys."""
     distributed_c10d._world.group_count = 0
 
 
-def disown_meshes(first_name: int) -> None:
-    """A mesh finds its groups by name, so an old one would take a new group for its own."""
+def invalidate_meshes(first_name: int) -> None:
+    """Gives new groups unused names, because an old DeviceMesh looks its groups up by name."""
     distributed_c10d._world.group_count = first_name
-    # DTensor's caches would hand out an old mesh in place of a new one that equals it. torch's own
-    # function for this is in a module that needs numpy.
+    # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
+    # them imports numpy, which may be missing.
     if tensor := sys.modules.get("torch.distributed.tensor"):
         tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()

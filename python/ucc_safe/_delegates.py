@@ -1,9 +1,9 @@
-"""Builds torch's own backends for the engines that delegate to them."""
+"""Creates torch's Gloo, NCCL and XCCL backends for our engines. Called from C++."""
 
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ from torch._C._distributed_c10d import Store
 
 from ucc_safe import _native
 
-# Deadlines are ours. One of the delegate's own would close connections or end the process.
+# We enforce timeouts. The wrapped backend's own would close connections or end the process.
 _NEVER = timedelta(days=3650)
 
-_changing_environment = threading.Lock()
+_environment_lock = threading.Lock()
 
 
 def make_gloo(store: Store, rank: int, size: int, address: str) -> object:
@@ -45,8 +45,8 @@ def _environment(name: str, value: str) -> Iterator[None]:
             os.environ[name] = before
 
 
-class Communicator(NamedTuple):
-    """What is wanted of a device's backend."""
+class VendorSpec(NamedTuple):
+    """The arguments for creating a vendor backend."""
 
     name: str
     rank: int
@@ -57,7 +57,7 @@ class Communicator(NamedTuple):
 
 
 def copy_nccl_options(options: Any) -> Any:
-    """Returns None for any other options. Programs reuse theirs, and NCCL may start much later."""
+    """Copies, since the user may change them before NCCL starts. None if they are not NCCL's."""
     if not dist.is_nccl_available() or not isinstance(options, dist.ProcessGroupNCCL.Options):
         return None
     copy: Any = dist.ProcessGroupNCCL.Options(options.is_high_priority_stream)
@@ -70,63 +70,53 @@ def wants_high_priority(options: Any) -> bool:
     return asked or getattr(options, "is_high_priority_stream", False)
 
 
-def _make_nccl(store: Store, wanted: Communicator) -> object:
+def _make_nccl(store: Store, spec: VendorSpec) -> object:
     nccl: Any = dist.ProcessGroupNCCL
-    options = copy_nccl_options(wanted.options) or nccl.Options()
+    options = copy_nccl_options(spec.options) or nccl.Options()
     options._timeout = _NEVER
-    options.group_name = wanted.name
-    options.global_ranks_in_group = wanted.ranks
-    # Futures go through the pool of ordinary streams, so two pairs might get the same one there.
-    options.is_high_priority_stream |= wanted.is_pair
-    if wanted.is_nonblocking:
+    options.group_name = spec.name
+    options.global_ranks_in_group = spec.ranks
+    # Futures also draw from the normal-priority stream pool, so two pairs could share a stream.
+    options.is_high_priority_stream |= spec.is_pair
+    if spec.is_nonblocking:
         options.config.blocking = 0
-    # Only the constructor reads this, and then starts no watchdog, which would end the process on
-    # an error. Nothing blocks, because we never call wait() on its work.
-    with _changing_environment, _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
-        return nccl(store, wanted.rank, len(wanted.ranks), options)
+    # With this set, the constructor starts no watchdog, which would end the process on an error.
+    # It blocks nothing, because we never call wait() on NCCL's work.
+    with _environment_lock, _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
+        return nccl(store, spec.rank, len(spec.ranks), options)
 
 
-def _make_xccl(store: Store, wanted: Communicator) -> object:
+def _make_xccl(store: Store, spec: VendorSpec) -> object:
     xccl: Any = dist.ProcessGroupXCCL
     options = xccl.Options()
     options._timeout = _NEVER
-    return xccl(store, wanted.rank, len(wanted.ranks), options)
+    return xccl(store, spec.rank, len(spec.ranks), options)
 
 
-def _unless_built(library: str) -> Callable[[], str]:
-    is_built = getattr(dist, f"is_{library}_available")
-    return lambda: "" if is_built() else f"this torch was built without {library.upper()}"
-
-
-class Delegate(NamedTuple):
-    name: str  # as in UCC_SAFE_ENGINES
-    why_missing: Callable[[], str]
-    make: Callable[[Store, Communicator], object]  # must not wait for other ranks
-
-
-BY_DEVICE_TYPE = {
-    "cuda": Delegate("nccl", _unless_built("nccl"), _make_nccl),
-    "xpu": Delegate("xccl", _unless_built("xccl"), _make_xccl),
-}
+# The engine's name in UCC_SAFE_ENGINES, and a factory that must not wait for other ranks.
+BY_DEVICE_TYPE = {"cuda": ("nccl", _make_nccl), "xpu": ("xccl", _make_xccl)}
 WHY_UCC_IS_MISSING = {"cuda": _native.why_no_cuda_plugins}
 
 
 def device_engines() -> Iterator[tuple[str, str, str]]:
-    """Yields a type of device, an engine for it and why that is missing, and opens no device."""
+    """Yields (device type, engine, why it is unavailable or ""). Initializes no device."""
     accelerator = torch.accelerator.current_accelerator()
     kind = accelerator.type if accelerator else ""
     if why_missing := WHY_UCC_IS_MISSING.get(kind):
         yield kind, "ucc", why_missing()
-    if delegate := BY_DEVICE_TYPE.get(kind):
-        yield kind, delegate.name, delegate.why_missing()
+    if kind in BY_DEVICE_TYPE:
+        name, _ = BY_DEVICE_TYPE[kind]
+        is_built = getattr(dist, f"is_{name}_available")()
+        yield kind, name, "" if is_built else f"this torch was built without {name.upper()}"
 
 
-def make_vendor_backend(device: torch.device, store: Store, *wanted: Any) -> object:
-    return BY_DEVICE_TYPE[device.type].make(store, Communicator(*wanted))
+def make_vendor_backend(device: torch.device, store: Store, *spec: Any) -> object:
+    _, make = BY_DEVICE_TYPE[device.type]
+    return make(store, VendorSpec(*spec))
 
 
 def identify(device: torch.device) -> str:
-    """Two ranks of one host may share a communicator only if this differs."""
+    """Returns a GPU's id. Ranks of one host can form a communicator only if theirs differ."""
     uuid = torch.get_device_module(device).get_device_properties(device).uuid
     may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     return f"{uuid} {os.environ.get('NCCL_HOSTID')} {may_share and os.getpid()}"

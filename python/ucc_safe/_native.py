@@ -31,7 +31,7 @@ class BuildInfo(TypedDict):
     ucx_home: str
     ucc_lib_dir: str
     ucx_lib_dir: str
-    # For a bundled UCC, one of these is set: the CUDA that its plugins need, or why it has none.
+    # For a bundled UCC, one is set: the CUDA version its plugins need, or why they were omitted.
     cuda_plugins_major: int | None
     cuda_plugins_omitted: str | None
 
@@ -61,7 +61,7 @@ def ucc_libraries() -> list[str]:
 
 
 def why_no_cuda_plugins() -> str:
-    """Returns "" if UCC and UCX have what it takes to move CUDA memory. Loads neither."""
+    """Returns "" if UCC and UCX have their CUDA plugins. Loads neither."""
     info = build_info()
     if info["ucc_source"] == "none":
         return WITHOUT_UCC
@@ -79,8 +79,7 @@ def load() -> ModuleType:
     """Returns ucc_safe._C. Raises ImportError, saying how to rebuild, if it cannot be used."""
     import torch.version
 
-    # torch keeps no C++ ABI between builds. With another one, the extension may well load and
-    # then crash, so this must come first.
+    # Check before loading: torch has no stable C++ ABI, so the extension could load and then crash.
     info = build_info()
     built, running = info["torch_version"], torch.version.__version__
     if built == running and info["torch_git_version"] != torch.version.git_version:

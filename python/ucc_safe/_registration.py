@@ -1,4 +1,4 @@
-"""Makes the name known to torch. Every `import torch` runs this: it is cheap and never raises."""
+"""Registers the backend. Every `import torch` runs this, so it must be cheap and never raise."""
 
 import os
 import sys
@@ -10,13 +10,13 @@ NAME = "ucc_safe"
 
 _registered = False
 
-# Set with the first group. It runs as an early finalizer, and so after the user's own finalizers
-# and exit handlers.
+# Set when the first group is created. Finalizers run newest first and ours is registered early, so
+# this runs after the user's finalizers and exit handlers.
 at_exit: Callable[[], None] | None = None
 
 
 def register() -> None:
-    """The entry point."""
+    """The entry point that torch calls."""
     global _registered
     import torch.distributed as dist
 
@@ -37,7 +37,7 @@ def register() -> None:
 
 
 def register_if_torch_will_not() -> None:
-    """For `import ucc_safe`, which need not pay for importing torch if that will call us."""
+    """Called by `import ucc_safe`. Avoids importing torch if torch will call register() later."""
     if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         register()
 

@@ -14,7 +14,7 @@ class Error(dist.DistBackendError):
 
 
 class BootstrapError(Error):
-    """A group could not be made."""
+    """A group could not be created."""
 
 
 class PeerError(Error):
@@ -36,7 +36,7 @@ class AbortedError(Error):
 _KINDS: list[type[Error]] = [Error, *Error.__subclasses__()]
 _BY_NAME = {kind.__name__: kind for kind in _KINDS}
 for _kind in _KINDS:
-    _kind.__module__ = "ucc_safe"  # As tracebacks should name them.
+    _kind.__module__ = "ucc_safe"  # So that tracebacks show the public name.
 
 
 def from_native(name: str, message: bytes, ranks: list[int]) -> Error:
@@ -44,7 +44,7 @@ def from_native(name: str, message: bytes, ranks: list[int]) -> Error:
 
 
 def class_for(error: Error) -> type[Error]:
-    """One thread can raise only a class in another, and that gets no arguments."""
+    """Wraps `error` in a class for PyThreadState_SetAsyncExc, which cannot raise an instance."""
     kind = type(error)
 
     def initialize(self: Error, *_: object) -> None:

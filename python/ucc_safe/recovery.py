@@ -1,4 +1,4 @@
-"""Carrying on without the ranks that were lost."""
+"""`shrink()`: continues a job without the ranks that were lost."""
 
 import hashlib
 import socket
@@ -14,19 +14,19 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from ucc_safe import _backend, _compat, _registration
+from ucc_safe import _backend, _compat
 from ucc_safe.errors import BootstrapError, Error, PeerError
 from ucc_safe.wording import name_ranks
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.002
-_DIAGNOSIS_SECONDS = 1.0  # For the monitor to explain an error.
+_DETECTION_SECONDS = 1.0  # How long the failure detector may need to notice a loss.
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 
-# How often each set of survivors has shrunk, so that no shrink takes an earlier one's proposal.
+# Shrinks so far for each set of survivors. It keeps a shrink from using an earlier one's store.
 _shrinks: Counter[tuple[int, ...]] = Counter()
-# A shrink that raised, and that a later call takes up again.
+# A shrink that raised, and that the next call resumes.
 _unfinished: "_Shrink | None" = None
 
 
@@ -35,9 +35,9 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
 
     Every survivor must call it. Ranks are renumbered in order, and all other groups are destroyed.
 
-    Ranks that are silent, and not known to be dead, may be running behind a network partition. So
-    only a majority goes on, unless `allow_minority` is set; the others get a PeerError. `timeout`
-    bounds the wait for the other survivors, and is the default group's if not given.
+    Unreachable ranks may still be running behind a network partition. So only a majority continues,
+    unless `allow_minority` is set; the others get a PeerError. `timeout` bounds the wait for the
+    other survivors, and defaults to the default group's.
     """
     global _unfinished
     if timeout is not None and not isinstance(timeout, timedelta):
@@ -47,7 +47,9 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
         assert dist.group.WORLD is not None
         group_timeout, device = backend.options._timeout, dist.group.WORLD.bound_device_id
         if backend.size() == 1:
-            _renew_world_of_one(group_timeout, device)
+            dist.destroy_process_group()
+            _shrinks[()] += 1
+            _init_world(HashStore(), 0, 1, _shrinks[()], timeout=group_timeout, device_id=device)
             return [0]
         if backend.job is None:
             raise ValueError("cannot shrink: the default group has been shut down")
@@ -57,23 +59,10 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     return former_ranks
 
 
-def _first_group_name(size: int, renewals: int) -> int:
-    """The same on all survivors, and far from those of the job's earlier default groups."""
-    return 1_000_000 * size + 1000 * renewals
-
-
-def _renew_world_of_one(timeout: timedelta, device: torch.device | None) -> None:
-    dist.destroy_process_group()
-    _shrinks[()] += 1
-    _compat.disown_meshes(_first_group_name(1, _shrinks[()]))
-    dist.init_process_group(
-        _registration.NAME,
-        store=HashStore(),
-        rank=0,
-        world_size=1,
-        timeout=timeout,
-        device_id=device,
-    )
+def _init_world(store: Store, rank: int, size: int, shrinks: int, **options: Any) -> None:
+    # Group names start at a number that all survivors agree on, far from those used so far.
+    _compat.invalidate_meshes(1_000_000 * size + 1000 * shrinks)
+    dist.init_process_group("ucc_safe", store=store, rank=rank, world_size=size, **options)
 
 
 class _AnotherLoss(Exception):
@@ -82,14 +71,14 @@ class _AnotherLoss(Exception):
 
 @dataclass
 class _Shrink:
-    """The first survivor hosts a new store and proposes it through the job's monitor.
+    """The first survivor hosts a new store, and announces it through the failure detector.
 
-    Making the group on it is the agreement: that succeeds only if exactly these survivors come.
-    Knowledge of losses only grows, so all soon try with the same set.
+    Creating the group on that store is the consensus step: it succeeds only if all ranks have the
+    same list of survivors. Losses are never forgotten, so retries converge on one list.
     """
 
     job: Any
-    former_world: list[int]  # The job's members, by their former ranks.
+    former_world: list[int]  # For each former rank, its rank in the original job.
     group_timeout: timedelta
     device: torch.device | None
     hosted: TCPStore | None = None
@@ -97,12 +86,12 @@ class _Shrink:
 
     def run(self, allow_minority: bool, timeout: timedelta | None) -> list[int]:
         self.limit = timeout or self.group_timeout or timedelta(days=3650)
-        # Another rank's error may have brought the caller here before the news of the loss.
+        # A peer's error can arrive before our failure detector has noticed the loss.
         if self.survivors() == self.former_world:
-            self.loses_another(self.former_world)
+            self.wait_for_loss(self.former_world)
         while True:
             survivors = self.survivors()
-            self.check_right_to_go_on(survivors, allow_minority)
+            self.check_quorum(survivors, allow_minority)
             if dist.is_initialized():
                 self.job.fail_groups()
                 dist.destroy_process_group()
@@ -112,7 +101,7 @@ class _Shrink:
             except _AnotherLoss:
                 pass
             except Error:
-                if not self.loses_another(survivors):
+                if not self.wait_for_loss(survivors):
                     raise
 
     def survivors(self) -> list[int]:
@@ -122,7 +111,7 @@ class _Shrink:
     def former_ranks(self, members: list[int]) -> list[int]:
         return [self.former_world.index(member) for member in members]
 
-    def check_right_to_go_on(self, survivors: list[int], allow_minority: bool) -> None:
+    def check_quorum(self, survivors: list[int], allow_minority: bool) -> None:
         if self.job.member not in survivors:
             own = self.former_ranks([self.job.member])
             raise PeerError(
@@ -140,8 +129,8 @@ class _Shrink:
                 silent,
             )
 
-    def loses_another(self, survivors: list[int]) -> bool:
-        deadline = time.monotonic() + _DIAGNOSIS_SECONDS
+    def wait_for_loss(self, survivors: list[int]) -> bool:
+        deadline = time.monotonic() + _DETECTION_SECONDS
         while self.survivors() == survivors and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         return self.survivors() != survivors
@@ -152,15 +141,14 @@ class _Shrink:
         store = self.find_store(survivors, int.from_bytes(digest, "little"))
         store.set_timeout(self.group_timeout)
         self.job.world = survivors
-        _compat.disown_meshes(_first_group_name(len(survivors), _shrinks[key]))
         try:
-            dist.init_process_group(
-                _registration.NAME,
-                store=PrefixStore(digest.hex(), store),
-                rank=survivors.index(self.job.member),
-                world_size=len(survivors),
+            _init_world(
+                PrefixStore(digest.hex(), store),
+                survivors.index(self.job.member),
+                len(survivors),
+                _shrinks[key],
                 timeout=self.group_timeout,
-                pg_options=_backend.Continuing(self.job, self.limit),
+                pg_options=_backend.ShrinkOptions(self.job, self.limit),
                 device_id=self.device,
             )
         except Error as error:
@@ -178,13 +166,13 @@ class _Shrink:
             self.hosted = self.hosted or _host_store(address)
             self.job.propose(attempt, self.hosted.port)
             return self.hosted
-        port = self.await_value(lambda: self.job.proposed_port(host, attempt), survivors)
+        port = self.poll(lambda: self.job.proposed_port(host, attempt), survivors)
         connection = _Connection(address, port)
-        return self.await_value(connection.store, survivors)
+        return self.poll(connection.store, survivors)
 
-    def await_value(self, look: Callable[[], T | None], survivors: list[int]) -> T:
+    def poll(self, get: Callable[[], T | None], survivors: list[int]) -> T:
         started = time.monotonic()
-        while (value := look()) is None:
+        while (value := get()) is None:
             if self.survivors() != survivors:
                 raise _AnotherLoss
             if time.monotonic() - started > self.limit.total_seconds():
@@ -208,7 +196,7 @@ def _host_store(address: str) -> TCPStore:
 
 
 class _Connection:
-    """Connects on a thread, since TCPStore heeds neither Ctrl-C nor the loss of its host."""
+    """Connects on a thread, because TCPStore ignores both Ctrl-C and the loss of its host."""
 
     def __init__(self, address: str, port: int) -> None:
         self._address, self._port = address, port
