@@ -15,34 +15,34 @@ namespace ucc_safe {
 namespace {
 
 constexpr const char* kAnnouncementKey = "announcement";
-constexpr Seconds kWaitForLatecomers = 1500ms;  // so that they too hear of a conflict
+constexpr Seconds kWaitAfterConflict = 1500ms;  // so that late ranks get the error too
 constexpr Seconds kWaitForReaders = 500ms;      // this process may host the store
-constexpr std::size_t kAnnouncementsFollowed = 8;
+constexpr std::size_t kMaxAttempts = 8;
 constexpr std::size_t kMembersShown = 16;
 
 struct Claim {
-  std::uint64_t secret = 0;
+  std::uint64_t id = 0;
   int global_rank = 0;
   std::string process;  // "node7, pid 4411"
-  std::string members;  // as it sees them
+  std::string members;  // its view of the group's size and ranks
   std::string payload;
-  void fields(auto& io) { io(secret, global_rank, process, members, payload); }
+  void fields(auto& io) { io(id, global_rank, process, members, payload); }
 };
 
-struct Verdict {
-  std::vector<std::uint64_t> secrets;  // of everyone that was heard
+struct Decision {
+  std::vector<std::uint64_t> claim_ids;  // of all claims that the leader read
   RoundReply outcome;
-  void fields(auto& io) { io(secrets, outcome); }
+  void fields(auto& io) { io(claim_ids, outcome); }
 };
 
 std::string key(std::uint64_t nonce, const auto&... name) { return cat(hex(nonce), "/", name...); }
 
 std::string describe_members(const GroupInfo& group_info) {
   std::uint64_t digest = 0;
-  bool counts_up = true;
+  bool is_identity = true;
   for (int i = 0; i < group_info.size(); ++i) {
     digest = mix(digest, group_info.ranks[i]);
-    counts_up = counts_up && group_info.ranks[i] == i;
+    is_identity = is_identity && group_info.ranks[i] == i;
   }
   std::vector<std::string> shown;
   for (const int rank : window(std::span(group_info.ranks), 0, kMembersShown)) {
@@ -51,10 +51,11 @@ std::string describe_members(const GroupInfo& group_info) {
   if (group_info.ranks.size() > kMembersShown) {
     shown.push_back("... #" + hex(digest));
   }
-  return cat("size ", group_info.size(), counts_up ? "" : cat(" with members ", join(shown, ", ")));
+  return cat("size ", group_info.size(),
+             is_identity ? "" : cat(" with members ", join(shown, ", ")));
 }
 
-// The claims made under one nonce, which lie in the store in the order of their tickets.
+// The claims submitted under one nonce. Each is stored under a ticket drawn from a counter.
 class Claims {
  public:
   Claims(StoreClient& store_client, std::uint64_t nonce)
@@ -62,26 +63,26 @@ class Claims {
 
   // Returns how many more were read.
   int read_new() {
-    const std::int64_t most =
+    const std::int64_t max_tickets =
         std::int64_t{2} * std::max(largest_size_, store_client_.group_info().size()) + 8;
-    const std::int64_t issued = std::min(store_client_.add(key(nonce_, "tickets"), 0), most);
-    const int before = heard();
+    const std::int64_t issued = std::min(store_client_.add(key(nonce_, "tickets"), 0), max_tickets);
+    const int before = count();
     for (int ticket = 1; ticket <= issued; ++ticket) {
-      if (!read_.contains(ticket)) {
+      if (!tickets_read_.contains(ticket)) {
         if (const auto bytes = store_client_.peek(key(nonce_, "claim/", ticket))) {
-          take(ticket, *bytes);
+          add(ticket, *bytes);
         }
       }
     }
-    return heard() - before;
+    return count() - before;
   }
 
-  int heard() const { return static_cast<int>(read_.size()); }
-  std::int64_t heard_up_to(std::int64_t ticket) const {
-    return std::ranges::count_if(read_, [&](int one) { return one <= ticket; });
+  int count() const { return static_cast<int>(tickets_read_.size()); }
+  std::int64_t count_up_to(std::int64_t ticket) const {
+    return std::ranges::count_if(tickets_read_, [&](int one) { return one <= ticket; });
   }
-  bool all_heard() const {
-    return heard() >= std::max(largest_size_, store_client_.group_info().size());
+  bool complete() const {
+    return count() >= std::max(largest_size_, store_client_.group_info().size());
   }
 
   std::optional<Failure> conflict() const {
@@ -124,50 +125,51 @@ class Claims {
 
   Failure peer_loss(const std::vector<int>& ranks) const {
     return store_client_.failure(
-        ranks, damage_.empty()
-                   ? cat(name_ranks(ranks), " did not arrive within the timeout of ",
-                         store_client_.timeout().count(), " s")
-                   : cat("the store holds no sound record of ", name_ranks(ranks), ": ", damage_));
+        ranks,
+        decode_error_.empty()
+            ? cat(name_ranks(ranks), " did not arrive within the timeout of ",
+                  store_client_.timeout().count(), " s")
+            : cat("the store holds no sound record of ", name_ranks(ranks), ": ", decode_error_));
   }
 
-  Verdict verdict() const {
-    Verdict verdict;
+  Decision decision() const {
+    Decision decision;
     for (const auto& [rank, claim] : claims_) {
-      verdict.secrets.push_back(claim.secret);
-      verdict.outcome.payloads.push_back(claim.payload);
+      decision.claim_ids.push_back(claim.id);
+      decision.outcome.payloads.push_back(claim.payload);
     }
     if (const auto failure = conflict()) {
-      verdict.outcome = {true, *failure, {}};
+      decision.outcome = {true, *failure, {}};
     } else if (const auto ranks = missing(); !ranks.empty()) {
-      verdict.outcome = {true, peer_loss(ranks), {}};
+      decision.outcome = {true, peer_loss(ranks), {}};
     }
-    return verdict;
+    return decision;
   }
 
  private:
-  void take(int ticket, const std::string& bytes) {
+  void add(int ticket, const std::string& bytes) {
     try {
-      const StoreEnvelope record = decode_envelope(bytes);
-      if (record.nonce != nonce_) {
-        return;  // stale, and the true value may yet show
+      const StoreEnvelope envelope = decode_envelope(bytes);
+      if (envelope.nonce != nonce_) {
+        return;  // stale; the current value may still appear
       }
-      if (record.round != 0 || record.rank < 0 || record.rank >= record.size) {
+      if (envelope.round != 0 || envelope.rank < 0 || envelope.rank >= envelope.size) {
         throw Malformed("it belongs elsewhere");
       }
-      claims_.emplace(record.rank, decode<Claim>(record.payload));
-      largest_size_ = std::max(largest_size_, record.size);
-    } catch (const Malformed& flaw) {
-      damage_ = flaw.what();
+      claims_.emplace(envelope.rank, decode<Claim>(envelope.payload));
+      largest_size_ = std::max(largest_size_, envelope.size);
+    } catch (const Malformed& error) {
+      decode_error_ = error.what();
     }
-    read_.insert(ticket);
+    tickets_read_.insert(ticket);
   }
 
   StoreClient& store_client_;
   std::uint64_t nonce_;
-  std::set<int> read_;
+  std::set<int> tickets_read_;
   std::multimap<int, Claim> claims_;
   int largest_size_ = 0;
-  std::string damage_;
+  std::string decode_error_;
 };
 
 class Handshake {
@@ -181,14 +183,14 @@ class Handshake {
   HandshakeResult run() {
     if (group_info_.rank == 0) {
       own_nonce_ = random_word();
-      led_ = std::make_unique<Claims>(store_client_, own_nonce_);
-      store_client_.put(kAnnouncementKey, record(own_nonce_, ""));
-      answer(own_nonce_);
+      claims_ = std::make_unique<Claims>(store_client_, own_nonce_);
+      store_client_.put(kAnnouncementKey, envelope(own_nonce_, ""));
+      submit_claim(own_nonce_);
     }
     try {
-      // A second process that claims the first rank leads as well, so leaders follow too.
+      // Two processes may both claim rank 0 and lead, so a leader also follows.
       if (!store_client_.wait_until([&] { return follow() || lead(); }, store_client_.timeout())) {
-        led_ ? pronounce() : throw Error(explain_silence());
+        claims_ ? decide() : throw Error(timeout_failure());
       }
     } catch (const Interrupted&) {
       withdraw(store_client_.failure({claim_.global_rank},
@@ -199,129 +201,133 @@ class Handshake {
       throw;
     }
     if (outcome_.failed) {
-      if (led_ && !pronounced_) {
-        pronounce(outcome_.failure);  // pass a rival's verdict on to those who answered us
+      if (claims_ && !decided_) {
+        decide(outcome_.failure);  // forward the other leader's decision to our followers
       }
       throw Error(outcome_.failure);
     }
-    handshake_.payloads = std::move(outcome_.payloads);
-    return std::move(handshake_);
+    result_.payloads = std::move(outcome_.payloads);
+    return std::move(result_);
   }
 
  private:
-  struct Answered {
+  struct Attempt {
     std::uint64_t nonce = 0;
     std::int64_t ticket = 0;
-    bool closed = false;  // it has a verdict that is not about us
+    bool closed = false;  // it was decided without our claim
   };
 
-  StoreEnvelope record(std::uint64_t nonce, std::string payload) const {
+  StoreEnvelope envelope(std::uint64_t nonce, std::string payload) const {
     return {nonce, 0, group_info_.rank, group_info_.size(), std::move(payload)};
   }
 
-  // Damage is only remembered, since it may be an earlier attempt's.
+  // A corrupt value may be left from an earlier attempt, so it is reported only on timeout.
   template <typename Use>
   void read(const std::string& name, Use use) {
     try {
       if (const auto bytes = store_client_.peek(name)) {
         use(decode_envelope(*bytes));
       }
-    } catch (const Malformed& flaw) {
-      damage_ = flaw.what();
+    } catch (const Malformed& error) {
+      decode_error_ = error.what();
     }
   }
 
-  void answer(std::uint64_t nonce) {
+  void submit_claim(std::uint64_t nonce) {
     const std::int64_t ticket = store_client_.add(key(nonce, "tickets"), 1);
-    handshake_.keys.push_back(key(nonce, "claim/", ticket));
-    store_client_.put(handshake_.keys.back(), record(nonce, encode(claim_)));
-    answered_.push_back({nonce, ticket});
-    if (answered_.size() > kAnnouncementsFollowed) {
-      answered_.erase(answered_.begin());
+    result_.keys.push_back(key(nonce, "claim/", ticket));
+    store_client_.put(result_.keys.back(), envelope(nonce, encode(claim_)));
+    attempts_.push_back({nonce, ticket});
+    if (attempts_.size() > kMaxAttempts) {
+      attempts_.erase(attempts_.begin());
     }
   }
 
+  // Answers a new announcement. Returns true once another process has decided on our claim.
   bool follow() {
     read(kAnnouncementKey, [&](const StoreEnvelope& announcement) {
-      if (std::ranges::count(answered_, announcement.nonce, &Answered::nonce) == 0) {
-        answer(announcement.nonce);
+      if (std::ranges::count(attempts_, announcement.nonce, &Attempt::nonce) == 0) {
+        submit_claim(announcement.nonce);
       }
     });
     bool decided = false;
-    for (Answered& attempt : answered_) {
+    for (Attempt& attempt : attempts_) {
       if (!decided && !attempt.closed && attempt.nonce != own_nonce_) {
         read(key(attempt.nonce, "verdict"), [&](const StoreEnvelope& found) {
-          decided = found.nonce == attempt.nonce && accept(attempt, decode<Verdict>(found.payload));
+          decided =
+              found.nonce == attempt.nonce && accept(attempt, decode<Decision>(found.payload));
         });
       }
     }
     return decided;
   }
 
-  bool accept(Answered& attempt, Verdict verdict) {
-    attempt.closed = !contains(verdict.secrets, claim_.secret);
+  bool accept(Attempt& attempt, Decision decision) {
+    attempt.closed = !contains(decision.claim_ids, claim_.id);
     if (attempt.closed) {
       return false;
     }
-    if (verdict.outcome.failed) {
+    if (decision.outcome.failed) {
       store_client_.try_briefly([&] { store_client_.add(key(attempt.nonce, "informed"), 1); });
-    } else if (verdict.outcome.payloads.size() != group_info_.ranks.size()) {
+    } else if (decision.outcome.payloads.size() != group_info_.ranks.size()) {
       throw Malformed("it lists other members");
     }
-    handshake_.nonce = attempt.nonce;
-    outcome_ = std::move(verdict.outcome);
+    result_.nonce = attempt.nonce;
+    outcome_ = std::move(decision.outcome);
     return true;
   }
 
+  // Reads new claims. Returns true once this process has decided.
   bool lead() {
-    if (!led_) {
+    if (!claims_) {
       return false;
     }
-    if (const int more = led_->read_new(); more > 0) {
+    if (const int more = claims_->read_new(); more > 0) {
       store_client_.add(key(own_nonce_, "heard"), more);
-      if (!since_conflict_ && led_->conflict()) {
+      if (!since_conflict_ && claims_->conflict()) {
         since_conflict_.emplace();
       }
     }
-    if (led_->all_heard() || (since_conflict_ && since_conflict_->elapsed() > kWaitForLatecomers)) {
-      pronounce();
+    if (claims_->complete() ||
+        (since_conflict_ && since_conflict_->elapsed() > kWaitAfterConflict)) {
+      decide();
     }
-    return pronounced_;
+    return decided_;
   }
 
-  void pronounce(const std::optional<Failure>& failure = std::nullopt) {
-    Verdict verdict = led_->verdict();
+  void decide(const std::optional<Failure>& failure = std::nullopt) {
+    Decision decision = claims_->decision();
     if (failure) {
-      verdict.outcome = {true, *failure, {}};
+      decision.outcome = {true, *failure, {}};
     }
-    pronounced_ = true;
-    handshake_.nonce = own_nonce_;
-    outcome_ = verdict.outcome;
+    decided_ = true;
+    result_.nonce = own_nonce_;
+    outcome_ = decision.outcome;
     const auto publish = [&] {
-      store_client_.put(key(own_nonce_, "verdict"), record(own_nonce_, encode(verdict)));
+      store_client_.put(key(own_nonce_, "verdict"), envelope(own_nonce_, encode(decision)));
     };
     if (!outcome_.failed) {
       publish();
-      handshake_.keys.insert(handshake_.keys.end(),
-                             {key(own_nonce_, "tickets"), key(own_nonce_, "heard")});
+      result_.keys.insert(result_.keys.end(),
+                          {key(own_nonce_, "tickets"), key(own_nonce_, "heard")});
       return;
     }
     store_client_.try_briefly([&] {
       publish();
       const auto informed = [&] { return store_client_.add(key(own_nonce_, "informed"), 0); };
-      store_client_.wait_until([&] { return informed() + 1 >= std::ssize(verdict.secrets); },
+      store_client_.wait_until([&] { return informed() + 1 >= std::ssize(decision.claim_ids); },
                                kWaitForReaders);
     });
   }
 
-  // Our claim stands in the store, so those who come later must not wait for us.
+  // Our claim stays in the store, so publish the failure, or later ranks would wait for us.
   void withdraw(const Failure& failure) {
-    if (led_) {
-      pronounce(failure);
+    if (claims_) {
+      decide(failure);
       return;
     }
     store_client_.try_briefly([&] {
-      for (const Answered& attempt : answered_) {
+      for (const Attempt& attempt : attempts_) {
         if (!attempt.closed) {
           store_client_.put(round_key(attempt.nonce, 1, group_info_.rank),
                             {attempt.nonce, 1, group_info_.rank, group_info_.size(),
@@ -331,16 +337,16 @@ class Handshake {
     });
   }
 
-  Failure explain_silence() {
+  Failure timeout_failure() {
     const int leader = group_info_.ranks[0];
-    if (!damage_.empty()) {
+    if (!decode_error_.empty()) {
       return store_client_.failure(
-          {leader}, cat("the store holds no sound record of rank ", leader, ": ", damage_));
+          {leader}, cat("the store holds no sound record of rank ", leader, ": ", decode_error_));
     }
-    if (answered_.empty()) {
+    if (attempts_.empty()) {
       return Claims(store_client_, 0).peer_loss({leader});
     }
-    const Answered& attempt = answered_.back();
+    const Attempt& attempt = attempts_.back();
     Claims claims(store_client_, attempt.nonce);
     if (attempt.closed) {
       Failure failure = claims.peer_loss({leader});
@@ -356,9 +362,9 @@ class Handshake {
       return *failure;
     }
     std::vector<int> ranks = claims.missing();
-    const bool leader_heard_us =
-        store_client_.add(key(attempt.nonce, "heard"), 0) >= claims.heard_up_to(attempt.ticket);
-    if (!contains(ranks, leader) && (ranks.empty() || !leader_heard_us)) {
+    const bool leader_read_ours =
+        store_client_.add(key(attempt.nonce, "heard"), 0) >= claims.count_up_to(attempt.ticket);
+    if (!contains(ranks, leader) && (ranks.empty() || !leader_read_ours)) {
       ranks.insert(ranks.begin(), leader);
     }
     return claims.peer_loss(ranks);
@@ -367,16 +373,16 @@ class Handshake {
   StoreClient& store_client_;
   const GroupInfo& group_info_;
   const Claim claim_;
-  std::vector<Answered> answered_;
-  std::string damage_;
+  std::vector<Attempt> attempts_;
+  std::string decode_error_;
   RoundReply outcome_;
-  HandshakeResult handshake_;
+  HandshakeResult result_;
 
-  // Of the first rank.
+  // Leader only.
   std::uint64_t own_nonce_ = 0;
-  std::unique_ptr<Claims> led_;
+  std::unique_ptr<Claims> claims_;
   std::optional<Stopwatch> since_conflict_;
-  bool pronounced_ = false;
+  bool decided_ = false;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How the members of a new group find each other in a store that may hold anything.
+// How the ranks of a new group find each other in a store that may hold stale or corrupt keys.
 #pragma once
 
 #include <string>
@@ -9,18 +9,18 @@
 namespace ucc_safe {
 
 struct HandshakeResult {
-  std::uint64_t nonce = 0;  // fresh, and the same on all members
+  std::uint64_t nonce = 0;  // random, and the same on all ranks
   std::vector<std::string> payloads;
-  std::vector<std::string> keys;  // that this rank wrote, and that are useless once all have read
+  std::vector<std::string> keys;  // written by this rank; erase them once all ranks have read
 };
 
-// The first rank announces a fresh nonce. Each process answers every announcement that it sees
-// with a random claim of its own, and accepts only a verdict that repeats that claim, which no key
-// from an earlier attempt can. Throws a BootstrapError if ranks are absent, claimed twice or
-// unreadable, or disagree on the members.
+// Rank 0, the leader, announces a random nonce. Each process answers every announcement that it
+// sees with a claim to its rank, which carries a random id. It accepts only a decision that lists
+// that id, so keys left by an earlier attempt are never accepted. Throws a BootstrapError if ranks
+// are missing, claimed twice or unreadable, or disagree on the group's ranks.
 HandshakeResult handshake(StoreClient& store_client, const std::string& payload);
 
-// Where a rank writes its part of a later round, or why it has given up.
+// The key under which a rank writes its RoundReply for a later round.
 std::string round_key(std::uint64_t nonce, std::uint32_t round, int rank);
 
 struct RoundReply {

@@ -16,7 +16,7 @@
 namespace ucc_safe {
 namespace {
 
-constexpr std::size_t kMostInterfaces = 64;
+constexpr std::size_t kMaxInterfaces = 64;
 
 template <typename Value>
 Value read_value(const std::string& path) {
@@ -46,7 +46,7 @@ bool usable(const ifaddrs& entry) {
     return false;
   }
   if (entry.ifa_addr->sa_family == AF_INET6) {
-    // A link-local address means nothing without the reader's own interface.
+    // A link-local address is unusable without a scope id, which differs between hosts.
     return !IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<sockaddr_in6*>(entry.ifa_addr)->sin6_addr);
   }
   return entry.ifa_addr->sa_family == AF_INET;
@@ -58,7 +58,7 @@ std::vector<Interface> list_interfaces() {
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (usable(*entry) && interfaces.size() < kMostInterfaces) {
+    if (usable(*entry) && interfaces.size() < kMaxInterfaces) {
       const std::string_view label = entry->ifa_name;  // "eth0:1" is an alias of eth0
       const std::string name(label.substr(0, label.find(':')));
       interfaces.push_back({
@@ -80,7 +80,7 @@ std::vector<Interface> list_interfaces() {
 Host this_host() {
   Host host{host_name(), 0, mix(inode("/proc/self/ns/pid"), inode("/proc/self/ns/user")),
             list_interfaces()};
-  // The addresses tell apart machines that were cloned while running.
+  // Machines cloned while running share a boot id, so include the addresses.
   Encoder identity;
   identity(read_value<std::string>("/proc/sys/kernel/random/boot_id"), inode("/proc/self/ns/net"));
   for (const Interface& interface : host.interfaces) {

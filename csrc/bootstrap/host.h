@@ -1,4 +1,4 @@
-// This machine, as other ranks need to know it.
+// Identifies this host and lists its network interfaces, for other ranks.
 #pragma once
 
 #include <cstdint>
@@ -19,9 +19,10 @@ struct Interface {
 
 struct Host {
   std::string name;
-  // Equal for processes that share a network stack, and so a loopback. Names prove nothing.
+  // Equal for processes that share a network stack, and so a loopback. Host names are not reliable
+  // for this.
   std::uint64_t id = 0;
-  // Equal for those among them that can find each other under /proc.
+  // Within one `id`, equal for processes that can see each other under /proc.
   std::uint64_t process_namespace = 0;
   std::vector<Interface> interfaces;  // up and running; one entry for each address
 

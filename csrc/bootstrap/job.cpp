@@ -13,7 +13,7 @@ namespace {
 
 struct PeerInfo {
   Member member;
-  Key token;  // the first member's becomes the job's
+  Key token;  // rank 0's becomes the job's token
   double peer_timeout = 0;
   std::string shared_settings;
   std::vector<DeviceEngine> device_engines;
@@ -21,15 +21,16 @@ struct PeerInfo {
   void fields(auto& io) { io(member, token, peer_timeout, shared_settings, device_engines); }
 };
 
-int index_of(const std::vector<int>& members, int member) {
-  return static_cast<int>(std::ranges::find(members, member) - members.begin());
+int index_of(const std::vector<int>& job_ranks, int job_rank) {
+  return static_cast<int>(std::ranges::find(job_ranks, job_rank) - job_ranks.begin());
 }
 
 void compare_settings(const std::vector<PeerInfo>& all, const StoreClient& store_client) {
   std::vector<RankValue> rank_values;
   rank_values.reserve(all.size());
-  for (std::size_t member = 0; member < all.size(); ++member) {
-    rank_values.push_back({store_client.group_info().ranks[member], all[member].shared_settings});
+  for (std::size_t job_rank = 0; job_rank < all.size(); ++job_rank) {
+    rank_values.push_back(
+        {store_client.group_info().ranks[job_rank], all[job_rank].shared_settings});
   }
   if (std::ranges::any_of(rank_values,
                           [&](const RankValue& s) { return s.text != rank_values[0].text; })) {
@@ -82,8 +83,8 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
 
   std::vector<Endpoint> endpoints;
   endpoints.reserve(members_.size());
-  for (std::size_t member = 0; member < members_.size(); ++member) {
-    endpoints.push_back({interfaces_[member].address, members_[member].port});
+  for (std::size_t job_rank = 0; job_rank < members_.size(); ++job_rank) {
+    endpoints.push_back({interfaces_[job_rank].address, members_[job_rank].port});
   }
   view_->detector().connect(std::move(endpoints));
 }
@@ -93,48 +94,49 @@ std::vector<int> Job::world() const {
   return world_;
 }
 
-void Job::set_world(std::vector<int> members) {
+void Job::set_world(std::vector<int> job_ranks) {
   const std::scoped_lock lock(mutex_);
-  world_ = std::move(members);
+  world_ = std::move(job_ranks);
 }
 
-std::string Job::name(int member, int global_rank) const {
-  return cat("rank ", global_rank, " (", members_[member].host.name, ", pid ", members_[member].pid,
-             ")");
+std::string Job::name(int job_rank, int global_rank) const {
+  return cat("rank ", global_rank, " (", members_[job_rank].host.name, ", pid ",
+             members_[job_rank].pid, ")");
 }
 
-Failure Job::loss(int member, int global_rank, const PeerState& peer_state, bool first) const {
+Failure Job::loss(int job_rank, int global_rank, const PeerState& peer_state, bool first) const {
   std::string what;
   if (peer_state.kind == PeerState::Kind::Failed) {
-    what = cat(first ? "failed first with\n" : "failed with\n", indent(peer_state.words, 2));
-  } else if (member == self_) {
+    what = cat(first ? "failed first with\n" : "failed with\n", indent(peer_state.detail, 2));
+  } else if (job_rank == self_) {
     what = "is this process, which the others have given up and excluded";
     what += peer_state.kind == PeerState::Kind::Unreachable
-                ? cat(" after ", peer_state.words, " of silence")
+                ? cat(" after ", peer_state.detail, " of silence")
                 : "";
   } else if (peer_state.kind == PeerState::Kind::Unreachable) {
-    what = cat("has been silent for ", peer_state.words, " (frozen, or cut off)");
+    what = cat("has been silent for ", peer_state.detail, " (frozen, or cut off)");
   } else if (peer_state.kind == PeerState::Kind::Died) {
     what = "died without a word (killed, or out of memory)";
   } else {
-    return leave_failure(member, global_rank);
+    return leave_failure(job_rank, global_rank);
   }
-  return {Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " ", what)};
+  return {Failure::Kind::Peer, {global_rank}, cat(name(job_rank, global_rank), " ", what)};
 }
 
-// What it said as it left the default group is the reason.
-Failure Job::leave_failure(int member, int global_rank) const {
+// Takes the reason from the rank's leave notice for the default group.
+Failure Job::leave_failure(int job_rank, int global_rank) const {
   Failure failure{
-      Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " left the job")};
+      Failure::Kind::Peer, {global_rank}, cat(name(job_rank, global_rank), " left the job")};
   const auto leave_notices = view_->leave_notices(world_group_);
-  const auto found = leave_notices.find(member);
+  const auto found = leave_notices.find(job_rank);
   if (found == leave_notices.end()) {
     return failure;
   }
   const Failure& reason = found->second.value.failure;
   if (!found->second.value.failed) {
     failure.message += reason.message;
-  } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {  // a loss speaks for itself
+  } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {
+    // A peer failure that first_loss() already reports is not repeated.
     failure = {
         reason.kind, reason.ranks,
         cat(failure.message, " after the default group failed:\n", indent(reason.message, 2))};
@@ -142,28 +144,28 @@ Failure Job::leave_failure(int member, int global_rank) const {
   return failure;
 }
 
-std::optional<Failure> Job::first_loss() const { return earliest(false); }
+std::optional<Failure> Job::first_loss() const { return earliest_loss(false); }
 
-std::optional<Failure> Job::earliest(bool of_leavers) const {
-  const std::vector<int> members = world();
+std::optional<Failure> Job::earliest_loss(bool among_left) const {
+  const std::vector<int> job_ranks = world();
   auto peer_states = view_->peer_states();
   std::erase_if(peer_states, [&](const auto& entry) {
-    return !contains(members, entry.first) ||
-           (entry.second.value.kind == PeerState::Kind::Left) != of_leavers;
+    return !contains(job_ranks, entry.first) ||
+           (entry.second.value.kind == PeerState::Kind::Left) != among_left;
   });
   if (peer_states.empty()) {
     return std::nullopt;
   }
-  const auto& [member, peer_state] = *std::ranges::min_element(
+  const auto& [job_rank, peer_state] = *std::ranges::min_element(
       peer_states, {}, [](const auto& entry) { return entry.second.order; });
-  return loss(member, index_of(members, member), peer_state.value, true);
+  return loss(job_rank, index_of(job_ranks, job_rank), peer_state.value, true);
 }
 
 Failure Job::begin_shrink() const {
   const int rank = index_of(world(), self_);
   const std::optional<Failure> lost = first_loss();
   Failure cause =
-      (lost ? lost : earliest(true))
+      (lost ? lost : earliest_loss(true))
           .value_or(Failure{Failure::Kind::Aborted,
                             {rank},
                             cat("rank ", rank, " aborted the group, to shrink the job")});
@@ -177,11 +179,11 @@ void Job::remember(const std::string& engine, Refusal refusal) {
 }
 
 std::optional<std::string> Job::recall(const std::string& engine,
-                                       const std::vector<int>& members) const {
+                                       const std::vector<int>& job_ranks) const {
   const std::scoped_lock lock(mutex_);
   const auto found = refusals_.find(engine);
   if (found != refusals_.end() &&
-      std::ranges::find_first_of(members, found->second.members) != members.end()) {
+      std::ranges::find_first_of(job_ranks, found->second.job_ranks) != job_ranks.end()) {
     return found->second.reason;
   }
   return std::nullopt;

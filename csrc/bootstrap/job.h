@@ -1,4 +1,4 @@
-// What all groups of one default group share.
+// State shared by a default group and all its subgroups.
 #pragma once
 
 #include <map>
@@ -10,20 +10,20 @@
 
 namespace ucc_safe {
 
-// An engine for a type of device, as far as a process can tell without opening one.
+// An engine for one device type, as far as is known without opening a device.
 struct DeviceEngine {
   std::string device_type;
   std::string name;
-  std::string missing;  // why this process does not have it
+  std::string missing;  // why this process lacks it; empty if available
 
   void fields(auto& io) { io(device_type, name, missing); }
 };
 
-// A job outlives shrinks. Its members keep the numbers that they had at its start, while global
-// ranks change. Any thread may call.
+// A job outlives shrinks, which renumber global ranks. A job rank is the rank that a process had
+// when the job started, and never changes. Thread-safe.
 class Job {
  public:
-  // What a process brings to the roll call of a new job.
+  // This process's input to the handshake of a new job.
   class JoinRequest {
    public:
     JoinRequest(Settings settings, std::vector<DeviceEngine> device_engines)
@@ -37,53 +37,53 @@ class Job {
     Listener listener_;
   };
 
-  // Why an engine was given up, and who did.
+  // Which ranks rejected an engine, and why.
   struct Refusal {
-    std::vector<int> members;
+    std::vector<int> job_ranks;
     std::string reason;
   };
 
-  // Compares settings, chooses the network and starts the monitor.
+  // Compares settings, chooses the network and starts the failure detector.
   Job(JoinRequest join_request, Rendezvous& rendezvous, std::function<std::string()> python_stacks);
 
   std::uint64_t id() const { return id_; }
   int self() const { return self_; }
   const Settings& settings() const { return settings_; }
-  const Member& member(int member) const { return members_.at(member); }
-  const Interface& interface_of(int member) const { return interfaces_.at(member); }
+  const Member& member(int job_rank) const { return members_.at(job_rank); }
+  const Interface& interface_of(int job_rank) const { return interfaces_.at(job_rank); }
   const Interface& interface() const { return interface_of(self_); }
   MembershipView& view() const { return *view_; }
-  const std::vector<DeviceEngine>& device_engines_of(int member) const {
-    return device_engines_.at(member);
+  const std::vector<DeviceEngine>& device_engines_of(int job_rank) const {
+    return device_engines_.at(job_rank);
   }
 
-  // The members of the default group, by global rank.
+  // The job ranks in the default group, indexed by global rank.
   std::vector<int> world() const;
-  void set_world(std::vector<int> members);
+  void set_world(std::vector<int> job_ranks);
   GroupId world_group() const { return world_group_; }
   void set_world_group(GroupId group) { world_group_ = group; }
 
   // "rank 2 (node7, pid 4411)"
-  std::string name(int member, int global_rank) const;
-  // The error that a fate causes.
-  Failure loss(int member, int global_rank, const PeerState& peer_state, bool first) const;
+  std::string name(int job_rank, int global_rank) const;
+  // The error to raise for a peer in this state. `first` words it as the earliest failure.
+  Failure loss(int job_rank, int global_rank, const PeerState& peer_state, bool first) const;
 
-  // The default group's earliest loss. A rank that left is none.
+  // The earliest peer failure in the default group. A rank that left cleanly does not count.
   std::optional<Failure> first_loss() const;
-  // Announces that this rank shrinks the job, and returns why.
+  // Announces that this rank is shrinking the job, and returns the cause.
   Failure begin_shrink() const;
 
-  // So that a broken card costs its seconds once, and not in every subgroup.
+  // Caches refusals, so that a broken NIC delays only one group and not every subgroup.
   void remember(const std::string& engine, Refusal refusal);
   std::optional<std::string> recall(const std::string& engine,
-                                    const std::vector<int>& members) const;
+                                    const std::vector<int>& job_ranks) const;
 
   // True the first time that this text is given.
   bool is_first_warning(const std::string& warning);
 
  private:
-  Failure leave_failure(int member, int global_rank) const;
-  std::optional<Failure> earliest(bool of_leavers) const;
+  Failure leave_failure(int job_rank, int global_rank) const;
+  std::optional<Failure> earliest_loss(bool among_left) const;
 
   const Settings settings_;
   const std::uint64_t id_;

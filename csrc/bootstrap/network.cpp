@@ -13,14 +13,14 @@ namespace {
 constexpr Seconds kProbeLimit = 5s;
 constexpr std::size_t kLinesShown = 12;
 
-class Chooser {
+class NetworkChooser {
  public:
-  Chooser(Rendezvous& rendezvous, const std::vector<Member>& members)
+  NetworkChooser(Rendezvous& rendezvous, const std::vector<Member>& members)
       : rendezvous_(rendezvous), members_(members) {
-    for (int member = 0; member < std::ssize(members); ++member) {
-      if (first_on_host_.try_emplace(members[member].host.id, member).second) {
-        speakers_.push_back(member);
-        for (const Interface& interface : members[member].host.interfaces) {
+    for (int job_rank = 0; job_rank < std::ssize(members); ++job_rank) {
+      if (leader_of_host_.try_emplace(members[job_rank].host.id, job_rank).second) {
+        leaders_.push_back(job_rank);
+        for (const Interface& interface : members[job_rank].host.interfaces) {
           ++hosts_on_subnet_[interface.subnet];
         }
       }
@@ -28,34 +28,34 @@ class Chooser {
   }
 
   std::vector<Interface> choose(const Credentials& credentials) {
-    if (speakers_.size() > 1) {
+    if (leaders_.size() > 1) {
       probe(credentials);
     }
-    std::vector<int> cut_off;
-    std::ranges::copy_if(speakers_, std::back_inserter(cut_off),
-                         [&](int speaker) { return working(speaker).empty(); });
-    if (!cut_off.empty()) {
-      throw Error(no_path(cut_off));
+    std::vector<int> unreachable;
+    std::ranges::copy_if(leaders_, std::back_inserter(unreachable),
+                         [&](int leader) { return reachable_interfaces(leader).empty(); });
+    if (!unreachable.empty()) {
+      throw Error(no_route_failure(unreachable));
     }
     std::vector<Interface> chosen;
     chosen.reserve(members_.size());
-    for (int member = 0; member < std::ssize(members_); ++member) {
-      chosen.push_back(best(member));
+    for (int job_rank = 0; job_rank < std::ssize(members_); ++job_rank) {
+      chosen.push_back(best_interface(job_rank));
     }
     return chosen;
   }
 
  private:
-  struct Finding {
+  struct ProbeResult {
     int prober = 0;
     Probe probe;
   };
 
   void probe(const Credentials& credentials) {
     std::vector<Probe> probes;
-    const std::size_t own = std::ranges::find(speakers_, credentials.member) - speakers_.begin();
-    for (std::size_t stride = 1; own < speakers_.size() && stride < speakers_.size(); stride *= 2) {
-      const int target = speakers_[(own + stride) % speakers_.size()];
+    const std::size_t own = std::ranges::find(leaders_, credentials.job_rank) - leaders_.begin();
+    for (std::size_t stride = 1; own < leaders_.size() && stride < leaders_.size(); stride *= 2) {
+      const int target = leaders_[(own + stride) % leaders_.size()];
       const auto& interfaces = members_[target].host.interfaces;
       for (std::uint32_t index = 0; index < interfaces.size(); ++index) {
         if (!interfaces[index].loopback) {
@@ -65,93 +65,94 @@ class Chooser {
       }
     }
     run_probes(credentials, probes, kProbeLimit, rendezvous_.store_client().cancel_check());
-    // The monitor has no links yet, so only this limit notices a rank that dies now.
+    // The failure detector has no links yet, so only this timeout catches a rank that dies now.
     const Seconds limit =
         std::clamp(rendezvous_.store_client().timeout(), kProbeLimit + 2s, 4 * kProbeLimit);
     const auto reports = rendezvous_.allgather(encode(probes), limit);
-    for (const int prober : speakers_) {
+    for (const int prober : leaders_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
-        findings_[probe.member].push_back({prober, probe});
+        results_[probe.job_rank].push_back({prober, probe});
         if (!probe.reached) {
-          patchy_subnets_.insert(
-              members_.at(probe.member).host.interfaces.at(probe.interface).subnet);
+          unreliable_subnets_.insert(
+              members_.at(probe.job_rank).host.interfaces.at(probe.interface).subnet);
         }
       }
     }
   }
 
-  std::vector<Interface> working(int speaker) {
-    const auto& interfaces = members_[speaker].host.interfaces;
+  std::vector<Interface> reachable_interfaces(int leader) {
+    const auto& interfaces = members_[leader].host.interfaces;
     std::vector<Interface> found;
     for (std::uint32_t index = 0; index < interfaces.size(); ++index) {
-      const auto missed = [&](const Finding& finding) {
-        return finding.probe.interface == index && !finding.probe.reached;
+      const auto missed = [&](const ProbeResult& result) {
+        return result.probe.interface == index && !result.probe.reached;
       };
-      if (speakers_.size() == 1 ||
-          (!interfaces[index].loopback && std::ranges::none_of(findings_[speaker], missed))) {
+      if (leaders_.size() == 1 ||
+          (!interfaces[index].loopback && std::ranges::none_of(results_[leader], missed))) {
         found.push_back(interfaces[index]);
       }
     }
     return found;
   }
 
-  Interface best(int member) {
-    const std::vector<Interface> all = working(first_on_host_.at(members_[member].host.id));
-    const std::string& named = members_[member].named_interface;
+  Interface best_interface(int job_rank) {
+    const std::vector<Interface> all =
+        reachable_interfaces(leader_of_host_.at(members_[job_rank].host.id));
+    const std::string& named = members_[job_rank].named_interface;
     std::vector<Interface> allowed;
     std::ranges::copy_if(all, std::back_inserter(allowed), [&](const Interface& interface) {
       return named.empty() || lower(interface.name) == lower(named);
     });
     if (allowed.empty()) {
-      throw Error(wrong_name(member, all));
+      throw Error(bad_interface_failure(job_rank, all));
     }
-    // A subnet of its own may be a bridge that answers through another card. The last key makes
-    // hosts with equal cards choose alike.
+    // A subnet that only one host has may be a bridge that answers through another NIC, so prefer
+    // shared ones. The last key makes hosts with identical NICs choose the same subnet.
     return std::ranges::max(allowed, {}, [&](const Interface& interface) {
-      return std::tuple(interface.loopback, !patchy_subnets_.contains(interface.subnet),
+      return std::tuple(interface.loopback, !unreliable_subnets_.contains(interface.subnet),
                         hosts_on_subnet_[interface.subnet] > 1, interface.mbps,
                         hosts_on_subnet_[interface.subnet], !is_ipv6(interface.address),
                         interface.subnet);
     });
   }
 
-  int global(int member) const { return rendezvous_.group_info().ranks[member]; }
+  int global_rank(int job_rank) const { return rendezvous_.group_info().ranks[job_rank]; }
 
-  std::string name_host(int member) const {
-    return cat(members_[member].host.name, " (rank ", global(member), ")");
+  std::string name_host(int job_rank) const {
+    return cat(members_[job_rank].host.name, " (rank ", global_rank(job_rank), ")");
   }
 
-  Failure wrong_name(int member, const std::vector<Interface>& all) const {
+  Failure bad_interface_failure(int job_rank, const std::vector<Interface>& all) const {
     std::vector<std::string> names;
     names.reserve(all.size());
     for (const Interface& interface : all) {
       names.push_back(cat(interface.name, " (", interface.address, ")"));
     }
-    const Member& culprit = members_[member];
-    const bool exists = std::ranges::any_of(culprit.host.interfaces, [&](const Interface& i) {
-      return lower(i.name) == lower(culprit.named_interface);
+    const Member& member = members_[job_rank];
+    const bool exists = std::ranges::any_of(member.host.interfaces, [&](const Interface& i) {
+      return lower(i.name) == lower(member.named_interface);
     });
     return rendezvous_.store_client().failure(
-        {global(member)},
-        cat("UCC_SAFE_INTERFACE is ", culprit.named_interface, " on ", name_host(member), ", ",
+        {global_rank(job_rank)},
+        cat("UCC_SAFE_INTERFACE is ", member.named_interface, " on ", name_host(job_rank), ", ",
             exists ? "where the other hosts cannot reach it" : "where no such interface is up",
             ". These work: ", join(names, ", ")));
   }
 
-  Failure no_path(const std::vector<int>& cut_off) {
+  Failure no_route_failure(const std::vector<int>& unreachable) {
     std::vector<int> ranks;
     std::vector<std::string> lines;
-    for (const int speaker : cut_off) {
-      ranks.push_back(global(speaker));
-      if (findings_[speaker].empty()) {
-        lines.push_back(cat(name_host(speaker), " has no address that another host could use"));
+    for (const int leader : unreachable) {
+      ranks.push_back(global_rank(leader));
+      if (results_[leader].empty()) {
+        lines.push_back(cat(name_host(leader), " has no address that another host could use"));
       }
-      for (const auto& [prober, probe] : findings_[speaker]) {
-        const auto& interfaces = members_[speaker].host.interfaces;
+      for (const auto& [prober, probe] : results_[leader]) {
+        const auto& interfaces = members_[leader].host.interfaces;
         if (!probe.reached && probe.interface < interfaces.size()) {
-          lines.push_back(cat(name_host(prober), " cannot reach ", name_host(speaker), " on ",
+          lines.push_back(cat(name_host(prober), " cannot reach ", name_host(leader), " on ",
                               interfaces[probe.interface].name, ", ", probe.endpoint.address,
-                              " port ", probe.endpoint.port, ": ", probe.trouble));
+                              " port ", probe.endpoint.port, ": ", probe.error));
         }
       }
     }
@@ -165,18 +166,18 @@ class Chooser {
 
   Rendezvous& rendezvous_;
   const std::vector<Member>& members_;
-  std::map<std::uint64_t, int> first_on_host_;
-  std::vector<int> speakers_;  // the first member of each host
+  std::map<std::uint64_t, int> leader_of_host_;
+  std::vector<int> leaders_;  // the first job rank on each host
   std::map<std::string, int> hosts_on_subnet_;
-  std::set<std::string> patchy_subnets_;          // that some host could not reach
-  std::map<int, std::vector<Finding>> findings_;  // by the member probed
+  std::set<std::string> unreliable_subnets_;         // where some probe failed
+  std::map<int, std::vector<ProbeResult>> results_;  // by the job rank probed
 };
 
 }  // namespace
 
 std::vector<Interface> choose_network(Rendezvous& rendezvous, const Credentials& credentials,
                                       const std::vector<Member>& members) {
-  return Chooser(rendezvous, members).choose(credentials);
+  return NetworkChooser(rendezvous, members).choose(credentials);
 }
 
 }  // namespace ucc_safe

@@ -6,9 +6,9 @@
 namespace ucc_safe {
 namespace {
 
-constexpr Seconds kTimeForStragglers = 1200ms;  // TCP repeats a lost SYN after a second
+constexpr Seconds kSlowAddressGrace = 1200ms;  // TCP resends a lost SYN after a second
 
-std::string trouble_of(const Link& link) {
+std::string describe_error(const Link& link) {
   if (!link.closed()) {
     return "no answer";
   }
@@ -23,15 +23,15 @@ void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seco
   std::vector<Link> links;
   std::set<int> unreached;
   for (const Probe& probe : probes) {
-    links.emplace_back(credentials, probe.member, probe.endpoint, Link::Purpose::Probe);
-    unreached.insert(probe.member);
+    links.emplace_back(credentials, probe.job_rank, probe.endpoint, Link::Purpose::Probe);
+    unreached.insert(probe.job_rank);
   }
   for (Stopwatch waited; waited.elapsed() < limit; cancel_check()) {
     std::vector<pollfd> open;
     for (Link& link : links) {
       link.pump();
       if (link.trusted() && unreached.erase(link.peer()) > 0 && unreached.empty()) {
-        limit = std::min(limit, waited.elapsed() + kTimeForStragglers);
+        limit = std::min(limit, waited.elapsed() + kSlowAddressGrace);
       } else if (!link.trusted() && !link.closed()) {
         open.push_back(link.wanted());
       }
@@ -43,7 +43,7 @@ void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seco
   }
   for (std::size_t i = 0; i < probes.size(); ++i) {
     probes[i].reached = links[i].trusted();
-    probes[i].trouble = probes[i].reached ? "" : trouble_of(links[i]);
+    probes[i].error = probes[i].reached ? "" : describe_error(links[i]);
   }
 }
 

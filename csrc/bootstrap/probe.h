@@ -1,4 +1,4 @@
-// Finds out which addresses really lead to a member of the job.
+// Tests which addresses really reach a rank of this job.
 #pragma once
 
 #include <vector>
@@ -9,17 +9,17 @@
 namespace ucc_safe {
 
 struct Probe {
-  int member = 0;
-  std::uint32_t interface = 0;  // among those of that member's host
+  int job_rank = 0;
+  std::uint32_t interface = 0;  // index into the interfaces of that rank's host
   Endpoint endpoint;
   bool reached = false;
-  std::string trouble;  // if not
+  std::string error;  // set if not reached
 
-  void fields(auto& io) { io(member, interface, endpoint, reached, trouble); }
+  void fields(auto& io) { io(job_rank, interface, endpoint, reached, error); }
 };
 
-// Tries all at once, each with the monitor's handshake. Once every member has answered somewhere,
-// slower addresses get only a moment more.
+// Runs all probes concurrently, using Link's handshake. Once every rank has answered on some
+// address, the remaining addresses get only a short grace period.
 void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seconds limit,
                 const CancelCheck& cancel_check);
 

@@ -9,8 +9,9 @@
 namespace ucc_safe {
 namespace {
 
-// All members have arrived by now, so a short timeout must not cut into an engine's time to fail.
-constexpr Seconds kLeastRoundTime = 20s;
+// After the first round all ranks have arrived, and a short group timeout must not expire before an
+// engine has had time to fail.
+constexpr Seconds kMinRoundTimeout = 20s;
 
 }  // namespace
 
@@ -21,7 +22,7 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
   if (limit == kForever) {
     limit = round_ == 0 ? store_client_.timeout()
                         : std::max<Seconds>(store_client_.timeout(),
-                                            kLeastRoundTime + 20ms * group_info().size());
+                                            kMinRoundTimeout + 20ms * group_info().size());
   }
   ++round_;
   round_open_ = true;
@@ -34,7 +35,7 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
     gathered = await_gathered(limit);
   }
   if (gathered.failed) {
-    over_ = true;
+    finished_ = true;
     await_readers(500ms);
     throw Error(gathered.failure);
   }
@@ -54,22 +55,22 @@ std::optional<RoundReply> Rendezvous::read(int rank) {
     return std::nullopt;
   }
   try {
-    const StoreEnvelope record = decode_envelope(*bytes);
-    if (record.nonce != nonce()) {
-      return std::nullopt;  // stale, and the true value may yet show
+    const StoreEnvelope envelope = decode_envelope(*bytes);
+    if (envelope.nonce != nonce()) {
+      return std::nullopt;  // stale; the current value may still appear
     }
-    auto reply = decode<RoundReply>(record.payload);
-    const std::size_t due = rank == kAll ? group_info().ranks.size() : 1;
-    if (record.round != round_ || record.rank != rank || record.size != group_info().size() ||
-        (!reply.failed && reply.payloads.size() != due)) {
+    auto reply = decode<RoundReply>(envelope.payload);
+    const std::size_t expected = rank == kAll ? group_info().ranks.size() : 1;
+    if (envelope.round != round_ || envelope.rank != rank || envelope.size != group_info().size() ||
+        (!reply.failed && reply.payloads.size() != expected)) {
       throw Malformed("it belongs to another round or rank");
     }
     return reply;
-  } catch (const Malformed& flaw) {
+  } catch (const Malformed& error) {
     const int writer = group_info().ranks[std::max(rank, 0)];
     throw Error(store_client_.failure(
         {writer}, cat("the store gave rank ", group_info().own_global_rank(),
-                      " a damaged record of rank ", writer, ": ", flaw.what())));
+                      " a damaged record of rank ", writer, ": ", error.what())));
   }
 }
 
@@ -90,34 +91,34 @@ RoundReply Rendezvous::gather(const std::string& own_payload, Seconds limit) {
     return true;
   };
   return store_client_.wait_until(complete, limit) ? all
-                                                   : RoundReply{true, explain_silence(limit), {}};
+                                                   : RoundReply{true, timeout_failure(limit), {}};
 }
 
 RoundReply Rendezvous::await_gathered(Seconds limit) {
   std::optional<RoundReply> all;
   store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
   if (!all) {
-    throw Error(explain_silence(limit));
+    throw Error(timeout_failure(limit));
   }
   return *std::move(all);
 }
 
-Failure Rendezvous::explain_silence(Seconds limit) {
-  std::vector<int> silent;
+Failure Rendezvous::timeout_failure(Seconds limit) {
+  std::vector<int> missing;
   for (int rank = 1; rank < group_info().size(); ++rank) {
     if (const auto reply = read(rank); !reply) {
-      silent.push_back(group_info().ranks[rank]);
+      missing.push_back(group_info().ranks[rank]);
     } else if (reply->failed) {
       return reply->failure;
     }
   }
-  if (silent.empty()) {
-    silent.push_back(group_info().ranks[0]);
+  if (missing.empty()) {
+    missing.push_back(group_info().ranks[0]);
   }
-  return store_client_.failure(silent, cat(name_ranks(silent),
-                                           " arrived, and then did not answer "
-                                           "within the timeout of ",
-                                           limit.count(), " s"));
+  return store_client_.failure(missing, cat(name_ranks(missing),
+                                            " arrived, and then did not answer "
+                                            "within the timeout of ",
+                                            limit.count(), " s"));
 }
 
 void Rendezvous::await_readers(Seconds limit, const CancelCheck& cancel_check) {
@@ -138,15 +139,16 @@ void Rendezvous::await_readers(Seconds limit, const CancelCheck& cancel_check) {
 }
 
 void Rendezvous::finish() {
-  over_ = true;
+  finished_ = true;
   if (group_info().rank != 0) {
     store_client_.try_briefly([&] { store_client_.erase(std::move(handshake_.keys)); });
   }
+  // Pass a copy, because try_briefly() replaces the original.
   await_readers(500ms + 20ms * group_info().size(), CancelCheck(store_client_.cancel_check()));
 }
 
 void Rendezvous::abandon(const Failure& failure) {
-  if (std::exchange(over_, true)) {
+  if (std::exchange(finished_, true)) {
     return;
   }
   round_ += round_open_ ? 0 : 1;

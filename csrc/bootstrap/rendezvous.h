@@ -1,4 +1,4 @@
-// The validated out-of-band allgather.
+// Allgather through the store, with every value validated. Used to create a group.
 #pragma once
 
 #include "bootstrap/handshake.h"
@@ -6,12 +6,12 @@
 
 namespace ucc_safe {
 
-// Members write one key a round; the first rank gathers them and writes one key back, so a round
-// costs O(n) store operations in all. A failure on any member becomes the same error on all. For
-// one thread.
+// Each rank writes one key per round; rank 0 gathers them and writes one key back, so a round costs
+// O(n) store operations in total. A failure on any rank raises the same error on all. Not
+// thread-safe.
 class Rendezvous {
  public:
-  // Waits for all members, and exchanges the first payloads.
+  // Waits for all ranks, and exchanges the first payloads.
   Rendezvous(StoreClient& store_client, const std::string& payload);
 
   StoreClient& store_client() { return store_client_; }
@@ -21,31 +21,31 @@ class Rendezvous {
 
   std::vector<std::string> allgather(const std::string& payload, Seconds limit = kForever);
 
-  // After the last round: removes our keys, and keeps the first rank, which may host the store,
-  // until all have read them.
+  // Call after the last round. Removes our keys. Rank 0, which may host the store, first waits
+  // until all ranks have read them.
   void finish();
 
-  // Instead of a round: the other members get `failure` from theirs.
+  // Call instead of the next round. The other ranks get `failure` from that round.
   void abandon(const Failure& failure);
 
  private:
-  static constexpr int kAll = -1;
+  static constexpr int kAll = -1;  // in place of a rank: the gathered result of a round
 
   void write(int rank, const RoundReply& reply);
   std::optional<RoundReply> read(int rank);
   RoundReply gather(const std::string& own_payload, Seconds limit);
   RoundReply await_gathered(Seconds limit);
-  Failure explain_silence(Seconds limit);
+  Failure timeout_failure(Seconds limit);
   void await_readers(Seconds limit, const CancelCheck& cancel_check = [] {});
 
   StoreClient& store_client_;
   HandshakeResult handshake_;
   std::uint32_t round_ = 0;
-  bool round_open_ = false;  // this rank has not yet done its part of round_
-  bool over_ = false;
+  bool round_open_ = false;  // this rank has not yet written its key for round_
+  bool finished_ = false;
 };
 
-// A whole rendezvous of ranks 0 to size - 1, with a round for each of one or more payloads.
+// Runs a whole rendezvous of ranks 0 to size - 1, one round per payload (at least one).
 std::vector<std::vector<std::string>> allgather_all(std::shared_ptr<Store> store, int rank,
                                                     int size,
                                                     const std::vector<std::string>& payloads,

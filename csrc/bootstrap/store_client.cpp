@@ -6,7 +6,7 @@
 namespace ucc_safe {
 namespace {
 
-constexpr Seconds kBrief = 250ms;
+constexpr Seconds kBriefTimeout = 250ms;
 constexpr Seconds kDiagnosisTime = 500ms;
 
 }  // namespace
@@ -16,38 +16,38 @@ StoreClient::StoreClient(std::shared_ptr<Store> store, GroupInfo group_info, Sec
     : store_(std::move(store)),
       group_info_(std::move(group_info)),
       timeout_(timeout),
-      store_limit_(std::max<Seconds>(timeout, 1s)),
+      call_timeout_(std::max<Seconds>(timeout, 1s)),
       cancel_check_(std::move(cancel_check)) {}
 
 template <typename Access>
 auto StoreClient::access(Access call) {
-  std::string trouble;
+  std::string cause;
   try {
     Stopwatch waited;
     return blocking_pool_.run(
         [call = std::move(call), store = store_] { return call(*store); },
         [&] {
-          const Seconds silence = waited.elapsed();
-          if (silence > kDiagnosisTime) {
-            stall_handler_(silence);
+          const Seconds stalled = waited.elapsed();
+          if (stalled > kDiagnosisTime) {
+            stall_handler_(stalled);
           }
           cancel_check_();
-          if (silence > store_limit_) {
-            throw std::runtime_error(cat("no answer in ", store_limit_.count(), " s"));
+          if (stalled > call_timeout_) {
+            throw std::runtime_error(cat("no answer in ", call_timeout_.count(), " s"));
           }
         });
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    trouble = first_line(error);
+    cause = first_line(error);
   }
-  await_diagnosis();  // a rank may have taken the store with it
+  await_diagnosis();  // the rank that hosts the store may have died
   throw Error(
-      failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ", trouble)));
+      failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ", cause)));
 }
 
-void StoreClient::put(const std::string& key, const StoreEnvelope& record) {
-  access([key, value = encode_envelope(record)](Store& store) { store.put(key, value); });
+void StoreClient::put(const std::string& key, const StoreEnvelope& envelope) {
+  access([key, value = encode_envelope(envelope)](Store& store) { store.put(key, value); });
 }
 
 std::optional<std::string> StoreClient::peek(const std::string& key) {
@@ -67,7 +67,7 @@ void StoreClient::erase(std::vector<std::string> keys) {
 }
 
 bool StoreClient::wait_until(const std::function<bool()>& ready, Seconds limit) {
-  // The more ranks poll one store, the less often each may.
+  // Larger groups poll less often, to limit the load on the store.
   const Seconds longest_pause =
       std::min<Seconds>(10ms + 200us * group_info_.size(), kCancelCheckInterval);
   Stopwatch waited;
@@ -84,18 +84,18 @@ bool StoreClient::wait_until(const std::function<bool()>& ready, Seconds limit) 
 }
 
 void StoreClient::await_diagnosis() {
-  wait_until([] { return false; }, store_limit_ == kBrief ? 0s : kDiagnosisTime);
+  wait_until([] { return false; }, call_timeout_ == kBriefTimeout ? 0s : kDiagnosisTime);
 }
 
-void StoreClient::try_briefly(const std::function<void()>& last_steps) {
-  const Seconds store_limit = std::exchange(store_limit_, kBrief);
+void StoreClient::try_briefly(const std::function<void()>& steps) {
+  const Seconds call_timeout = std::exchange(call_timeout_, kBriefTimeout);
   const CancelCheck cancel_check = std::exchange(cancel_check_, [] {});
   try {
-    last_steps();
+    steps();
   } catch (const std::exception& error) {
     log(Level::Debug, error.what());
   }
-  store_limit_ = store_limit;
+  call_timeout_ = call_timeout;
   cancel_check_ = cancel_check;
 }
 

@@ -1,4 +1,4 @@
-// One rank's patience with the store while a group is being made.
+// Store client with deadlines, used to create a group.
 #pragma once
 
 #include <memory>
@@ -14,14 +14,14 @@ namespace ucc_safe {
 struct GroupInfo {
   std::string name;
   int rank = 0;            // in the group
-  std::vector<int> ranks;  // the members' global ranks
+  std::vector<int> ranks;  // global ranks, indexed by group rank
 
   int size() const { return static_cast<int>(ranks.size()); }
   int own_global_rank() const { return ranks[rank]; }
 };
 
-// Every store call has a deadline and heeds the CancelCheck, even if the store's host is frozen.
-// Trouble with the store becomes a BootstrapError. For one thread.
+// Every store call has a deadline and polls the CancelCheck, even if the store's host is frozen.
+// Store errors become BootstrapErrors. Not thread-safe.
 class StoreClient {
  public:
   StoreClient(std::shared_ptr<Store> store, GroupInfo group_info, Seconds timeout,
@@ -31,11 +31,12 @@ class StoreClient {
   const std::shared_ptr<Store>& store() const { return store_; }
   Seconds timeout() const { return timeout_; }
   const CancelCheck& cancel_check() const { return cancel_check_; }
-  // Consulted first while the store is slow to answer, and told for how long: it may know why.
-  using StallHandler = std::function<void(Seconds silence)>;
-  void set_stall_handler(StallHandler cancel_check) { stall_handler_ = std::move(cancel_check); }
+  // Called before the CancelCheck while a store call is stalled, with the time so far. It may throw
+  // a more specific error.
+  using StallHandler = std::function<void(Seconds stalled)>;
+  void set_stall_handler(StallHandler handler) { stall_handler_ = std::move(handler); }
 
-  void put(const std::string& key, const StoreEnvelope& record);
+  void put(const std::string& key, const StoreEnvelope& envelope);
   std::optional<std::string> peek(const std::string& key);
   std::int64_t add(const std::string& counter, std::int64_t amount);
   void erase(std::vector<std::string> keys);
@@ -43,11 +44,11 @@ class StoreClient {
   // Polls `ready` with growing pauses. Returns false if `limit` passes first.
   bool wait_until(const std::function<bool()>& ready, Seconds limit);
 
-  // Gives the CancelCheck a moment to name a lost rank behind some trouble.
+  // After an error, waits briefly in case the CancelCheck reports a lost rank as the real cause.
   void await_diagnosis();
 
-  // Runs `last_steps` with short deadlines, and does not mind if they fail.
-  void try_briefly(const std::function<void()>& last_steps);
+  // Runs `steps` with short deadlines and no CancelCheck. Errors are only logged.
+  void try_briefly(const std::function<void()>& steps);
 
   // `cannot make group "name": cause`
   Failure failure(std::vector<int> ranks, const std::string& cause) const;
@@ -59,7 +60,7 @@ class StoreClient {
   std::shared_ptr<Store> store_;
   GroupInfo group_info_;
   Seconds timeout_;
-  Seconds store_limit_;
+  Seconds call_timeout_;
   CancelCheck cancel_check_;
   StallHandler stall_handler_ = [](Seconds) {};
   BlockingPool blocking_pool_;

@@ -7,39 +7,40 @@
 namespace ucc_safe {
 namespace {
 
-// Covers all that ranks exchange: records, monitor frames, fingerprints and shared memory.
+// Covers everything that ranks exchange: store values, detector frames, fingerprints and shared
+// memory.
 constexpr std::uint32_t kProtocolVersion = 2;
 
-struct Envelope {
+struct Checksummed {
   std::uint32_t version = 0;
   std::uint64_t checksum = 0;
   std::string contents;
   void fields(auto& io) { io(version, checksum, contents); }
 
-  std::uint64_t due_checksum() const { return keyed_hash({version, 0}, contents); }
+  std::uint64_t expected_checksum() const { return keyed_hash({version, 0}, contents); }
 };
 
 }  // namespace
 
-std::string encode_envelope(const StoreEnvelope& record) {
-  Envelope envelope{kProtocolVersion, 0, encode(record)};
-  envelope.checksum = envelope.due_checksum();
-  return encode(envelope);
+std::string encode_envelope(const StoreEnvelope& envelope) {
+  Checksummed checksummed{kProtocolVersion, 0, encode(envelope)};
+  checksummed.checksum = checksummed.expected_checksum();
+  return encode(checksummed);
 }
 
 StoreEnvelope decode_envelope(std::string_view bytes) {
   if (bytes.size() > StoreEnvelope::kMaxBytes) {
     throw Malformed("it is too long");
   }
-  const auto envelope = decode<Envelope>(bytes);
-  if (envelope.checksum != envelope.due_checksum()) {
+  const auto checksummed = decode<Checksummed>(bytes);
+  if (checksummed.checksum != checksummed.expected_checksum()) {
     throw Malformed("its checksum is wrong");
   }
-  if (envelope.version != kProtocolVersion) {
+  if (checksummed.version != kProtocolVersion) {
     throw Malformed(cat("it comes from another release of ucc_safe, with protocol ",
-                        envelope.version, " and not ", kProtocolVersion));
+                        checksummed.version, " and not ", kProtocolVersion));
   }
-  return decode<StoreEnvelope>(envelope.contents);
+  return decode<StoreEnvelope>(checksummed.contents);
 }
 
 }  // namespace ucc_safe

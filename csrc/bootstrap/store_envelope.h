@@ -12,9 +12,9 @@ namespace ucc_safe {
 struct StoreEnvelope {
   static constexpr std::size_t kMaxBytes = 64 * kMiB;
 
-  std::uint64_t nonce = 0;  // of one attempt to make a group
+  std::uint64_t nonce = 0;  // identifies one attempt to create a group
   std::uint32_t round = 0;
-  int rank = 0;  // of the writer, in its group
+  int rank = 0;  // the writer's group rank
   int size = 0;
   std::string payload;
 
@@ -22,9 +22,9 @@ struct StoreEnvelope {
 };
 
 // Adds a version, a length and a checksum.
-std::string encode_envelope(const StoreEnvelope& record);
+std::string encode_envelope(const StoreEnvelope& envelope);
 
-// Throws Malformed, saying what is wrong.
+// Throws Malformed with the reason.
 StoreEnvelope decode_envelope(std::string_view bytes);
 
 }  // namespace ucc_safe

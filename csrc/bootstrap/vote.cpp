@@ -6,7 +6,7 @@
 namespace ucc_safe {
 
 struct Vote::Ballot {
-  enum class Kind : std::uint8_t { Yes, WaitedInVain, No, Last = No };
+  enum class Kind : std::uint8_t { Yes, TimedOut, No, Last = No };
 
   Kind kind = Kind::Yes;
   std::string text;  // the payload, or the reason
@@ -19,27 +19,27 @@ std::vector<std::string> Vote::cast(const Ballot& ballot) {
   for (const std::string& encoded : rendezvous_.allgather(encode(ballot))) {
     ballots.push_back(decode<Ballot>(encoded));
   }
-  const Ballot& worst_kind = *std::ranges::max_element(ballots, {}, &Ballot::kind);
-  if (worst_kind.kind == Ballot::Kind::Yes) {
+  const Ballot& worst = *std::ranges::max_element(ballots, {}, &Ballot::kind);
+  if (worst.kind == Ballot::Kind::Yes) {
     std::vector<std::string> payloads(ballots.size());
     std::ranges::transform(ballots, payloads.begin(), &Ballot::text);
     return payloads;
   }
-  std::vector<int> members;
+  std::vector<int> declined;
   std::vector<int> quoted;
-  for (int member = 0; member < group_info().size(); ++member) {
-    if (ballots[member].kind == worst_kind.kind) {
-      members.push_back(member);
-      if (ballots[member].text == worst_kind.text) {
-        quoted.push_back(group_info().ranks[member]);
+  for (int rank = 0; rank < group_info().size(); ++rank) {
+    if (ballots[rank].kind == worst.kind) {
+      declined.push_back(rank);
+      if (ballots[rank].text == worst.text) {
+        quoted.push_back(group_info().ranks[rank]);
       }
     }
   }
-  const std::size_t others = members.size() - quoted.size();
-  throw Declined(members,
-                 cat(name_ranks(quoted), ": ", worst_kind.text,
+  const std::size_t others = declined.size() - quoted.size();
+  throw Declined(declined,
+                 cat(name_ranks(quoted), ": ", worst.text,
                      others > 0 ? cat(" (and ", others, " more declined)") : ""),
-                 ballot.kind == worst_kind.kind ? ballot.text : "");
+                 ballot.kind == worst.kind ? ballot.text : "");
 }
 
 std::vector<std::string> Vote::exchange(const std::string& payload) {
@@ -56,9 +56,9 @@ void Vote::take_part(const std::function<void()>& steps) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    const bool merely_waited = dynamic_cast<const SelfTestTimeout*>(&error) != nullptr;
-    cast({merely_waited ? Ballot::Kind::WaitedInVain : Ballot::Kind::No,
-          clip(first_line(error), 2 * kKiB)});
+    const bool timed_out = dynamic_cast<const SelfTestTimeout*>(&error) != nullptr;
+    cast(
+        {timed_out ? Ballot::Kind::TimedOut : Ballot::Kind::No, clip(first_line(error), 2 * kKiB)});
     throw std::logic_error("a vote passed over a member that declined");
   }
 }

@@ -1,4 +1,4 @@
-// Lets all members give up an engine together.
+// Lets all ranks of a group reject an engine together.
 #pragma once
 
 #include <stdexcept>
@@ -14,17 +14,17 @@ struct Declined : std::runtime_error {
         members(std::move(members)),
         own_reason(std::move(own_reason)) {}
 
-  std::vector<int> members;  // ranks in the group
+  std::vector<int> members;  // group ranks that declined
   std::string own_reason;    // empty unless this rank is one of them
 };
 
-// A member that merely waited in vain is quoted only if nobody knows better.
+// A vote reports a timeout only if no rank has a more specific error.
 struct SelfTestTimeout : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A member that cannot go on declines in the next round, wherever the others are, and that round
-// throws Declined on everyone. So all stay in step.
+// A rank that fails declines in the next round, whichever round that is, and that round throws
+// Declined on every rank. This keeps the ranks in step.
 class Vote {
  public:
   explicit Vote(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
@@ -35,7 +35,8 @@ class Vote {
   void agree() { exchange(""); }
   bool any(bool own);
 
-  // Runs `steps`, whose last is a round. If they fail here, other than with an Error, it declines.
+  // Runs `steps`, which must end with a round. If they throw anything but Error or Declined, this
+  // rank declines.
   void take_part(const std::function<void()>& steps);
 
  private:

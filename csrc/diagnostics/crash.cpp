@@ -32,18 +32,18 @@ std::array<FatalSignal, 5> fatal_signals{{
     {SIGABRT, "SIGABRT (aborted)"},
 }};
 
-std::atomic<bool> switched_on{false};
+std::atomic<bool> reporting_enabled{false};
 std::atomic<StackDumper> stack_dumper{nullptr};
 std::atomic<CallLog*> call_log{nullptr};
 std::atomic<pthread_t> reporting_thread{};
 std::atomic<bool> report_done{false};
 
-// Only the thread that reports touches these.
+// Only the reporting thread touches these.
 std::array<char, 24 * kKiB> stack_buffer;
 CallLog::Snapshot calls;
 FixedText<32 * kKiB> text;
 
-// The traceback of the thread that crashed, or all of them if it runs no Python.
+// The crashed thread's traceback, or all tracebacks if that thread runs no Python.
 std::string_view crashed_thread(std::string_view stacks) {
   const std::size_t start = stacks.find("Current thread");
   if (start == std::string_view::npos) {
@@ -54,12 +54,12 @@ std::string_view crashed_thread(std::string_view stacks) {
 }
 
 void report_crash(const FatalSignal& signal) {
-  const auto name = own_name();
-  if (!switched_on || name.view().empty()) {
+  const auto name = describe_process();
+  if (!reporting_enabled || name.view().empty()) {
     return;
   }
   if (pthread_t first{}; !reporting_thread.compare_exchange_strong(first, pthread_self())) {
-    // Another thread must not end the process in the middle of the report.
+    // Wait, so that this thread does not kill the process while another writes the report.
     for (int waited_ms = 0; first != pthread_self() && !report_done && waited_ms < 2000;
          ++waited_ms) {
       poll(nullptr, 0, 1);
@@ -99,20 +99,20 @@ void call_handler(const struct sigaction& action, int number, siginfo_t* info, v
   }
 }
 
-// The handler that was there before us goes first, since it may use the signal on purpose, as a JVM
-// does. One that means the process to die uninstalls itself or raises the signal again, which stays
-// pending until we return.
+// The previous handler runs first, since it may use the signal on purpose, as a JVM does. A handler
+// that wants the process to die uninstalls itself or raises the signal again (which stays pending
+// until we return); in those cases we report.
 void on_signal(int number, siginfo_t* info, void* context) {
-  const int pending_error = errno;
+  const int saved_errno = errno;
   const FatalSignal& signal = *std::ranges::find(fatal_signals, number, &FatalSignal::number);
   const auto previous = signal.previous.sa_handler;
-  const bool sent_by_other = info != nullptr && info->si_code <= 0 && info->si_pid != getpid();
-  if (previous == SIG_DFL || (previous == SIG_IGN && !sent_by_other)) {
+  const bool from_other_process = info != nullptr && info->si_code <= 0 && info->si_pid != getpid();
+  if (previous == SIG_DFL || (previous == SIG_IGN && !from_other_process)) {
     report_crash(signal);
     std::ignore = std::signal(number, SIG_DFL);
     std::ignore = raise(number);
   } else if (previous != SIG_IGN) {
-    if (number == SIGABRT && !sent_by_other) {
+    if (number == SIGABRT && !from_other_process) {
       report_crash(signal);  // abort() ends the process whatever its handler does
     }
     void* const installed = current_handler(number);
@@ -126,11 +126,11 @@ void on_signal(int number, siginfo_t* info, void* context) {
       report_crash(signal);
     }
   }
-  errno = pending_error;
+  errno = saved_errno;
 }
 
-// Without one, a stack overflow on this thread could not be reported. faulthandler's is too small
-// for the handlers that we chain.
+// Reporting a stack overflow on this thread needs an alternate signal stack. faulthandler's is too
+// small for the chained handlers.
 void provide_signal_stack() {
   static std::array<char, 256 * kKiB> memory;
   stack_t stack{};
@@ -148,11 +148,11 @@ void install_handlers() {
   sigemptyset(&action.sa_mask);
   for (FatalSignal& signal : fatal_signals) {
     sigaction(signal.number, nullptr, &signal.previous);
-    // An earlier handler stays on the stack that it asked for.
-    const bool alone =
+    // Keep a previous handler's choice of stack.
+    const bool no_previous =
         signal.previous.sa_handler == SIG_DFL || signal.previous.sa_handler == SIG_IGN;
-    action.sa_flags =
-        SA_SIGINFO | SA_RESTART | (alone ? SA_ONSTACK : signal.previous.sa_flags & SA_ONSTACK);
+    action.sa_flags = SA_SIGINFO | SA_RESTART |
+                      (no_previous ? SA_ONSTACK : signal.previous.sa_flags & SA_ONSTACK);
     sigaction(signal.number, &action, nullptr);
   }
 }
@@ -163,7 +163,7 @@ void handle_crashes(bool enabled, StackDumper dump_stacks) {
   static std::once_flag installed;
   stack_dumper = dump_stacks;
   call_log = &CallLog::instance();
-  switched_on = enabled;
+  reporting_enabled = enabled;
   if (enabled) {
     std::call_once(installed, install_handlers);
   }

@@ -1,4 +1,4 @@
-// Reports fatal signals, and lets the process die of them.
+// Reports fatal signals, then lets them kill the process.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@ namespace ucc_safe {
 // Async-signal-safe. Writes the Python stacks of all threads into the buffer.
 using StackDumper = std::string_view (*)(std::span<char> buffer);
 
-// Installs the handlers once a process; later calls only switch them on or off.
+// Installs the handlers once per process; later calls only switch reporting on or off.
 void handle_crashes(bool enabled, StackDumper dump_stacks);
 
 }  // namespace ucc_safe

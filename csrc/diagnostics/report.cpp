@@ -19,12 +19,12 @@ namespace ucc_safe {
 namespace {
 
 constexpr int kReportVersion = 1;
-constexpr std::size_t kLongestField = 32 * kKiB;
-constexpr std::size_t kMostRanks = 8192;
+constexpr std::size_t kMaxFieldBytes = 32 * kKiB;
+constexpr std::size_t kMaxRanks = 8192;
 
 using Path = FixedText<PATH_MAX>;
 
-// Everything is laid out beforehand, since a signal handler cannot allocate.
+// Preallocated, because a signal handler cannot allocate.
 struct State {
   std::atomic<bool> busy{false};  // guards the rest
   pid_t pid = 0;
@@ -36,7 +36,7 @@ struct State {
   Path error_file;
   Path temporary;
   bool reported = false;
-  bool explained = false;
+  bool root_cause_seen = false;
   CallLog* call_log = nullptr;
   CallLog::Snapshot calls;
   FixedText<512 * kKiB> json;
@@ -49,17 +49,17 @@ State* own_state() {
   return state != nullptr && state->pid == getpid() ? state : nullptr;
 }
 
-// Gives up after a second, in case the holder is the thread that crashed.
-class Hold {
+// Locks the state. After a second it proceeds without the lock, since the holder may have crashed.
+class StateLock {
  public:
-  explicit Hold(State& state) : state_(state) {
+  explicit StateLock(State& state) : state_(state) {
     for (int waited_ms = 0; state.busy.exchange(true) && waited_ms < 1000; ++waited_ms) {
       poll(nullptr, 0, 1);
     }
   }
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
-  ~Hold() { state_.busy = false; }
+  StateLock(const StateLock&) = delete;
+  StateLock& operator=(const StateLock&) = delete;
+  ~StateLock() { state_.busy = false; }
 
  private:
   State& state_;
@@ -82,8 +82,8 @@ std::size_t sequence_length(std::string_view text) {
     }
   }
   const bool overlong = (lead == 0xe0 && byte(1) < 0xa0) || (lead == 0xf0 && byte(1) < 0x90);
-  const bool no_character = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
-  return overlong || no_character ? 0 : length;
+  const bool not_a_scalar = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
+  return overlong || not_a_scalar ? 0 : length;
 }
 
 // Pure ASCII, because torchrun reads the file in the locale's encoding.
@@ -94,7 +94,7 @@ void put_escaped(State& state, std::string_view text) {
       state.json << std::string_view("0123456789abcdef").substr((unit >> shift) & 0xf, 1);
     }
   };
-  text = text.substr(0, kLongestField);
+  text = text.substr(0, kMaxFieldBytes);
   while (!text.empty()) {
     const std::size_t length = sequence_length(text);
     unsigned code = length == 0 ? 0xfffd : text[0] & (length == 1 ? 0x7f : 0x7f >> length);
@@ -121,7 +121,7 @@ void put_field(State& state, std::string_view name, std::string_view text) {
   state.json << "\"";
 }
 
-// A reader sees the whole file or none.
+// Writes through a rename, so that readers never see a partial file.
 void save(State& state, const Path& path) {
   state.temporary.clear();
   state.temporary << path.view() << "." << state.pid << ".tmp";
@@ -152,7 +152,7 @@ void write_report(State& state, const Incident& incident, const timespec& now) {
   put_field(state, "message", incident.message);
   const auto ranks = incident.ranks.empty() ? std::span<const int>(&state.rank, 1) : incident.ranks;
   json << ", \"ranks\": [" << ranks[0];
-  for (const int rank : window(ranks, 1, kMostRanks)) {
+  for (const int rank : window(ranks, 1, kMaxRanks)) {
     json << ", " << rank;
   }
   json << "], ";
@@ -172,13 +172,14 @@ void write_report(State& state, const Incident& incident, const timespec& now) {
 }
 
 void write_error_file(State& state, const Incident& incident, const timespec& now) {
-  // torchrun calls the earliest whole second the root cause, so one who merely followed is late.
-  const bool followed = !incident.ranks.empty() && !contains(incident.ranks, state.rank);
+  // torchrun takes the earliest timestamp, in whole seconds, as the root cause. So a rank that
+  // failed because of another reports a later time.
+  const bool caused_by_peer = !incident.ranks.empty() && !contains(incident.ranks, state.rank);
   auto& json = state.json;
   json.clear();
   json << "{\"message\": {";
   put_field(state, "message", incident.message);
-  json << R"(, "extraInfo": {"timestamp": ")" << now.tv_sec + (followed ? 2 : 0)
+  json << R"(, "extraInfo": {"timestamp": ")" << now.tv_sec + (caused_by_peer ? 2 : 0)
        << R"(", "py_callstack": ")";
   if (incident.kind == "signal") {
     put_escaped(state, incident.message);
@@ -191,33 +192,33 @@ void write_error_file(State& state, const Incident& incident, const timespec& no
 
 }  // namespace
 
-void configure_reports(const Reporter& reporter) {
+void configure_reports(const ReportOptions& options) {
   auto& state = per_process<State>();
-  const Hold hold(state);
+  const StateLock lock(state);
   const auto assign = [](auto& text, std::string_view value) {
     text.clear();
     text << value;
   };
   std::string report_file;
-  if (!reporter.report_dir.empty()) {
-    std::error_code trouble;
-    const auto folder = std::filesystem::absolute(reporter.report_dir, trouble);
-    std::filesystem::create_directories(folder, trouble);
+  if (!options.report_dir.empty()) {
+    std::error_code ignored;
+    const auto folder = std::filesystem::absolute(options.report_dir, ignored);
+    std::filesystem::create_directories(folder, ignored);
     const bool is_new = !state.report_file.view().starts_with((folder / "rank-").string());
     if (is_new && (access(folder.c_str(), W_OK | X_OK) != 0 ||
-                   !std::filesystem::is_directory(folder, trouble))) {
+                   !std::filesystem::is_directory(folder, ignored))) {
       log(Level::Warning, cat("cannot write reports to UCC_SAFE_REPORT_DIR ", folder));
     }
-    report_file = folder / cat("rank-", reporter.rank, "-", reporter.job, ".json");
+    report_file = folder / cat("rank-", options.rank, "-", options.job, ".json");
   }
   assign(state.report_file, report_file);
-  assign(state.error_file, reporter.error_file);
-  assign(state.job, reporter.job);
+  assign(state.error_file, options.error_file);
+  assign(state.job, options.job);
   assign(state.host, host_name());
   state.pid = getpid();
-  state.rank = reporter.rank;
-  state.world_size = reporter.world_size;
-  state.reported = state.explained = false;
+  state.rank = options.rank;
+  state.world_size = options.world_size;
+  state.reported = state.root_cause_seen = false;
   state.call_log = &CallLog::instance();
   shared_state = &state;
 }
@@ -227,11 +228,11 @@ void report(const Incident& incident) {
   if (state == nullptr) {
     return;
   }
-  const Hold hold(*state);
-  if (state->explained) {
+  const StateLock lock(*state);
+  if (state->root_cause_seen) {
     return;
   }
-  state->explained = incident.explains_rest;
+  state->root_cause_seen = incident.is_root_cause;
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   const bool own_cause = incident.fatal && incident.ranks.empty();
@@ -239,14 +240,14 @@ void report(const Incident& incident) {
     write_report(*state, incident, now);
     state->reported = true;
   }
-  // A file that is there comes from @record, or from an earlier cause.
+  // Keep an existing error file: it comes from @record or from an earlier failure.
   if (incident.fatal && !state->error_file.view().empty() &&
       access(state->error_file.c_str(), F_OK) != 0) {
     write_error_file(*state, incident, now);
   }
 }
 
-FixedText<319> own_name() {
+FixedText<319> describe_process() {
   FixedText<319> name;
   if (const State* state = own_state()) {
     name << "rank " << state->rank << " (" << state->host.view() << ", pid " << state->pid << ")";

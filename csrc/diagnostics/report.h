@@ -1,4 +1,4 @@
-// The files that a failing rank leaves: its report, and the error file that torchrun reads.
+// The files that a failing rank writes: its report, and the error file that torchrun reads.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace ucc_safe {
 
-struct Reporter {
+struct ReportOptions {
   std::string job;
   int rank = 0;
   int world_size = 1;
@@ -21,22 +21,22 @@ struct Incident {
   std::string_view kind;  // "signal", "exception" or the name of one of our errors
   std::string_view message;
   std::string_view traceback;
-  std::span<const int> ranks;  // at fault; empty means this rank
+  std::span<const int> ranks;  // the ranks at fault; empty means this rank
   bool fatal = false;          // the process is ending
-  bool explains_rest = false;  // what goes wrong after it is a consequence, and is not reported
+  bool is_root_cause = false;  // later incidents are consequences, and are not reported
 };
 
-// Called whenever a default group is made.
-void configure_reports(const Reporter& reporter);
+// Call this whenever a default group is created.
+void configure_reports(const ReportOptions& options);
 
-// The rest is async-signal-safe, and does nothing in a forked child.
+// The functions below are async-signal-safe, and do nothing in a forked child.
 
-// Keeps the first incident of a job, unless this rank then dies of a cause of its own. Only a fatal
-// incident goes to the error file.
+// The report keeps a job's first incident, unless this rank later dies by its own fault. Only a
+// fatal incident goes to the error file.
 void report(const Incident& incident);
 
 // "rank 2 (node7, pid 4411)"; empty if this process has no rank.
-FixedText<319> own_name();
+FixedText<319> describe_process();
 int own_rank();
 
 }  // namespace ucc_safe

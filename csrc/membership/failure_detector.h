@@ -1,4 +1,4 @@
-// Knows who is alive, whatever the engines, the GIL and the store's host are doing.
+// Detects dead ranks, independently of the engines, the GIL and the store.
 #pragma once
 
 #include <atomic>
@@ -14,15 +14,16 @@
 
 namespace ucc_safe {
 
-// Member m keeps a link to the first present member at or after m + 1, m + 2, m + 4 and so on.
-// Fates and notices are flooded over those links. One thread does the waiting; any thread may call.
+// Job rank r keeps a TCP link to the first present rank at or after r + 1, r + 2, r + 4 and so on.
+// Peer states and notices (opaque broadcast messages) are flooded over those links. Thread-safe;
+// one background thread polls the sockets.
 class FailureDetector {
  public:
-  // Told of news on the monitor's thread, with no lock held. Neither call may block.
+  // Called on the detector's thread, with no lock held. Must not block.
   class Observer {
    public:
-    virtual void on_peer_state(int member, const PeerState& peer_state) = 0;
-    virtual void on_notice(int writer, std::string_view body) = 0;
+    virtual void on_peer_state(int job_rank, const PeerState& peer_state) = 0;
+    virtual void on_notice(int sender, std::string_view body) = 0;
 
    protected:
     ~Observer() = default;
@@ -30,26 +31,27 @@ class FailureDetector {
 
   struct Timing {
     Seconds peer_timeout = kForever;
-    Seconds shortest_peer_timeout = kForever;  // among all members: it sets the heartbeat
+    Seconds shortest_peer_timeout = kForever;  // over all ranks; sets the heartbeat interval
   };
 
-  // Answers probes and accepts links at once.
+  // Accepts links and probes at once, before connect().
   FailureDetector(Listener listener, const Credentials& credentials, Timing timing,
                   Observer& observer);
   FailureDetector(const FailureDetector&) = delete;
   FailureDetector& operator=(const FailureDetector&) = delete;
-  ~FailureDetector();  // says goodbye
+  ~FailureDetector();  // tells the peers that this rank left
 
   void connect(std::vector<Endpoint> endpoints);
-  bool connected() const;  // every link that this member dials is up
+  bool connected() const;  // every link that this rank dials is up
   std::size_t link_count() const;
 
-  // These two have handed their news to the kernel when they return.
-  void publish(std::string body);  // the observer does not hear its own notices
-  void publish_exit_reason(std::string words);
+  // Both write to the sockets before they return.
+  void publish(std::string body);  // not delivered to our own observer
+  void publish_exit_reason(std::string reason);
 
-  // Async-signal-safe, for every monitor of the process. Waits a moment for their threads.
-  static void publish_exit_reason_in_signal(std::string_view words);
+  // Async-signal-safe. Hands the reason to every detector in the process, and waits briefly for
+  // their threads to send it.
+  static void publish_exit_reason_in_signal(std::string_view reason);
 
  private:
   struct Redial {
@@ -60,25 +62,27 @@ class FailureDetector {
 
   void run();
   void wait_for_traffic();
-  void say_goodbye();
+  void close_gracefully();
   void wake() const;
 
   // These need mutex_.
   void accept_links();
-  void serve(Link& link);
-  void handle(const std::string& encoded, const Link& from);
-  void catch_up(Link& link);
-  void judge(Link& link);
+  void read_frames(Link& link);
+  void handle_frame(const std::string& encoded, const Link& from);
+  void replay_to(Link& link);
+  void check_link(Link& link);
   void dial_missing_links();
   std::vector<int> wanted_peers() const;
-  bool linked_to(int member, bool established) const;
-  void accuse(int member, PeerState::Kind kind);
-  void declare(int member, const PeerState& peer_state);
+  bool linked_to(int job_rank, bool established) const;
+  void suspect(int job_rank, PeerState::Kind kind);
+  void update_state(int job_rank, const PeerState& peer_state);
   void flood(const std::string& encoded, const Link* except = nullptr);
-  bool present(int member) const { return peer_states_[member].kind == PeerState::Kind::Present; }
+  bool present(int job_rank) const {
+    return peer_states_[job_rank].kind == PeerState::Kind::Present;
+  }
 
   const Credentials credentials_;
-  const Seconds heartbeat_;
+  const Seconds heartbeat_interval_;
   const Seconds peer_timeout_;
   Observer& observer_;
   const Listener listener_;
@@ -92,13 +96,13 @@ class FailureDetector {
   std::map<int, Redial> redials_;
   std::vector<PeerState> peer_states_;
   std::vector<SeenSerials> seen_;
-  std::uint64_t serial_ = 0;
+  std::uint64_t last_serial_ = 0;
   std::deque<std::string> recent_notices_;  // replayed on new links
-  std::vector<Frame> unreported_;           // for the observer
+  std::vector<Frame> unreported_;           // not yet passed to the observer
   Clock::time_point next_heartbeat_{};
   bool accept_failed_ = false;
 
-  Clock::time_point doubts_resets_until_{};  // for its own thread
+  Clock::time_point reset_grace_until_{};  // detector's thread only
   std::thread thread_;
 };
 

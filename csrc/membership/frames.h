@@ -1,4 +1,4 @@
-// What monitors say to each other.
+// The messages that failure detectors exchange.
 #pragma once
 
 #include <bitset>
@@ -7,38 +7,40 @@
 
 namespace ucc_safe {
 
-// How a member stopped being part of the job.
+// Whether a rank is still in the job, and if not, why.
 struct PeerState {
-  // A later kind says more, and replaces an earlier one.
+  // A later kind is more specific, and replaces an earlier one.
   enum class Kind : std::uint8_t {
     Present,
-    Unreachable,  // frozen or cut off: it may still run
-    Died,         // its sockets closed without a word
+    Unreachable,  // frozen or cut off; may still be running
+    Died,         // its sockets closed with no exit reason
     Left,
-    Failed,  // of an exception or a fatal signal
+    Failed,  // an exception or a fatal signal
     Last = Failed,
   };
 
   Kind kind = Kind::Present;
-  std::string words;  // Failed: its last words; Silent: for how long
+  std::string detail;  // Failed: the exit reason. Unreachable: for how long, as text.
 
-  void fields(auto& io) { io(kind, words); }
+  void fields(auto& io) { io(kind, detail); }
 };
 
 struct Frame {
   enum class Kind : std::uint8_t { PeerState, Notice, Last = Notice };
 
   Kind kind = Kind::PeerState;
-  int member = 0;            // whose fate, or who wrote the notice
-  std::uint64_t serial = 0;  // of a notice, counting from 1 for each writer
+  int job_rank = 0;          // whose state this is, or who sent the notice
+  std::uint64_t serial = 0;  // notices only; counts from 1 for each sender
   std::string body;
 
-  void fields(auto& io) { io(kind, member, serial, body); }
+  void fields(auto& io) { io(kind, job_rank, serial, body); }
 };
 
-// Which of one writer's notices have been seen. They come many times, and nearly in order.
+// Filters out duplicates of one sender's notices. Flooding delivers each many times, nearly in
+// order, so a sliding window is enough.
 class SeenSerials {
  public:
+  // Returns false for a duplicate, or a serial older than the window.
   bool insert(std::uint64_t serial) {
     if (serial > highest_) {
       recent_ <<= serial - highest_;

@@ -9,7 +9,7 @@ namespace ucc_safe {
 namespace {
 
 constexpr std::size_t kMaxHandshakeFrame = 32;
-constexpr std::size_t kMaxBacklog = 64 * kMiB;  // for a peer that has stopped reading
+constexpr std::size_t kMaxBacklog = 64 * kMiB;  // bounds the queue if a peer stops reading
 
 struct Hello {
   int from = 0;
@@ -41,7 +41,7 @@ Link::Link(const Credentials& credentials, int peer, const Endpoint& endpoint, P
       purpose_(purpose) {
   socket_ = dial(endpoint);
   error_ = socket_ ? 0 : errno;
-  send(encode(Hello{credentials.member, peer, purpose, own_nonce_}));
+  send(encode(Hello{credentials.job_rank, peer, purpose, own_nonce_}));
 }
 
 Link::Link(const Credentials& credentials, UniqueFd accepted)
@@ -54,9 +54,9 @@ std::optional<std::string> Link::pump() {
   flush();
   try {
     while (auto frame = read_frame()) {
-      silence_ = {};
+      idle_ = {};
       if (!trusted()) {
-        shake_hands(*frame);
+        advance_handshake(*frame);
         continue;
       }
       stage_ = Stage::Established;
@@ -70,11 +70,11 @@ std::optional<std::string> Link::pump() {
   return std::nullopt;
 }
 
-void Link::shake_hands(std::string_view frame) {
+void Link::advance_handshake(std::string_view frame) {
   if (stage_ == Stage::AwaitHello) {
     const auto hello = decode<Hello>(frame);
-    require(hello.to == credentials_.member && hello.from >= 0 &&
-            hello.from < credentials_.members && hello.from != hello.to);
+    require(hello.to == credentials_.job_rank && hello.from >= 0 &&
+            hello.from < credentials_.job_size && hello.from != hello.to);
     peer_ = hello.from;
     purpose_ = hello.purpose;
     peer_nonce_ = hello.nonce;
@@ -94,7 +94,7 @@ void Link::shake_hands(std::string_view frame) {
 }
 
 std::uint64_t Link::proof(bool of_dialler) const {
-  const int self = credentials_.member;
+  const int self = credentials_.job_rank;
   Encoder transcript;
   if (dialled_) {
     transcript(of_dialler, purpose_, self, own_nonce_, peer_, peer_nonce_);
@@ -144,7 +144,7 @@ void Link::flush() {
     } else if (errno == EAGAIN || errno == EINTR) {
       return;
     } else {
-      // Reading goes on: the peer's last frames may still wait in the socket.
+      // Do not close yet: the peer's last frames may still be unread.
       error_ = error_ != 0 ? error_ : errno;
       outgoing_.clear();
     }

@@ -1,4 +1,4 @@
-// One authenticated TCP connection between two members of a job. Not thread-safe.
+// One authenticated TCP connection between two ranks of a job. Not thread-safe.
 #pragma once
 
 #include <poll.h>
@@ -14,13 +14,13 @@
 namespace ucc_safe {
 
 struct Credentials {
-  Key token;  // the job's secret; it never crosses a link
-  int member = 0;
-  int members = 0;
+  Key token;  // the job's shared secret; never sent over a link
+  int job_rank = 0;
+  int job_size = 0;
 };
 
-// Carries frames, each a 32-bit length and that many bytes, once both ends have answered a
-// challenge with the token. Never blocks.
+// Carries frames (a 32-bit length, then that many bytes) once both ends have proved by challenge
+// and response that they hold the token. Never blocks.
 class Link {
  public:
   static constexpr std::size_t kMaxFrame = 256 * kKiB;
@@ -30,27 +30,28 @@ class Link {
   Link(const Credentials& credentials, int peer, const Endpoint& endpoint, Purpose purpose);
   Link(const Credentials& credentials, UniqueFd accepted);
 
-  // Writes what is queued, and returns the next frame that has arrived. Empty frames are
-  // heartbeats, which only reset silence().
+  // Writes queued data, and returns the next received frame, if any. Empty frames are heartbeats,
+  // which only reset idle_time().
   std::optional<std::string> pump();
-  void send(std::string_view frame);  // once trusted()
+  void send(std::string_view frame);  // requires trusted()
   void finish_sending();
 
-  pollfd wanted() const;
+  pollfd wanted() const;  // what to poll for
+  // The peer has proved that it holds the token.
   bool trusted() const { return stage_ >= Stage::Trusted; }
-  // Both ends trust each other. Only from then on does a closed link say anything about the peer.
+  // Both ends are authenticated. Only then is a closed link evidence about the peer.
   bool established() const { return stage_ == Stage::Established; }
   bool closed() const { return !socket_; }
   int error() const { return error_; }  // why it closed: an errno, or 0 for the end of the stream
   bool dialled() const { return dialled_; }
   int peer() const { return peer_; }
   Purpose purpose() const { return purpose_; }
-  Seconds silence() { return silence_.elapsed(); }
+  Seconds idle_time() { return idle_.elapsed(); }
 
  private:
   enum class Stage : std::uint8_t { AwaitHello, AwaitChallenge, AwaitProof, Trusted, Established };
 
-  void shake_hands(std::string_view frame);
+  void advance_handshake(std::string_view frame);
   std::uint64_t proof(bool of_dialler) const;
   std::optional<std::string> read_frame();
   void flush();
@@ -67,7 +68,7 @@ class Link {
   std::uint64_t peer_nonce_ = 0;
   std::string incoming_;
   std::string outgoing_;
-  Stopwatch silence_;
+  Stopwatch idle_;
 };
 
 }  // namespace ucc_safe

@@ -7,16 +7,16 @@
 namespace ucc_safe {
 namespace {
 
-// Many ranks ask the same at about the same time, and one round of answers serves them all.
-constexpr Seconds kFreshQuery = 500ms;
+// Many ranks send the same request at about the same time; one round of replies serves them all.
+constexpr Seconds kQueryReuseTime = 500ms;
 constexpr std::size_t kQueriesKept = 16;
-constexpr std::size_t kLongestText = 32 * kKiB;
+constexpr std::size_t kMaxText = 32 * kKiB;
 
 struct Notice {
   enum class Kind : std::uint8_t {
     LeaveNotice,
     StatusRequest,
-    Answer,
+    StatusReply,
     Shrink,
     Proposal,
     Last = Proposal
@@ -29,7 +29,7 @@ struct Notice {
   void fields(auto& io) { io(kind, group, body); }
 };
 
-struct Answer {
+struct ReplyNotice {
   StatusRequest request;
   StatusReply reply;
   void fields(auto& io) { io(request, reply); }
@@ -50,7 +50,7 @@ std::string last_call() {
 
 MembershipView::MembershipView(Listener listener, const Credentials& credentials,
                                FailureDetector::Timing timing, Hooks hooks)
-    : self_(credentials.member), hooks_(std::move(hooks)) {
+    : self_(credentials.job_rank), hooks_(std::move(hooks)) {
   detector_ = std::make_unique<FailureDetector>(std::move(listener), credentials, timing,
                                                 static_cast<Observer&>(*this));
   detector_ref_->detector = detector_.get();
@@ -81,9 +81,9 @@ void MembershipView::forget(GroupId group) {
 
 void MembershipView::announce_leave(GroupId group, const LeaveNotice& leave_notice) {
   LeaveNotice bounded = leave_notice;
-  // Every member repeats a loss, and has heard all of it from the monitor.
+  // Every rank repeats a peer failure whose full text all have from the detector, so keep it short.
   const bool is_echo = leave_notice.failed && leave_notice.failure.kind == Failure::Kind::Peer;
-  bounded.failure.message = clip(leave_notice.failure.message, is_echo ? kKiB : kLongestText);
+  bounded.failure.message = clip(leave_notice.failure.message, is_echo ? kKiB : kMaxText);
   detector_->publish(notice(Notice::Kind::LeaveNotice, group, bounded));
 }
 
@@ -126,55 +126,55 @@ void MembershipView::propose(const Proposal& proposal) {
   detector_->publish(notice(Notice::Kind::Proposal, 0, proposal));
 }
 
-std::optional<Proposal> MembershipView::proposal_of(int member) const {
+std::optional<Proposal> MembershipView::proposal_of(int job_rank) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = proposals_.find(member);
+  const auto found = proposals_.find(job_rank);
   return found == proposals_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void MembershipView::on_peer_state(int member, const PeerState& peer_state) {
+void MembershipView::on_peer_state(int job_rank, const PeerState& peer_state) {
   {
     const std::scoped_lock lock(mutex_);
     const std::uint64_t order = ++version_;
-    peer_states_.try_emplace(member, Ordered<PeerState>{peer_state, order}).first->second.value =
+    peer_states_.try_emplace(job_rank, Ordered<PeerState>{peer_state, order}).first->second.value =
         peer_state;
   }
   hooks_.on_change();
 }
 
-void MembershipView::on_notice(int writer, std::string_view body) try {
-  const auto heard = decode<Notice>(body);
+void MembershipView::on_notice(int sender, std::string_view body) try {
+  const auto received = decode<Notice>(body);
   const std::scoped_lock lock(mutex_);
-  if (heard.kind == Notice::Kind::Proposal) {
-    proposals_[writer] = decode<Proposal>(heard.body);
+  if (received.kind == Notice::Kind::Proposal) {
+    proposals_[sender] = decode<Proposal>(received.body);
     return;
   }
-  if (heard.kind == Notice::Kind::Shrink) {
-    shrinks_.try_emplace(heard.group, decode<Failure>(heard.body));
+  if (received.kind == Notice::Kind::Shrink) {
+    shrinks_.try_emplace(received.group, decode<Failure>(received.body));
     return;
   }
-  const auto found = groups_.find(heard.group);
+  const auto found = groups_.find(received.group);
   if (found == groups_.end()) {
     return;
   }
   GroupState& state = found->second;
-  if (heard.kind == Notice::Kind::LeaveNotice) {
-    const auto leave_notice = decode<LeaveNotice>(heard.body);
+  if (received.kind == Notice::Kind::LeaveNotice) {
+    const auto leave_notice = decode<LeaveNotice>(received.body);
     const auto first =
-        state.leave_notices.try_emplace(writer, Ordered<LeaveNotice>{leave_notice, ++version_});
+        state.leave_notices.try_emplace(sender, Ordered<LeaveNotice>{leave_notice, ++version_});
     first.first->second.value.closed |= leave_notice.closed;
     hooks_.on_change();
-  } else if (heard.kind == Notice::Kind::StatusRequest) {
-    open_query(heard.group, state, decode<StatusRequest>(heard.body));
+  } else if (received.kind == Notice::Kind::StatusRequest) {
+    open_query(received.group, state, decode<StatusRequest>(received.body));
   } else {
-    auto [request, reply] = decode<Answer>(heard.body);
+    auto [request, reply] = decode<ReplyNotice>(received.body);
     const auto query = std::ranges::find(state.queries, request, &StatusQuery::request);
     if (query != state.queries.end()) {
-      query->replies[writer] = std::move(reply);
+      query->replies[sender] = std::move(reply);
     }
   }
 } catch (const std::exception& error) {
-  log(Level::Debug, cat("dropped a notice of member ", writer, ": ", error.what()));
+  log(Level::Debug, cat("dropped a notice of member ", sender, ": ", error.what()));
 }
 
 bool MembershipView::open_query(GroupId group, GroupState& state, const StatusRequest& request) {
@@ -183,30 +183,32 @@ bool MembershipView::open_query(GroupId group, GroupState& state, const StatusRe
   if (earlier == state.queries.end()) {
     state.queries.push_front({request, now, {}});
     state.queries.resize(std::min(state.queries.size(), kQueriesKept));
-  } else if (now - earlier->asked < kFreshQuery) {
+  } else if (now - earlier->requested_at < kQueryReuseTime) {
     return false;
   } else {
-    earlier->asked = now;
-    // Those who had not made the call may have moved on since.
+    earlier->requested_at = now;
+    // Ranks that had not reached the call may have moved on, so drop their replies.
     std::erase_if(earlier->replies, [&](const auto& entry) {
       return request.call == 0 || entry.second.calls < request.call;
     });
   }
   if (request.member == StatusRequest::kEveryone || request.member == self_) {
-    answer(group, state, request);
+    send_reply(group, state, request);
   }
   return true;
 }
 
-void MembershipView::answer(GroupId group, const GroupState& state, const StatusRequest& request) {
+void MembershipView::send_reply(GroupId group, const GroupState& state,
+                                const StatusRequest& request) {
   const std::uint64_t calls = *state.calls;
   const bool awaited = request.member == self_ || calls < request.call;
-  // The stack may have to wait for the GIL, which the monitor's thread must never do.
+  // Reading the stacks may wait for the GIL, which the detector's thread must never do.
   start_thread("ucc_safe:answer", [=, stacks = hooks_.python_stacks, detector_ref = detector_ref_] {
-    const StatusReply reply{calls, last_call(), awaited ? clip(stacks(), kLongestText) : ""};
+    const StatusReply reply{calls, last_call(), awaited ? clip(stacks(), kMaxText) : ""};
     const std::scoped_lock lock(detector_ref->mutex);
     if (detector_ref->detector != nullptr) {
-      detector_ref->detector->publish(notice(Notice::Kind::Answer, group, Answer{request, reply}));
+      detector_ref->detector->publish(
+          notice(Notice::Kind::StatusReply, group, ReplyNotice{request, reply}));
     }
   }).detach();
 }

@@ -1,4 +1,4 @@
-// What this process knows about the other members of its job, and what it tells them.
+// This process's view of the other ranks of its job, and its announcements to them.
 #pragma once
 
 #include <atomic>
@@ -15,49 +15,49 @@ namespace ucc_safe {
 
 using GroupId = std::uint64_t;
 
-// A member's notice that it has left one group.
+// Announces that a rank has left one group.
 struct LeaveNotice {
-  std::uint64_t calls = 0;  // the collectives that it finished there
+  std::uint64_t calls = 0;  // collectives that it finished in the group
   bool failed = false;
-  Failure failure;      // why it failed; of a clean departure, at most a remark in the message
-  bool closed = false;  // it has destroyed the group; after a failure, a second notice says so
+  Failure failure;      // after a clean leave, only an optional remark in `message`
+  bool closed = false;  // it destroyed the group; after a failure, sent in a second notice
 
   void fields(auto& io) { io(calls, failed, failure, closed); }
 };
 
-// A member's answer to "where are you?".
+// How far a rank has got; the reply to a StatusRequest.
 struct StatusReply {
-  std::uint64_t calls = 0;  // the collectives that it has made on the group
+  std::uint64_t calls = 0;  // collectives that it has issued on the group
   std::string last_call;
-  std::string stack;  // only if it is the one that others wait for
+  std::string stack;  // Python stacks, only from a rank that others are waiting for
 
   void fields(auto& io) { io(calls, last_call, stack); }
 };
 
-// Asks for the positions that explain why one call is stuck.
+// Asks ranks for their status, to explain why a call is stuck.
 struct StatusRequest {
   static constexpr int kEveryone = -1;
 
-  std::uint64_t call = 0;  // a collective's number
-  int member = kEveryone;  // or the other end of a message
+  std::uint64_t call = 0;  // the stuck collective's sequence number, or 0
+  int member = kEveryone;  // for a stuck send or receive, the job rank of the peer
 
   void fields(auto& io) { io(call, member); }
   bool operator==(const StatusRequest&) const = default;
 };
 
-// Where the store of a shrunken job is.
+// Announces the port of the store for a job that is shrinking.
 struct Proposal {
-  std::uint64_t attempt = 0;  // a digest of the survivors, and of how often they have shrunk
+  std::uint64_t attempt = 0;  // hash of the survivors and the number of shrinks so far
   std::uint16_t port = 0;
 
   void fields(auto& io) { io(attempt, port); }
 };
 
-// Owns the job's monitor. Ranks here are members: numbers in the job's first default group. Any
-// thread may call.
+// Owns the job's failure detector, and stores what it reports. All ranks here are job ranks: ranks
+// in the job's first default group. Thread-safe.
 class MembershipView : private FailureDetector::Observer {
  public:
-  // `order` tells which news came first.
+  // A lower `order` means that the value arrived earlier.
   template <typename Value>
   struct Ordered {
     Value value;
@@ -66,7 +66,7 @@ class MembershipView : private FailureDetector::Observer {
 
   struct Hooks {
     std::function<void()> on_change;             // must not block
-    std::function<std::string()> python_stacks;  // may block for a moment
+    std::function<std::string()> python_stacks;  // may block briefly
   };
 
   using CallCount = std::shared_ptr<const std::atomic<std::uint64_t>>;
@@ -79,11 +79,11 @@ class MembershipView : private FailureDetector::Observer {
 
   FailureDetector& detector() { return *detector_; }
 
-  // Changes whenever a fate or a departure arrives.
+  // Increases whenever a peer state or a leave notice arrives.
   std::uint64_t version() const { return version_.load(std::memory_order_acquire); }
   std::map<int, Ordered<PeerState>> peer_states() const;
 
-  // Notices about a group count between these two calls.
+  // A group's leave notices and status requests are ignored except between these two calls.
   void follow(GroupId group, CallCount calls);
   void forget(GroupId group);
 
@@ -93,37 +93,37 @@ class MembershipView : private FailureDetector::Observer {
   void ask(GroupId group, const StatusRequest& request);
   std::map<int, StatusReply> replies(GroupId group, const StatusRequest& request) const;
 
-  // Tells those who are busy making a subgroup of `world` that they wait in vain.
+  // Tells ranks that are creating a subgroup of `world` to stop waiting.
   void announce_shrink(GroupId world, const Failure& cause);
   std::optional<Failure> shrink_of(GroupId world) const;
 
   void propose(const Proposal& proposal);
-  std::optional<Proposal> proposal_of(int member) const;
+  std::optional<Proposal> proposal_of(int job_rank) const;
 
  private:
   struct StatusQuery {
     StatusRequest request;
-    Clock::time_point asked;
+    Clock::time_point requested_at;
     std::map<int, StatusReply> replies;
   };
 
   struct GroupState {
     CallCount calls;
     std::map<int, Ordered<LeaveNotice>> leave_notices;
-    std::deque<StatusQuery> queries;  // the last few
+    std::deque<StatusQuery> queries;  // the most recent, newest first
   };
 
-  // Lets answers be written on threads that may outlive the board.
+  // Lets reply threads, which may outlive this object, use the detector while it exists.
   struct DetectorRef {
     std::mutex mutex;
     FailureDetector* detector = nullptr;
   };
 
-  void on_peer_state(int member, const PeerState& peer_state) override;
-  void on_notice(int writer, std::string_view body) override;
-  // Needs mutex_. Returns false if that question was asked a moment ago.
+  void on_peer_state(int job_rank, const PeerState& peer_state) override;
+  void on_notice(int sender, std::string_view body) override;
+  // Needs mutex_. Returns false if the same request was made a moment ago.
   bool open_query(GroupId group, GroupState& state, const StatusRequest& request);
-  void answer(GroupId group, const GroupState& state, const StatusRequest& request);
+  void send_reply(GroupId group, const GroupState& state, const StatusRequest& request);
 
   const int self_;
   const Hooks hooks_;

@@ -1,4 +1,4 @@
-// The monitor alone, over loopback: monitor_test [MEMBERS].
+// Tests the failure detector alone, over loopback. Usage: membership_test [RANKS]
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,16 +15,17 @@ namespace {
 constexpr Key kToken{0x0706050403020100, 0x0f0e0d0c0b0a0908};
 constexpr int kVictim = 3;
 
-std::unique_ptr<MembershipView> start(Listener listener, int member,
+std::unique_ptr<MembershipView> start(Listener listener, int job_rank,
                                       const std::vector<Endpoint>& endpoints) {
   auto view = std::make_unique<MembershipView>(
-      std::move(listener), Credentials{kToken, member, static_cast<int>(endpoints.size())},
+      std::move(listener), Credentials{kToken, job_rank, static_cast<int>(endpoints.size())},
       FailureDetector::Timing{}, MembershipView::Hooks{[] {}, [] { return ""; }});
   view->detector().connect(endpoints);
   return view;
 }
 
-// The one member that is a process of its own. It needs the endpoints, and we need its port.
+// The rank to be killed, which runs in a child process. It inherits the endpoints, and sends its
+// port back through a pipe.
 struct Victim {
   Victim(std::vector<Endpoint>& endpoints) {
     std::array<int, 2> pipe_ends{};
@@ -44,13 +45,13 @@ struct Victim {
 };
 
 void test_keyed_hash() {
-  // The examples of the SipHash paper's reference code.
+  // Test vectors from the SipHash reference code.
   CHECK(keyed_hash(kToken, "") == 0x726fdb47dd0e0e31);
   CHECK(keyed_hash(kToken, std::string("\0\1\2\3\4\5\6\7\10\11\12\13\14\15\16", 15)) ==
         0xa129ca6149be45e5);
 }
 
-void test_members(int size) {
+void test_failure_detection(int size) {
   std::vector<Listener> listeners(size);
   std::vector<Endpoint> endpoints;
   for (const Listener& listener : listeners) {
@@ -58,38 +59,39 @@ void test_members(int size) {
   }
   const Victim victim(endpoints);
   std::map<int, std::unique_ptr<MembershipView>> views;
-  for (int member = 0; member < size; ++member) {
-    if (member != kVictim) {
-      views[member] = start(std::move(listeners[member]), member, endpoints);
+  for (int job_rank = 0; job_rank < size; ++job_rank) {
+    if (job_rank != kVictim) {
+      views[job_rank] = start(std::move(listeners[job_rank]), job_rank, endpoints);
     }
   }
   const auto all = [&](auto holds) {
     return std::ranges::all_of(views, [&](auto& entry) { return holds(*entry.second); });
   };
-  const auto all_know = [&](int member, PeerState::Kind kind) {
+  const auto all_know = [&](int job_rank, PeerState::Kind kind) {
     return all([&](MembershipView& view) {
       const auto peer_states = view.peer_states();
-      return peer_states.contains(member) && peer_states.at(member).value.kind == kind;
+      return peer_states.contains(job_rank) && peer_states.at(job_rank).value.kind == kind;
     });
   };
   CHECK(eventually(
       [&] { return all([](MembershipView& view) { return view.detector().connected(); }); }));
-  const std::size_t most_links = std::size_t{2} * std::bit_width(static_cast<unsigned>(size - 1));
-  CHECK(all([&](MembershipView& view) { return view.detector().link_count() <= most_links; }));
+  const std::size_t max_links = std::size_t{2} * std::bit_width(static_cast<unsigned>(size - 1));
+  CHECK(all([&](MembershipView& view) { return view.detector().link_count() <= max_links; }));
 
-  Link stranger({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Heartbeat);
-  CHECK(eventually([&] { return !stranger.pump() && stranger.closed(); }));
-  CHECK(!stranger.trusted());
+  Link wrong_token({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Heartbeat);
+  CHECK(eventually([&] { return !wrong_token.pump() && wrong_token.closed(); }));
+  CHECK(!wrong_token.trusted());
   CHECK(all([](MembershipView& view) { return view.peer_states().empty(); }));
 
   const auto killed = Clock::now();
   kill(victim.pid, SIGKILL);
   CHECK(eventually([&] { return all_know(kVictim, PeerState::Kind::Died); }, 1s));
   std::printf("%d members learnt of a death in %.0f ms, with at most %zu links each\n", size,
-              Seconds(Clock::now() - killed).count() * 1e3, most_links);
+              Seconds(Clock::now() - killed).count() * 1e3, max_links);
   waitpid(victim.pid, nullptr, 0);
 
-  // All of member 0's first neighbours leave. Nobody takes that for a death, and it is still heard.
+  // All of rank 0's original neighbours leave. No rank may mistake that for a death, and rank 0's
+  // exit reason must still reach everyone.
   for (int stride = 1; stride < size; stride *= 2) {
     views.erase(stride);
     views.erase(size - stride);
@@ -114,5 +116,5 @@ int main(int argc, char** argv) {
   descriptors.rlim_cur = descriptors.rlim_max;
   setrlimit(RLIMIT_NOFILE, &descriptors);
   ucc_safe::test_keyed_hash();
-  ucc_safe::test_members(argc > 1 ? std::stoi(argv[1]) : 256);
+  ucc_safe::test_failure_detection(argc > 1 ? std::stoi(argv[1]) : 256);
 }
