@@ -14,12 +14,12 @@
 #include "common/call_log.h"
 #include "common/log.h"
 #include "common/process.h"
+#include "diagnostics/json.h"
 
 namespace ucc_safe {
 namespace {
 
 constexpr int kReportVersion = 1;
-constexpr std::size_t kMaxFieldBytes = 32 * kKiB;
 constexpr std::size_t kMaxRanks = 8192;
 
 using Path = FixedText<PATH_MAX>;
@@ -39,7 +39,7 @@ struct State {
   bool root_cause_seen = false;
   CallLog* call_log = nullptr;
   CallLog::Snapshot calls;
-  FixedText<512 * kKiB> json;
+  JsonText json;
 };
 
 constinit std::atomic<State*> shared_state{nullptr};
@@ -65,62 +65,6 @@ class StateLock {
   State& state_;
 };
 
-// The length of the well-formed UTF-8 sequence at the start of `text`, or 0.
-std::size_t sequence_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  const unsigned lead = byte(0);
-  const std::size_t length = std::countl_one(byte(0));
-  if (length == 0) {
-    return 1;
-  }
-  if (lead < 0xc2 || lead > 0xf4 || length > text.size()) {
-    return 0;
-  }
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) {
-      return 0;
-    }
-  }
-  const bool overlong = (lead == 0xe0 && byte(1) < 0xa0) || (lead == 0xf0 && byte(1) < 0x90);
-  const bool not_a_scalar = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
-  return overlong || not_a_scalar ? 0 : length;
-}
-
-// Pure ASCII, because torchrun reads the file in the locale's encoding.
-void put_escaped(State& state, std::string_view text) {
-  const auto put_unit = [&](unsigned unit) {
-    state.json << "\\u";
-    for (int shift = 12; shift >= 0; shift -= 4) {
-      state.json << std::string_view("0123456789abcdef").substr((unit >> shift) & 0xf, 1);
-    }
-  };
-  text = text.substr(0, kMaxFieldBytes);
-  while (!text.empty()) {
-    const std::size_t length = sequence_length(text);
-    unsigned code = length == 0 ? 0xfffd : text[0] & (length == 1 ? 0x7f : 0x7f >> length);
-    for (std::size_t i = 1; i < length; ++i) {
-      code = code << 6 | (text[i] & 0x3f);
-    }
-    if (code == '\n') {
-      state.json << "\\n";
-    } else if (code >= ' ' && code <= '~') {
-      state.json << (code == '"' || code == '\\' ? "\\" : "") << text.substr(0, 1);
-    } else if (code > 0xffff) {
-      put_unit(0xd800 + ((code - 0x10000) >> 10));
-      put_unit(0xdc00 + (code & 0x3ff));
-    } else {
-      put_unit(code);
-    }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-}
-
-void put_field(State& state, std::string_view name, std::string_view text) {
-  state.json << "\"" << name << "\": \"";
-  put_escaped(state, text);
-  state.json << "\"";
-}
-
 // Writes through a rename, so that readers never see a partial file.
 void save(State& state, const Path& path) {
   state.temporary.clear();
@@ -140,31 +84,29 @@ void write_report(State& state, const Incident& incident, const timespec& now) {
   auto& json = state.json;
   json.clear();
   json << "{\"version\": " << kReportVersion << ", ";
-  put_field(state, "job", state.job.view());
-  json << ", \"rank\": " << state.rank << ", \"world_size\": " << state.world_size << ", ";
-  put_field(state, "host", state.host.view());
+  json << JsonField{"job", state.job.view()} << ", \"rank\": " << state.rank
+       << ", \"world_size\": " << state.world_size << ", ";
+  json << JsonField{"host", state.host.view()};
   FixedText<7> micros;
   micros << 1'000'000 + now.tv_nsec / 1000;
   json << ", \"pid\": " << state.pid << ", \"time\": " << now.tv_sec << "."
        << micros.view().substr(1) << ",\n \"failure\": {";
-  put_field(state, "kind", incident.kind);
-  json << ", ";
-  put_field(state, "message", incident.message);
+  json << JsonField{"kind", incident.kind};
+  json << ", " << JsonField{"message", incident.message};
   const auto ranks = incident.ranks.empty() ? std::span<const int>(&state.rank, 1) : incident.ranks;
   json << ", \"ranks\": [" << ranks[0];
   for (const int rank : window(ranks, 1, kMaxRanks)) {
     json << ", " << rank;
   }
-  json << "], ";
-  put_field(state, "traceback", incident.traceback);
+  json << "], " << JsonField{"traceback", incident.traceback};
   json << "},\n \"calls\": [";
   state.call_log->copy_to(state.calls);
   for (std::size_t i = 0; i < state.calls.size; ++i) {
     const CallLog::Entry& call = state.calls.entries[i];
     json << (i == 0 ? "\n  {" : ",\n  {");
-    put_field(state, "group", call.group.view());
+    json << JsonField{"group", call.group.view()};
     json << ", \"number\": " << call.number << ", ";
-    put_field(state, "call", describe(call.signature).view());
+    json << JsonField{"call", describe(call.signature).view()};
     json << ", \"finished\": " << (call.finished ? "true" : "false") << "}";
   }
   json << "]}\n";
@@ -177,16 +119,13 @@ void write_error_file(State& state, const Incident& incident, const timespec& no
   const bool caused_by_peer = !incident.ranks.empty() && !contains(incident.ranks, state.rank);
   auto& json = state.json;
   json.clear();
-  json << "{\"message\": {";
-  put_field(state, "message", incident.message);
+  json << "{\"message\": {" << JsonField{"message", incident.message};
   json << R"(, "extraInfo": {"timestamp": ")" << now.tv_sec + (caused_by_peer ? 2 : 0)
        << R"(", "py_callstack": ")";
   if (incident.kind == "signal") {
-    put_escaped(state, incident.message);
-    json << "\\n";
+    json << JsonEscaped{incident.message} << "\\n";
   }
-  put_escaped(state, incident.traceback);
-  json << "\"}}}\n";
+  json << JsonEscaped{incident.traceback} << "\"}}}\n";
   save(state, state.error_file);
 }
 
