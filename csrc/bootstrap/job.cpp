@@ -6,7 +6,6 @@
 
 #include "common/codec.h"
 #include "common/doorbell.h"
-#include "common/mismatch.h"
 
 namespace ucc_safe {
 namespace {
@@ -23,21 +22,6 @@ struct PeerInfo {
 
 int index_of(const std::vector<int>& job_ranks, int job_rank) {
   return static_cast<int>(std::ranges::find(job_ranks, job_rank) - job_ranks.begin());
-}
-
-void compare_settings(const std::vector<PeerInfo>& all, const StoreClient& store_client) {
-  std::vector<RankValue> rank_values;
-  rank_values.reserve(all.size());
-  for (std::size_t job_rank = 0; job_rank < all.size(); ++job_rank) {
-    rank_values.push_back(
-        {store_client.group_info().ranks[job_rank], all[job_rank].shared_settings});
-  }
-  if (std::ranges::any_of(rank_values,
-                          [&](const RankValue& s) { return s.text != rank_values[0].text; })) {
-    throw Error(describe_mismatch(
-        Failure::Kind::Bootstrap,
-        store_client.failure({}, "ranks disagree on their settings").message, rank_values));
-  }
 }
 
 }  // namespace
@@ -63,18 +47,23 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
       self_(rendezvous.group_info().rank),
       world_(rendezvous.group_info().size()) {
   std::iota(world_.begin(), world_.end(), 0);
-  std::vector<PeerInfo> all;
+  std::vector<RankValue> shared_settings;
   FailureDetector::Timing timing{settings_.peer_timeout, kForever};
-  for (const std::string& payload : rendezvous.first_payloads()) {
-    all.push_back(decode<PeerInfo>(payload));
-    members_.push_back(all.back().member);
-    device_engines_.push_back(all.back().device_engines);
+  const std::vector<std::string>& payloads = rendezvous.first_payloads();
+  for (std::size_t job_rank = 0; job_rank < payloads.size(); ++job_rank) {
+    const auto peer = decode<PeerInfo>(payloads[job_rank]);
+    members_.push_back(peer.member);
+    device_engines_.push_back(peer.device_engines);
+    shared_settings.push_back({rendezvous.group_info().ranks[job_rank], peer.shared_settings});
     timing.shortest_peer_timeout =
-        std::min(timing.shortest_peer_timeout, Seconds(all.back().peer_timeout));
+        std::min(timing.shortest_peer_timeout, Seconds(peer.peer_timeout));
   }
-  compare_settings(all, rendezvous.store_client());
+  if (const auto failure = rendezvous.store_client().mismatch("their settings", shared_settings)) {
+    throw Error(*failure);
+  }
 
-  const Credentials credentials{all[0].token, self_, rendezvous.group_info().size()};
+  const Key token = decode<PeerInfo>(payloads[0]).token;
+  const Credentials credentials{token, self_, rendezvous.group_info().size()};
   view_ = std::make_unique<MembershipView>(
       std::move(join_request.listener_), credentials, timing,
       MembershipView::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
@@ -191,11 +180,7 @@ std::optional<std::string> Job::recall(const std::string& engine,
 
 bool Job::is_first_warning(const std::string& warning) {
   const std::scoped_lock lock(mutex_);
-  if (contains(warnings_, warning)) {
-    return false;
-  }
-  warnings_.push_back(warning);
-  return true;
+  return warnings_.insert(warning).second;
 }
 
 }  // namespace ucc_safe

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "bootstrap/network.h"
 #include "common/settings.h"
@@ -97,7 +98,7 @@ class Job {
   mutable std::mutex mutex_;
   std::vector<int> world_;
   std::map<std::string, Refusal> refusals_;
-  std::vector<std::string> warnings_;
+  std::set<std::string> warnings_;
 
   std::unique_ptr<MembershipView> view_;
 };

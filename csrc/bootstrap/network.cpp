@@ -46,7 +46,7 @@ class NetworkChooser {
   }
 
  private:
-  struct ProbeResult {
+  struct FailedProbe {
     int prober = 0;
     Probe probe;
   };
@@ -71,8 +71,8 @@ class NetworkChooser {
     const auto reports = rendezvous_.allgather(encode(probes), limit);
     for (const int prober : leaders_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
-        results_[probe.job_rank].push_back({prober, probe});
         if (!probe.reached) {
+          failed_probes_[probe.job_rank].push_back({prober, probe});
           unreliable_subnets_.insert(
               members_.at(probe.job_rank).host.interfaces.at(probe.interface).subnet);
         }
@@ -84,11 +84,11 @@ class NetworkChooser {
     const auto& interfaces = members_[leader].host.interfaces;
     std::vector<Interface> found;
     for (std::uint32_t index = 0; index < interfaces.size(); ++index) {
-      const auto missed = [&](const ProbeResult& result) {
-        return result.probe.interface == index && !result.probe.reached;
+      const auto missed = [&](const FailedProbe& failed) {
+        return failed.probe.interface == index;
       };
       if (leaders_.size() == 1 ||
-          (!interfaces[index].loopback && std::ranges::none_of(results_[leader], missed))) {
+          (!interfaces[index].loopback && std::ranges::none_of(failed_probes_[leader], missed))) {
         found.push_back(interfaces[index]);
       }
     }
@@ -144,16 +144,14 @@ class NetworkChooser {
     std::vector<std::string> lines;
     for (const int leader : unreachable) {
       ranks.push_back(global_rank(leader));
-      if (results_[leader].empty()) {
+      if (failed_probes_[leader].empty()) {
         lines.push_back(cat(name_host(leader), " has no address that another host could use"));
       }
-      for (const auto& [prober, probe] : results_[leader]) {
-        const auto& interfaces = members_[leader].host.interfaces;
-        if (!probe.reached && probe.interface < interfaces.size()) {
-          lines.push_back(cat(name_host(prober), " cannot reach ", name_host(leader), " on ",
-                              interfaces[probe.interface].name, ", ", probe.endpoint.address,
-                              " port ", probe.endpoint.port, ": ", probe.error));
-        }
+      for (const auto& [prober, probe] : failed_probes_[leader]) {
+        lines.push_back(cat(name_host(prober), " cannot reach ", name_host(leader), " on ",
+                            members_[leader].host.interfaces[probe.interface].name, ", ",
+                            probe.endpoint.address, " port ", probe.endpoint.port, ": ",
+                            probe.error));
       }
     }
     if (lines.size() > kLinesShown) {
@@ -169,8 +167,8 @@ class NetworkChooser {
   std::map<std::uint64_t, int> leader_of_host_;
   std::vector<int> leaders_;  // the first job rank on each host
   std::map<std::string, int> hosts_on_subnet_;
-  std::set<std::string> unreliable_subnets_;         // where some probe failed
-  std::map<int, std::vector<ProbeResult>> results_;  // by the job rank probed
+  std::set<std::string> unreliable_subnets_;               // where some probe failed
+  std::map<int, std::vector<FailedProbe>> failed_probes_;  // by the job rank probed
 };
 
 }  // namespace

@@ -96,8 +96,7 @@ RoundReply Rendezvous::gather(const std::string& own_payload, Seconds limit) {
 
 RoundReply Rendezvous::await_gathered(Seconds limit) {
   std::optional<RoundReply> all;
-  store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
-  if (!all) {
+  if (!store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit)) {
     throw Error(timeout_failure(limit));
   }
   return *std::move(all);

@@ -104,4 +104,13 @@ Failure StoreClient::failure(std::vector<int> ranks, const std::string& cause) c
           cat("cannot make group \"", group_info_.name, "\": ", cause)};
 }
 
+std::optional<Failure> StoreClient::mismatch(const char* what,
+                                             const std::vector<RankValue>& values) const {
+  if (std::ranges::adjacent_find(values, std::not_equal_to(), &RankValue::text) == values.end()) {
+    return std::nullopt;
+  }
+  return describe_mismatch(Failure::Kind::Bootstrap,
+                           failure({}, cat("ranks disagree on ", what)).message, values);
+}
+
 }  // namespace ucc_safe

@@ -8,6 +8,7 @@
 #include "bootstrap/store_envelope.h"
 #include "common/blocking_pool.h"
 #include "common/clock.h"
+#include "common/mismatch.h"
 
 namespace ucc_safe {
 
@@ -52,6 +53,8 @@ class StoreClient {
 
   // `cannot make group "name": cause`
   Failure failure(std::vector<int> ranks, const std::string& cause) const;
+  // The failure "ranks disagree on `what`", unless all values are equal.
+  std::optional<Failure> mismatch(const char* what, const std::vector<RankValue>& values) const;
 
  private:
   template <typename Access>
