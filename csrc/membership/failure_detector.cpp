@@ -43,6 +43,13 @@ Seconds since_boot() {
   return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
 }
 
+// An accepted connection that has not yet proved that it belongs to this job.
+bool is_unauthenticated(const Link& link) { return !link.dialled() && !link.trusted(); }
+
+bool carries_frames(const Link& link) {
+  return link.trusted() && link.purpose() == Link::Purpose::Heartbeat;
+}
+
 std::string state_frame(int job_rank, const PeerState& peer_state) {
   return encode(Frame{Frame::Kind::PeerState, job_rank, 0, encode(peer_state)});
 }
@@ -143,7 +150,7 @@ void FailureDetector::run() {
       std::erase_if(links_, [&](Link& link) {
         check_link(link);
         const bool handshake_expired =
-            !link.dialled() && !link.trusted() && link.idle_time() > kHandshakeLimit;
+            is_unauthenticated(link) && link.idle_time() > kHandshakeLimit;
         const bool peer_left =
             link.established() && peer_states_[link.peer()].kind == PeerState::Kind::Left;
         return link.closed() || handshake_expired || peer_left;
@@ -191,9 +198,6 @@ void FailureDetector::wait_for_traffic() {
 }
 
 void FailureDetector::accept_links() {
-  const auto is_unauthenticated = [](const Link& link) {
-    return !link.dialled() && !link.trusted();
-  };
   for (std::size_t accepted = 0; accepted < kMaxUnauthenticated / 4; ++accepted) {
     UniqueFd socket = listener_.accept();
     accept_failed_ = !socket && errno != EAGAIN;
@@ -217,7 +221,7 @@ void FailureDetector::read_frames(Link& link) {
       handle_frame(*frame, link);
     }
   }
-  if (!was_trusted && link.trusted() && link.purpose() == Link::Purpose::Heartbeat) {
+  if (!was_trusted && carries_frames(link)) {
     replay_to(link);
   }
 }
@@ -314,13 +318,15 @@ bool FailureDetector::linked_to(int job_rank, bool established) const {
 
 // Records a failure that this rank observed, unless this rank is itself out of the job.
 void FailureDetector::suspect(int job_rank, PeerState::Kind kind) {
-  if (present(credentials_.job_rank)) {
-    update_state(job_rank,
-                 {kind, kind == PeerState::Kind::Unreachable
-                            ? (peer_timeout_ == kForever ? "as long as TCP waits"
-                                                         : cat(peer_timeout_.count(), " s"))
-                            : ""});
+  if (!present(credentials_.job_rank)) {
+    return;
   }
+  PeerState state{kind, ""};
+  if (kind == PeerState::Kind::Unreachable) {
+    state.detail =
+        peer_timeout_ == kForever ? "as long as TCP waits" : cat(peer_timeout_.count(), " s");
+  }
+  update_state(job_rank, state);
 }
 
 void FailureDetector::update_state(int job_rank, const PeerState& peer_state) {
@@ -333,7 +339,7 @@ void FailureDetector::update_state(int job_rank, const PeerState& peer_state) {
 
 void FailureDetector::flood(const std::string& encoded, const Link* except) {
   for (Link& link : links_) {
-    if (&link != except && link.trusted() && link.purpose() == Link::Purpose::Heartbeat) {
+    if (&link != except && carries_frames(link)) {
       link.send(encoded);
     }
   }

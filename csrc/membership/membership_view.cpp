@@ -135,9 +135,9 @@ std::optional<Proposal> MembershipView::proposal_of(int job_rank) const {
 void MembershipView::on_peer_state(int job_rank, const PeerState& peer_state) {
   {
     const std::scoped_lock lock(mutex_);
-    const std::uint64_t order = ++version_;
-    peer_states_.try_emplace(job_rank, Ordered<PeerState>{peer_state, order}).first->second.value =
-        peer_state;
+    // A more specific state replaces the value, but keeps the original order.
+    peer_states_.try_emplace(job_rank, Ordered<PeerState>{{}, ++version_});
+    peer_states_[job_rank].value = peer_state;
   }
   hooks_.on_change();
 }
@@ -160,9 +160,9 @@ void MembershipView::on_notice(int sender, std::string_view body) try {
   GroupState& state = found->second;
   if (received.kind == Notice::Kind::LeaveNotice) {
     const auto leave_notice = decode<LeaveNotice>(received.body);
-    const auto first =
-        state.leave_notices.try_emplace(sender, Ordered<LeaveNotice>{leave_notice, ++version_});
-    first.first->second.value.closed |= leave_notice.closed;
+    // The first notice stands; a later one can only add that the group was destroyed.
+    state.leave_notices.try_emplace(sender, Ordered<LeaveNotice>{leave_notice, ++version_});
+    state.leave_notices[sender].value.closed |= leave_notice.closed;
     hooks_.on_change();
   } else if (received.kind == Notice::Kind::StatusRequest) {
     open_query(received.group, state, decode<StatusRequest>(received.body));
