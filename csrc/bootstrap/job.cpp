@@ -6,14 +6,13 @@
 
 #include "common/codec.h"
 #include "common/doorbell.h"
-#include "common/mismatch.h"
 
 namespace ucc_safe {
 namespace {
 
 struct PeerInfo {
   Member member;
-  Key token;  // the first member's becomes the job's
+  Key token;  // rank 0's becomes the job's token
   double peer_timeout = 0;
   std::string shared_settings;
   std::vector<DeviceEngine> device_engines;
@@ -21,22 +20,8 @@ struct PeerInfo {
   void fields(auto& io) { io(member, token, peer_timeout, shared_settings, device_engines); }
 };
 
-int index_of(const std::vector<int>& members, int member) {
-  return static_cast<int>(std::ranges::find(members, member) - members.begin());
-}
-
-void compare_settings(const std::vector<PeerInfo>& all, const StoreClient& store_client) {
-  std::vector<RankValue> rank_values;
-  rank_values.reserve(all.size());
-  for (std::size_t member = 0; member < all.size(); ++member) {
-    rank_values.push_back({store_client.group_info().ranks[member], all[member].shared_settings});
-  }
-  if (std::ranges::any_of(rank_values,
-                          [&](const RankValue& s) { return s.text != rank_values[0].text; })) {
-    throw Error(describe_mismatch(
-        Failure::Kind::Bootstrap,
-        store_client.failure({}, "ranks disagree on their settings").message, rank_values));
-  }
+int index_of(const std::vector<int>& job_ranks, int job_rank) {
+  return static_cast<int>(std::ranges::find(job_ranks, job_rank) - job_ranks.begin());
 }
 
 }  // namespace
@@ -62,18 +47,23 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
       self_(rendezvous.group_info().rank),
       world_(rendezvous.group_info().size()) {
   std::iota(world_.begin(), world_.end(), 0);
-  std::vector<PeerInfo> all;
+  std::vector<RankValue> shared_settings;
   FailureDetector::Timing timing{settings_.peer_timeout, kForever};
-  for (const std::string& payload : rendezvous.first_payloads()) {
-    all.push_back(decode<PeerInfo>(payload));
-    members_.push_back(all.back().member);
-    device_engines_.push_back(all.back().device_engines);
+  const std::vector<std::string>& payloads = rendezvous.first_payloads();
+  for (std::size_t job_rank = 0; job_rank < payloads.size(); ++job_rank) {
+    const auto peer = decode<PeerInfo>(payloads[job_rank]);
+    members_.push_back(peer.member);
+    device_engines_.push_back(peer.device_engines);
+    shared_settings.push_back({rendezvous.group_info().ranks[job_rank], peer.shared_settings});
     timing.shortest_peer_timeout =
-        std::min(timing.shortest_peer_timeout, Seconds(all.back().peer_timeout));
+        std::min(timing.shortest_peer_timeout, Seconds(peer.peer_timeout));
   }
-  compare_settings(all, rendezvous.store_client());
+  if (const auto failure = rendezvous.store_client().mismatch("their settings", shared_settings)) {
+    throw Error(*failure);
+  }
 
-  const Credentials credentials{all[0].token, self_, rendezvous.group_info().size()};
+  const Key token = decode<PeerInfo>(payloads[0]).token;
+  const Credentials credentials{token, self_, rendezvous.group_info().size()};
   view_ = std::make_unique<MembershipView>(
       std::move(join_request.listener_), credentials, timing,
       MembershipView::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
@@ -82,8 +72,8 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
 
   std::vector<Endpoint> endpoints;
   endpoints.reserve(members_.size());
-  for (std::size_t member = 0; member < members_.size(); ++member) {
-    endpoints.push_back({interfaces_[member].address, members_[member].port});
+  for (std::size_t job_rank = 0; job_rank < members_.size(); ++job_rank) {
+    endpoints.push_back({interfaces_[job_rank].address, members_[job_rank].port});
   }
   view_->detector().connect(std::move(endpoints));
 }
@@ -93,48 +83,49 @@ std::vector<int> Job::world() const {
   return world_;
 }
 
-void Job::set_world(std::vector<int> members) {
+void Job::set_world(std::vector<int> job_ranks) {
   const std::scoped_lock lock(mutex_);
-  world_ = std::move(members);
+  world_ = std::move(job_ranks);
 }
 
-std::string Job::name(int member, int global_rank) const {
-  return cat("rank ", global_rank, " (", members_[member].host.name, ", pid ", members_[member].pid,
-             ")");
+std::string Job::name(int job_rank, int global_rank) const {
+  return cat("rank ", global_rank, " (", members_[job_rank].host.name, ", pid ",
+             members_[job_rank].pid, ")");
 }
 
-Failure Job::loss(int member, int global_rank, const PeerState& peer_state, bool first) const {
+Failure Job::loss(int job_rank, int global_rank, const PeerState& peer_state, bool first) const {
   std::string what;
   if (peer_state.kind == PeerState::Kind::Failed) {
-    what = cat(first ? "failed first with\n" : "failed with\n", indent(peer_state.words, 2));
-  } else if (member == self_) {
+    what = cat(first ? "failed first with\n" : "failed with\n", indent(peer_state.detail, 2));
+  } else if (job_rank == self_) {
     what = "is this process, which the others have given up and excluded";
     what += peer_state.kind == PeerState::Kind::Unreachable
-                ? cat(" after ", peer_state.words, " of silence")
+                ? cat(" after ", peer_state.detail, " of silence")
                 : "";
   } else if (peer_state.kind == PeerState::Kind::Unreachable) {
-    what = cat("has been silent for ", peer_state.words, " (frozen, or cut off)");
+    what = cat("has been silent for ", peer_state.detail, " (frozen, or cut off)");
   } else if (peer_state.kind == PeerState::Kind::Died) {
     what = "died without a word (killed, or out of memory)";
   } else {
-    return leave_failure(member, global_rank);
+    return leave_failure(job_rank, global_rank);
   }
-  return {Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " ", what)};
+  return {Failure::Kind::Peer, {global_rank}, cat(name(job_rank, global_rank), " ", what)};
 }
 
-// What it said as it left the default group is the reason.
-Failure Job::leave_failure(int member, int global_rank) const {
+// Takes the reason from the rank's leave notice for the default group.
+Failure Job::leave_failure(int job_rank, int global_rank) const {
   Failure failure{
-      Failure::Kind::Peer, {global_rank}, cat(name(member, global_rank), " left the job")};
+      Failure::Kind::Peer, {global_rank}, cat(name(job_rank, global_rank), " left the job")};
   const auto leave_notices = view_->leave_notices(world_group_);
-  const auto found = leave_notices.find(member);
+  const auto found = leave_notices.find(job_rank);
   if (found == leave_notices.end()) {
     return failure;
   }
   const Failure& reason = found->second.value.failure;
   if (!found->second.value.failed) {
     failure.message += reason.message;
-  } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {  // a loss speaks for itself
+  } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {
+    // A peer failure that first_loss() already reports is not repeated.
     failure = {
         reason.kind, reason.ranks,
         cat(failure.message, " after the default group failed:\n", indent(reason.message, 2))};
@@ -142,28 +133,28 @@ Failure Job::leave_failure(int member, int global_rank) const {
   return failure;
 }
 
-std::optional<Failure> Job::first_loss() const { return earliest(false); }
+std::optional<Failure> Job::first_loss() const { return earliest_loss(false); }
 
-std::optional<Failure> Job::earliest(bool of_leavers) const {
-  const std::vector<int> members = world();
+std::optional<Failure> Job::earliest_loss(bool among_left) const {
+  const std::vector<int> job_ranks = world();
   auto peer_states = view_->peer_states();
   std::erase_if(peer_states, [&](const auto& entry) {
-    return !contains(members, entry.first) ||
-           (entry.second.value.kind == PeerState::Kind::Left) != of_leavers;
+    return !contains(job_ranks, entry.first) ||
+           (entry.second.value.kind == PeerState::Kind::Left) != among_left;
   });
   if (peer_states.empty()) {
     return std::nullopt;
   }
-  const auto& [member, peer_state] = *std::ranges::min_element(
+  const auto& [job_rank, peer_state] = *std::ranges::min_element(
       peer_states, {}, [](const auto& entry) { return entry.second.order; });
-  return loss(member, index_of(members, member), peer_state.value, true);
+  return loss(job_rank, index_of(job_ranks, job_rank), peer_state.value, true);
 }
 
 Failure Job::begin_shrink() const {
   const int rank = index_of(world(), self_);
   const std::optional<Failure> lost = first_loss();
   Failure cause =
-      (lost ? lost : earliest(true))
+      (lost ? lost : earliest_loss(true))
           .value_or(Failure{Failure::Kind::Aborted,
                             {rank},
                             cat("rank ", rank, " aborted the group, to shrink the job")});
@@ -177,11 +168,11 @@ void Job::remember(const std::string& engine, Refusal refusal) {
 }
 
 std::optional<std::string> Job::recall(const std::string& engine,
-                                       const std::vector<int>& members) const {
+                                       const std::vector<int>& job_ranks) const {
   const std::scoped_lock lock(mutex_);
   const auto found = refusals_.find(engine);
   if (found != refusals_.end() &&
-      std::ranges::find_first_of(members, found->second.members) != members.end()) {
+      std::ranges::find_first_of(job_ranks, found->second.job_ranks) != job_ranks.end()) {
     return found->second.reason;
   }
   return std::nullopt;
@@ -189,11 +180,7 @@ std::optional<std::string> Job::recall(const std::string& engine,
 
 bool Job::is_first_warning(const std::string& warning) {
   const std::scoped_lock lock(mutex_);
-  if (contains(warnings_, warning)) {
-    return false;
-  }
-  warnings_.push_back(warning);
-  return true;
+  return warnings_.insert(warning).second;
 }
 
 }  // namespace ucc_safe
