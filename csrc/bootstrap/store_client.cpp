@@ -1,5 +1,7 @@
 #include "bootstrap/store_client.h"
 
+#include "common/blocking_pool.h"
+
 #include "common/log.h"
 #include "common/text.h"
 
@@ -24,7 +26,7 @@ auto StoreClient::access(Access call) {
   std::string cause;
   try {
     Stopwatch waited;
-    return blocking_pool_.run(
+    return run_blocking(
         [call = std::move(call), store = store_] { return call(*store); },
         [&] {
           const Seconds stalled = waited.elapsed();

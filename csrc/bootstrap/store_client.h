@@ -6,9 +6,10 @@
 
 #include "bootstrap/store.h"
 #include "bootstrap/store_envelope.h"
-#include "common/blocking_pool.h"
 #include "common/clock.h"
+#include "common/error.h"
 #include "common/mismatch.h"
+#include "common/process.h"
 
 namespace ucc_safe {
 
@@ -66,7 +67,6 @@ class StoreClient {
   Seconds call_timeout_;
   CancelCheck cancel_check_;
   StallHandler stall_handler_ = [](Seconds) {};
-  BlockingPool blocking_pool_;
 };
 
 }  // namespace ucc_safe

@@ -18,8 +18,9 @@ std::vector<std::shared_ptr<Group>> live_groups() {
 }  // namespace
 
 std::shared_ptr<Group> open_group(GroupOptions group_options) {
-  const HostCallbacks host{python::check_signals, python::describe_stacks, python::dump_stacks,
-                           engine_factories, make_local_engine};
+  const HostCallbacks host{python::check_signals, python::describe_stacks,
+                           python::dump_stacks,   engine_factories,
+                           make_local_engine,     [] { CallbackExecutor::instance().start(); }};
   auto group =
       python::translate_errors([&] { return build_group(std::move(group_options), host); });
   per_process<WeakRegistry<Group>>().add(group);

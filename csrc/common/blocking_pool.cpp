@@ -1,53 +1,59 @@
 #include "common/blocking_pool.h"
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
-namespace ucc_safe {
+#include "common/process.h"
 
-struct BlockingPool::Worker {
-  // Empty once the thread is dismissed.
-  std::function<void()> take() {
-    std::unique_lock lock(mutex);
-    changed.wait(lock, [&] { return next || dismissed; });
-    return std::exchange(next, nullptr);
+namespace ucc_safe {
+namespace {
+
+// Long enough for one thread to serve a whole bootstrap.
+constexpr auto kIdleTimeout = 30ms;
+
+class BlockingPool {
+ public:
+  void post(std::function<void()> task) {
+    const std::scoped_lock lock(mutex_);
+    if (idle_threads_ == tasks_.size()) {
+      start_thread("ucc_safe:pool", [this] { work(); }).detach();
+      ++idle_threads_;
+    }
+    tasks_.push_back(std::move(task));
+    posted_.notify_one();
   }
 
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::function<void()> next;
-  bool dismissed = false;
+ private:
+  void work() {
+    std::unique_lock lock(mutex_);
+    while (posted_.wait_for(lock, kIdleTimeout, [&] { return !tasks_.empty(); })) {
+      std::function<void()> task = std::move(tasks_.front());
+      tasks_.pop_front();
+      --idle_threads_;
+      lock.unlock();
+      std::exchange(task, nullptr)();  // destroying it may block too
+      lock.lock();
+      ++idle_threads_;
+    }
+    --idle_threads_;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::deque<std::function<void()>> tasks_;
+  std::size_t idle_threads_ = 0;
 };
 
-BlockingPool::~BlockingPool() {
-  if (worker_) {
-    dismiss();
-    thread_.join();
-  }
-}
+}  // namespace
 
-void BlockingPool::post(std::function<void()> task) {
-  if (!worker_) {
-    auto worker = std::make_shared<Worker>();
-    thread_ = start_thread("ucc_safe:errand", [worker] {
-      while (const auto next = worker->take()) {
-        next();
-      }
-    });
-    worker_ = std::move(worker);
-  }
-  {
-    const std::scoped_lock lock(worker_->mutex);
-    worker_->next = std::move(task);
-  }
-  worker_->changed.notify_one();
-}
+void run_in_pool(std::function<void()> task) { per_process<BlockingPool>().post(std::move(task)); }
 
-void BlockingPool::dismiss() {
-  const std::shared_ptr<Worker> worker = std::move(worker_);
-  const std::scoped_lock lock(worker->mutex);
-  worker->dismissed = true;
-  worker->changed.notify_one();
+bool try_run_in_pool(std::function<void()> task) try {
+  run_in_pool(std::move(task));
+  return true;
+} catch (const std::system_error&) {
+  return false;
 }
 
 }  // namespace ucc_safe

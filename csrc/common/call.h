@@ -14,7 +14,7 @@
 
 namespace ucc_safe {
 
-class Collectives;
+class Guard;
 
 // The caller fills in the first fields and submits it. From then on it belongs to whichever thread
 // drives its group, and others may read only done(), and the outcome once that is true.
@@ -56,7 +56,7 @@ class Call {
 
  protected:
   // The body of a collective.
-  virtual Task run(Collectives& /*collectives*/) { co_return; }
+  virtual Task run(Guard& /*guard*/) { co_return; }
   // A launched recv has met a send of the right size.
   virtual void on_matched() {}
   // A send's data is wanted in host memory. It may be told more than once.

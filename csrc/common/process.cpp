@@ -69,10 +69,14 @@ std::string host_name() {
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   const BlockedSignals blocked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), std::string("cannot start the thread ") + name);
+  }
 }
 
 unsigned fork_generation() { return Registry::get().generation.load(std::memory_order_relaxed); }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/blocking_pool.h"
 #include "common/doorbell.h"
 #include "common/log.h"
 #include "diagnostics/report.h"
@@ -27,10 +28,10 @@ void sleep_until(const std::function<bool()>& done, Seconds limit) {
 
 // Letting go of a group's calls may need the GIL, which a stuck caller can hold.
 void fail_in_background(const std::shared_ptr<DeviceContext>& context, const Failure& cause) {
-  start_thread("ucc_safe:fail", [context, cause] {
+  run_in_pool([context, cause] {
     dedicate_thread_to(context->device());
     context->group().fail(cause);
-  }).detach();
+  });
 }
 
 std::string name_unfinished(DeviceContext& context) {
@@ -62,7 +63,7 @@ void abort_calls(const Contexts& contexts, const Failure& cause) {
 
 void abort_in_background(const Contexts& contexts, const Failure& cause) {
   std::ranges::for_each(contexts, leak);
-  start_thread("ucc_safe:fail", [contexts, cause] { abort_calls(contexts, cause); }).detach();
+  run_in_pool([contexts, cause] { abort_calls(contexts, cause); });
 }
 
 }  // namespace
@@ -171,7 +172,7 @@ void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const
       (cause.kind == Failure::Kind::Aborted && std::ranges::all_of(contexts, user_has_given_up))) {
     log(Level::Warning, cat(message, name_unfinished(*context), " is aborted on ", device,
                             ", so its results and all that follows from them are undefined."));
-    start_thread("ucc_safe:fail", [cause] { python::raise_in_callers(cause); }).detach();
+    run_in_pool([cause] { python::raise_in_callers(cause); });
     return abort_in_background(contexts, cause);
   }
   const std::string consequence = cat(device, " is stopped, because ", name_unfinished(*context),
@@ -195,17 +196,17 @@ void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause)
   std::unique_lock lock(mutex_);
   const auto device_assert = devices_[device].device_assert;
   lock.unlock();
-  start_thread("ucc_safe:fail", [device, device_assert, is_stopped, cause] {
+  run_in_pool([device, device_assert, is_stopped, cause] {
     dedicate_thread_to(device);
     device_assert->fire("ucc_safe: " + cause.message);
     sleep_until([&] { return *is_stopped = device_assert->has_taken_effect(); }, kTimeToStop);
-  }).detach();
+  });
   for (const auto& context : contexts) {
     leak(context);
     fail_in_background(context, cause);
     context->is_watched = false;
   }
-  start_thread("ucc_safe:fail", [contexts, device, is_stopped] {
+  run_in_pool([contexts, device, is_stopped] {
     const auto is_over = [&] {
       // A caller that is inside NCCL would wait there for ever.
       return *is_stopped && std::ranges::none_of(
@@ -216,7 +217,7 @@ void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause)
       log(Level::Error, cat("ending the process, because it is still using ", device));
       _exit(1);
     }
-  }).detach();
+  });
 }
 
 void DeviceWatchdog::interrupt_busy_groups() {

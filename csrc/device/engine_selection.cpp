@@ -50,15 +50,14 @@ void EngineSelection::list_candidates(const Job& job) {
   }
 }
 
-Task EngineSelection::decide(Collectives& collectives, const std::shared_ptr<Store>& store,
-                             Seconds timeout) {
+Task EngineSelection::decide(Guard& guard, const std::shared_ptr<Store>& store, Seconds timeout) {
   Path path = Path::Host;
   for (Candidate& candidate : candidates_) {
     const bool is_ucc = candidate.name == kUccName;
     if (is_ucc && path == Path::Vendor) {
       candidate.refusal.reset();  // it was never needed
     } else if (!candidate.refusal) {
-      EngineVote vote(collectives, group_->group_info(), candidate.name);
+      EngineVote vote(guard, group_->group_info(), candidate.name);
       Task test = is_ucc ? try_ucc(vote, store, timeout) : try_vendor(vote, timeout);
       co_await std::move(test);
       candidate.refusal = vote.refusal();

@@ -25,7 +25,7 @@ class EngineSelection {
                   const std::function<Vendor()>& make_vendor);
 
   // For the thread that drives the group, in a collective.
-  Task decide(Collectives& collectives, const std::shared_ptr<Store>& store, Seconds timeout);
+  Task decide(Guard& guard, const std::shared_ptr<Store>& store, Seconds timeout);
 
   Path path() const { return path_; }
   bool may_stage() const { return may_stage_; }

@@ -1,5 +1,6 @@
 #include "device/engine_vote.h"
 
+#include "common/blocking_pool.h"
 #include "common/doorbell.h"
 #include "device/streams.h"
 #include "engines/self_test.h"
@@ -18,11 +19,8 @@ void EngineVote::Ballot::decline(Kind how, std::string_view why) {
   (why.empty() ? "it failed" : why).copy(text.data(), text.size());
 }
 
-EngineVote::EngineVote(Collectives& collectives, const GroupInfo& group_info, std::string engine)
-    : collectives_(collectives),
-      group_info_(group_info),
-      engine_(std::move(engine)),
-      all_(group_info.size()) {}
+EngineVote::EngineVote(Guard& guard, const GroupInfo& group_info, std::string engine)
+    : guard_(guard), group_info_(group_info), engine_(std::move(engine)), all_(group_info.size()) {}
 
 std::optional<EngineVote::Refusal> EngineVote::refusal_among(
     const GroupInfo& group_info, const std::vector<std::string>& reasons) {
@@ -81,7 +79,7 @@ Task EngineVote::run(c10::Device device, const SelfTest& test, Seconds timeout) 
     std::atomic<bool> is_known{false};
   };
   const auto outcome = std::make_shared<Outcome>();
-  start_thread("ucc_safe:connect", [awaited = std::weak_ptr(outcome), device, test] {
+  run_in_pool([awaited = std::weak_ptr(outcome), device, test] {
     const Ballot ballot = ballot_after(device, test, [&] {
       if (awaited.expired()) {
         throw Error(Failure::Kind::Aborted, {}, "the test was given up");
@@ -92,7 +90,7 @@ Task EngineVote::run(c10::Device device, const SelfTest& test, Seconds timeout) 
       outcome->is_known = true;
       Doorbell::own().ring();
     }
-  }).detach();
+  });
 
   Stopwatch waited;
   int votes_left = kVotesAfterRefusal;
@@ -124,7 +122,7 @@ Task EngineVote::vote() {
   for (Ballot& ballot : all_) {
     op.out.push_back(std::as_writable_bytes(std::span(&ballot, 1)));
   }
-  co_await collectives_.run(op);
+  co_await guard_.run(op);
 }
 
 EngineVote::Ballot::Kind EngineVote::worst() const {

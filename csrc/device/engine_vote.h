@@ -20,7 +20,7 @@ class EngineVote {
   // waits.
   using SelfTest = std::function<void(const CancelCheck&)>;
 
-  EngineVote(Collectives& collectives, const GroupInfo& group_info, std::string engine);
+  EngineVote(Guard& guard, const GroupInfo& group_info, std::string engine);
 
   // Of the members whose reason is not empty, those with the same as the first.
   static std::optional<Refusal> refusal_among(const GroupInfo& group_info,
@@ -52,7 +52,7 @@ class EngineVote {
   std::vector<int> ranks_still_running() const;
   void count();
 
-  Collectives& collectives_;
+  Guard& guard_;
   const GroupInfo& group_info_;
   const std::string engine_;
   Ballot own_;

@@ -6,23 +6,6 @@
 #include "tensors/staging.h"
 
 namespace ucc_safe {
-namespace {
-
-// For Collectives::compare, which reads nothing but sizes.
-Op outline_of(const TensorOp& tensor_op) {
-  static std::byte nowhere;
-  Op op{tensor_op.signature, {}, {}, c10::elementSize(tensor_op.dtype), tensor_op.root,
-        tensor_op.reduction};
-  if (is_pairwise(tensor_op.signature.kind)) {
-    for (std::size_t member = 0; member < tensor_op.in.counts.size(); ++member) {
-      op.in.emplace_back(&nowhere, tensor_op.in.counts[member] * op.element_size);
-      op.out.emplace_back(&nowhere, tensor_op.out.counts[member] * op.element_size);
-    }
-  }
-  return op;
-}
-
-}  // namespace
 
 CheckCall::CheckCall(const TensorOps& ops, Seconds limit) {
   signature = ops.front().signature;
@@ -30,14 +13,14 @@ CheckCall::CheckCall(const TensorOps& ops, Seconds limit) {
   std::ranges::transform(ops, std::back_inserter(outlines_), outline_of);
 }
 
-Task CheckCall::run(Collectives& collectives) {
+Task CheckCall::run(Guard& guard) {
   for (const Op& outline : outlines_) {
-    co_await collectives.compare(outline);
+    co_await guard.compare(outline);
   }
   ticket.open();
   if (decides_for != nullptr) {
     const std::shared_ptr<Store> store = decides_for->store();
-    co_await decides_for->engines().decide(collectives, store, timeout);
+    co_await decides_for->engines().decide(guard, store, timeout);
   }
   if (!confirms_transfer) {
     co_return;
@@ -50,7 +33,7 @@ Task CheckCall::run(Collectives& collectives) {
   }
   // UCC can report success with wrong data when a rank has failed, and that rank never confirms.
   const Op barrier;
-  co_await collectives.run(barrier);
+  co_await guard.run(barrier);
 }
 
 StagedCall::StagedCall(TensorOps host_ops, const DeviceContext& context, c10::Stream stream,
@@ -65,14 +48,14 @@ StagedCall::StagedCall(TensorOps host_ops, const DeviceContext& context, c10::St
   polls = true;
 }
 
-Task StagedCall::run(Collectives& collectives) {
+Task StagedCall::run(Guard& guard) {
   co_await until([&] { return downloaded_.is_set(); });
   for (const TensorOp& tensor_op : ops_) {
     if (tensor_op.signature.kind == CallKind::SparseAllReduce) {
-      co_await sparse_all_reduce(collectives, tensor_op, rank_, size_);
+      co_await sparse_all_reduce(guard, tensor_op, rank_, size_);
     } else {
       const Staging staging(tensor_op, rank_);
-      co_await collectives.run(staging.op());
+      co_await guard.run(staging.op());
     }
   }
   ticket.open();
@@ -94,10 +77,10 @@ DeviceBarrier::DeviceBarrier(c10::Stream stream)
   polls = true;
 }
 
-Task DeviceBarrier::run(Collectives& collectives) {
+Task DeviceBarrier::run(Guard& guard) {
   co_await until([&] { return drained_.is_set(); });
   const Op barrier;
-  co_await collectives.run(barrier);
+  co_await guard.run(barrier);
 }
 
 }  // namespace ucc_safe

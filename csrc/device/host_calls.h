@@ -23,7 +23,7 @@ class CheckCall final : public Call {
   std::atomic<std::uint64_t> transfer_progress{0};
 
  private:
-  Task run(Collectives& collectives) override;
+  Task run(Guard& guard) override;
 
   c10::SmallVector<Op, 1> outlines_;
 };
@@ -36,7 +36,7 @@ class StagedCall final : public Call {
   Gate::Ticket ticket;  // to open at the end; set before the call is submitted
 
  private:
-  Task run(Collectives& collectives) override;
+  Task run(Guard& guard) override;
   void on_completed(std::shared_ptr<Call> self) noexcept override;
 
   TensorOps ops_;
@@ -52,7 +52,7 @@ class DeviceBarrier final : public TensorCall {
   explicit DeviceBarrier(c10::Stream stream);
 
  private:
-  Task run(Collectives& collectives) override;
+  Task run(Guard& guard) override;
 
   const StreamFlag drained_;
 };

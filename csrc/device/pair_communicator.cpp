@@ -1,11 +1,13 @@
 #include "device/pair_communicator.h"
 
+#include "common/blocking_pool.h"
+
 namespace ucc_safe {
 
 void PairCommunicator::post(std::function<void()> job) {
   const std::scoped_lock lock(jobs_mutex_);
   if (!is_running_) {
-    start_thread("ucc_safe:p2p", [self = shared_from_this()] { self->run_jobs(); }).detach();
+    run_in_pool([self = shared_from_this()] { self->run_jobs(); });
     is_running_ = true;
     ++launches_due();
   }

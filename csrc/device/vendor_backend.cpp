@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "common/blocking_pool.h"
 #include "common/doorbell.h"
 #include "common/error.h"
 #include "common/log.h"
@@ -125,7 +126,7 @@ void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device
     return;
   }
   vendor->store_->close();
-  start_thread("ucc_safe:close", [vendor, device, healthy] {
+  run_in_pool([vendor, device, healthy] {
     dedicate_thread_to(device);
     try {
       healthy ? vendor->backend_->shutdown() : vendor->backend_->abort();
@@ -135,7 +136,7 @@ void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device
     const std::scoped_lock lock(vendor->probe_mutex_);
     vendor->probe_.reset();  // on another thread, destroying its events might open device 0
     vendor->has_ended_ = true;
-  }).detach();
+  });
 }
 
 }  // namespace ucc_safe

@@ -1,5 +1,6 @@
 #include "membership/membership_view.h"
 
+#include "common/blocking_pool.h"
 #include "common/call_log.h"
 #include "common/codec.h"
 #include "common/log.h"
@@ -203,14 +204,14 @@ void MembershipView::send_reply(GroupId group, const GroupState& state,
   const std::uint64_t calls = *state.calls;
   const bool awaited = request.member == self_ || calls < request.call;
   // Reading the stacks may wait for the GIL, which the detector's thread must never do.
-  start_thread("ucc_safe:answer", [=, stacks = hooks_.python_stacks, detector_ref = detector_ref_] {
+  try_run_in_pool([=, stacks = hooks_.python_stacks, detector_ref = detector_ref_] {
     const StatusReply reply{calls, last_call(), awaited ? clip(stacks(), kMaxText) : ""};
     const std::scoped_lock lock(detector_ref->mutex);
     if (detector_ref->detector != nullptr) {
       detector_ref->detector->publish(
           notice(Notice::Kind::StatusReply, group, ReplyNotice{request, reply}));
     }
-  }).detach();
+  });
 }
 
 }  // namespace ucc_safe

@@ -21,7 +21,7 @@ Failure aborted_by(const GroupInfo& group_info, std::string_view deed) {
 
 Group::ActiveState::ActiveState(const GroupInfo& group_info, Topology given, bool checks)
     : topology(std::move(given)),
-      collectives(group_info, topology, checks),
+      guard(group_info, topology, checks),
       matcher(group_info, topology) {}
 
 Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
@@ -70,6 +70,10 @@ void Group::add_to_inbox(const CallPtr& call) {
 }
 
 void Group::submit(const CallPtr& call, bool eager) {
+  // A group of one finishes most calls here, and may have no job, which would have started it.
+  if (group_info_.size() == 1 && (call->is_message() || call->polls || busy())) {
+    Progress::instance().start();
+  }
   enqueue(call);
   start(*call, eager);
 }
@@ -104,7 +108,7 @@ void Group::start(const Call& call, bool eager) {
   eager = eager || group_info_.size() == 1;
   // A message gets its first step here, since its maker usually waits for it at once.
   const bool steps = eager || call.is_message();
-  if (steps && incomplete_ == 1) {
+  if (steps && (incomplete_ == 1 || group_info_.size() == 1)) {
     while (poll() && eager && !call.done()) {
     }
   }
@@ -113,8 +117,18 @@ void Group::start(const Call& call, bool eager) {
   }
 }
 
-void Group::hurry(const Call& call) {
-  while (!call.done() && incomplete_ == 1 && poll()) {
+void Group::hurry(const Call& call, Seconds spin) {
+  if (call.done() || forked()) {
+    return;
+  }
+  Backoff backoff(Backoff::Role::Caller);
+  for (Stopwatch waited; !call.done() && incomplete_ == 1;) {
+    if (!poll()) {
+      if (waited.elapsed() >= spin) {
+        break;
+      }
+      backoff.pause(false);
+    }
   }
   if (!call.done()) {
     Progress::instance().schedule(shared_from_this(), true);
@@ -260,8 +274,8 @@ bool Group::advance_collective() {
   Call& call = *queue_.front();
   Task& running = active_->running;
   if (!running) {
-    active_->collectives.begin_call(call.number());
-    running = call.run(active_->collectives);
+    active_->guard.begin_call(call.number());
+    running = call.run(active_->guard);
   }
   if (!running.step()) {
     return false;
@@ -271,7 +285,7 @@ bool Group::advance_collective() {
     running = {};
     ++calls_finished_;
     ++inter_node_calls_;
-    intra_node_calls_ += active_->collectives.was_hierarchical() ? 1 : 0;
+    intra_node_calls_ += active_->guard.was_hierarchical() ? 1 : 0;
     complete(std::move(queue_.front()));
     queue_.pop_front();
   }

@@ -41,8 +41,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // The same for a message that is about to be launched. Returns false, and does nothing, if it
   // would overtake one that has not been.
   bool submit_launched(const CallPtr& message);
-  // An eager call may get its next step a millisecond late. After this, it does not.
-  void hurry(const Call& call);
+  // An eager call may get its next step a millisecond late. This drives it for up to `spin`, and
+  // then wakes the progress thread.
+  void hurry(const Call& call, Seconds spin = 0s);
   // Submits it and waits, without waking another thread.
   void run(const CallPtr& call, const CancelCheck& cancel_check);
   // Returns false if `limit` passes first, and the call goes on. If `watch` throws, the group
@@ -89,7 +90,7 @@ class Group : public std::enable_shared_from_this<Group> {
     ActiveState(const GroupInfo& group_info, Topology topology, bool checks);
 
     Topology topology;
-    Collectives collectives;
+    Guard guard;
     P2PMatcher matcher;
     Task running;  // the body of the first collective
   };

@@ -4,6 +4,7 @@
 
 #include "common/codec.h"
 #include "diagnostics/report.h"
+#include "runtime/progress.h"
 
 namespace ucc_safe {
 namespace {
@@ -53,7 +54,7 @@ class GroupBuilder {
  private:
   std::shared_ptr<Group> found() {
     if (options_.job) {
-      schedule(random_word());  // until the group has its id
+      join_membership(random_word());  // until the group has its id
       rendezvous_ = std::make_unique<Rendezvous>(store_client_, "");
     } else {
       start_job();
@@ -62,7 +63,9 @@ class GroupBuilder {
     if (options_.is_world) {
       configure_process(options_, job.settings(), rendezvous_->nonce(), host_);
     }
-    schedule(rendezvous_->nonce());
+    join_membership(rendezvous_->nonce());
+    Progress::instance().start();
+    host_.start_threads();
     await_links();
 
     Vote vote(*rendezvous_);
@@ -88,7 +91,7 @@ class GroupBuilder {
     options_.members = options_.job->world();
   }
 
-  void schedule(GroupId group) {
+  void join_membership(GroupId group) {
     membership_ = std::make_unique<GroupMembership>(options_.job, group, options_.group_info,
                                                     options_.members, calls_);
   }

@@ -26,6 +26,7 @@ struct HostCallbacks {
   StackDumper dump_stacks = nullptr;
   std::function<std::vector<EngineFactory>(const Settings&)> factories;
   std::function<std::unique_ptr<Engine>()> make_local_engine;
+  std::function<void()> start_threads = [] {};  // the long-lived ones
 };
 
 // All members call it together. A group of one touches neither the store nor the network.

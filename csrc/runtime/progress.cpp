@@ -17,6 +17,14 @@ thread_local bool is_progress_thread = false;
 
 bool Progress::on_its_thread() { return is_progress_thread; }
 
+void Progress::start() {
+  const std::scoped_lock lock(mutex_);
+  if (!is_started_) {
+    start_thread("ucc_safe:drive", [this] { run(); }).detach();
+    is_started_ = true;
+  }
+}
+
 void Progress::schedule(std::shared_ptr<Group> group, bool urgent) {
   const std::scoped_lock lock(mutex_);
   if (!contains(groups_, group)) {
@@ -39,10 +47,7 @@ void Progress::decline_requests() {
 }
 
 void Progress::wake(bool urgent) {
-  if (state_ == State::Unborn) {
-    start_thread("ucc_safe:drive", [this] { run(); }).detach();
-    state_ = State::Working;
-  } else if (state_ == State::Working) {
+  if (state_ == State::Working) {
     Doorbell::own().ring();
   } else if (urgent || state_ == State::Asleep) {
     wakeup_.notify_one();

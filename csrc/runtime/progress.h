@@ -12,11 +12,13 @@ namespace ucc_safe {
 class Group;
 
 // It takes one bounded step of each group in turn, so no group can block another, and it never
-// takes the GIL. It starts with the first call that needs it. Any thread may call.
+// takes the GIL. Any thread may call.
 class Progress {
  public:
   static Progress& instance() { return per_process<Progress>(); }
   static bool on_its_thread();
+  // Does nothing if the thread is running. Throws std::system_error.
+  void start();
 
   // Drives `group` until it is idle or someone waits on it. Unless `urgent`, that may start a
   // millisecond late, which saves a wake-up when the caller is about to wait.
@@ -33,14 +35,15 @@ class Progress {
   void stop_draining() { reaper_.stop(); }
 
  private:
-  enum class State : std::uint8_t { Unborn, Working, Dozing, Asleep };
+  enum class State : std::uint8_t { Working, Dozing, Asleep };
 
   void run();
   void wake(bool urgent);  // needs mutex_
 
   std::mutex mutex_;
   std::condition_variable wakeup_;
-  State state_ = State::Unborn;
+  bool is_started_ = false;
+  State state_ = State::Working;
   std::vector<std::shared_ptr<Group>> groups_;
   bool scheduled_lately_ = false;
   std::atomic<bool> must_decline_requests_{false};

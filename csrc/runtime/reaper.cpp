@@ -1,5 +1,7 @@
 #include "runtime/reaper.h"
 
+#include "common/blocking_pool.h"
+
 namespace ucc_safe {
 namespace {
 
@@ -31,8 +33,8 @@ void Reaper::poll() {
       std::ranges::for_each(entry.engines, &Drainable::poll_quietly);
     }
     entry.is_drained = lost || entry.membership->all_others_left();
-    if (entry.is_drained && !std::exchange(reaping_, true)) {
-      start_thread("ucc_safe:reap", [this] { reap(); }).detach();
+    if (entry.is_drained && !reaping_) {
+      reaping_ = try_run_in_pool([this] { reap(); });
     }
   }
 }

@@ -1,5 +1,6 @@
 #include "tensors/callback_executor.h"
 
+#include "common/blocking_pool.h"
 #include "common/log.h"
 #include "common/text.h"
 
@@ -10,7 +11,6 @@ constexpr auto kHeldUp = 100ms;
 // Overtaking within a group may change the order of its calls, so it is only a way out of a
 // deadlock.
 constexpr auto kHeldUpInGroup = 3s;
-constexpr int kMostIdleThreads = 3;
 constexpr Seconds kExitTimeout = 2s;
 
 thread_local int current_depth = 0;
@@ -26,9 +26,19 @@ void CallbackExecutor::post(std::function<void()> job, int depth, const void* gr
   changed_.notify_one();
 }
 
+void CallbackExecutor::start() {
+  const std::scoped_lock lock(mutex_);
+  if (!is_started_) {
+    start_thread("ucc_safe:future", [this] { work(true); }).detach();
+    is_started_ = true;
+    ++idle_threads_;
+  }
+}
+
+// If no thread can be had, the job waits for the first one.
 void CallbackExecutor::keep_one_idle() {
-  if (idle_threads_ == 0 && !jobs_.empty() && !stopped_) {
-    start_thread("ucc_safe:future", [this] { work(); }).detach();
+  if (idle_threads_ == 0 && !jobs_.empty() && !stopped_ &&
+      try_run_in_pool([this] { work(false); })) {
     ++idle_threads_;
   }
 }
@@ -47,12 +57,12 @@ std::list<CallbackExecutor::Job>::iterator CallbackExecutor::next_job() {
   });
 }
 
-void CallbackExecutor::work() {
+void CallbackExecutor::work(bool is_permanent) {
   std::unique_lock lock(mutex_);
   while (true) {
     const auto next = next_job();
     if (next == jobs_.end()) {
-      if (idle_threads_ > kMostIdleThreads || stopped_) {
+      if ((!is_permanent && jobs_.empty()) || stopped_) {
         --idle_threads_;
         return;
       }
@@ -75,6 +85,7 @@ void CallbackExecutor::work() {
       log(Level::Warning, cat("a callback of a future raised: ", error.what()));
     }
     job.run = nullptr;
+    current_depth = 0;
     lock.lock();
     running_.erase(next);
     ++idle_threads_;

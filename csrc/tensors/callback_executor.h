@@ -20,6 +20,8 @@ class CallbackExecutor {
   // How many callbacks deep this thread is.
   static int depth();
 
+  // Does nothing if the thread is running. Throws std::system_error.
+  void start();
   void post(std::function<void()> job, int depth, const void* group);
   // At exit: lets the jobs finish, so that none wants the GIL of an interpreter that is gone.
   void stop();
@@ -32,7 +34,7 @@ class CallbackExecutor {
     Clock::time_point posted;
   };
 
-  void work();
+  void work(bool is_permanent);
   // These need mutex_.
   std::list<Job>::iterator next_job();
   void keep_one_idle();
@@ -43,6 +45,7 @@ class CallbackExecutor {
   std::list<Job> running_;
   Clock::time_point last_start_;
   int idle_threads_ = 0;
+  bool is_started_ = false;
   bool stopped_ = false;
 };
 

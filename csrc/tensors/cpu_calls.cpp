@@ -16,7 +16,13 @@ class CpuCollective final : public TensorCall {
 
  private:
   // Inputs are read only now, when earlier calls have written them.
-  Task run(Collectives& collectives) override {
+  Task run(Guard& guard) override {
+    if (ops().size() > 1) {  // no tensor may be written before all have been compared
+      for (const TensorOp& tensor_op : ops()) {
+        const Op outline = outline_of(tensor_op);
+        co_await guard.compare(outline);
+      }
+    }
     std::map<const TensorOp*, Staging> early;
     if (ops().size() > 1 && are_entangled(ops())) {
       for (const TensorOp& tensor_op : ops()) {
@@ -27,12 +33,12 @@ class CpuCollective final : public TensorCall {
     }
     for (const TensorOp& tensor_op : ops()) {
       if (tensor_op.signature.kind == CallKind::SparseAllReduce) {
-        co_await sparse_all_reduce(collectives, tensor_op, rank_, size_);
+        co_await sparse_all_reduce(guard, tensor_op, rank_, size_);
         continue;
       }
       const Staging staging =
           early.empty() ? Staging(tensor_op, rank_) : std::move(early.at(&tensor_op));
-      co_await collectives.run(staging.op());
+      co_await guard.run(staging.op());
       staging.copy_back();
     }
   }

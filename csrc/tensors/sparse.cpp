@@ -51,9 +51,9 @@ TensorOp gathering(const TensorOp& whole, const at::Tensor& own,
   return tensor_op;
 }
 
-Task run(Collectives& collectives, const TensorOp& tensor_op, int rank) {
+Task run(Guard& guard, const TensorOp& tensor_op, int rank) {
   const Staging staging(tensor_op, rank);
-  co_await collectives.run(staging.op());
+  co_await guard.run(staging.op());
 }
 
 void store_sum(const TensorOp& tensor_op, const Entries& all) {
@@ -71,17 +71,17 @@ void store_sum(const TensorOp& tensor_op, const Entries& all) {
 
 }  // namespace
 
-Task sparse_all_reduce(Collectives& collectives, const TensorOp& tensor_op, int rank, int size) {
+Task sparse_all_reduce(Guard& guard, const TensorOp& tensor_op, int rank, int size) {
   const Entries own = entries_of(unchanged_tensor(tensor_op));
   std::vector<std::int64_t> rows(size, 1);
   const TensorOp counts = gathering(tensor_op, row_of(own.values.size(0)), rows);
-  co_await run(collectives, counts, rank);
+  co_await run(guard, counts, rank);
   std::copy_n(counts.out.tensors[0].const_data_ptr<std::int64_t>(), size, rows.begin());
 
   const TensorOp indices = gathering(tensor_op, own.indices, rows);
-  co_await run(collectives, indices, rank);
+  co_await run(guard, indices, rank);
   const TensorOp values = gathering(tensor_op, own.values, rows);
-  co_await run(collectives, values, rank);
+  co_await run(guard, values, rank);
   store_sum(tensor_op, {indices.out.tensors[0], values.out.tensors[0]});
 }
 

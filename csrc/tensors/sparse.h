@@ -6,6 +6,6 @@
 
 namespace ucc_safe {
 
-Task sparse_all_reduce(Collectives& collectives, const TensorOp& tensor_op, int rank, int size);
+Task sparse_all_reduce(Guard& guard, const TensorOp& tensor_op, int rank, int size);
 
 }  // namespace ucc_safe

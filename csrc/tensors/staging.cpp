@@ -25,6 +25,19 @@ ConstBytes extent_of(const at::Tensor& tensor) {
 
 }  // namespace
 
+Op outline_of(const TensorOp& tensor_op) {
+  static std::byte nowhere;
+  Op op{tensor_op.signature, {}, {}, c10::elementSize(tensor_op.dtype), tensor_op.root,
+        tensor_op.reduction};
+  if (is_pairwise(tensor_op.signature.kind)) {
+    for (std::size_t member = 0; member < tensor_op.in.counts.size(); ++member) {
+      op.in.emplace_back(&nowhere, tensor_op.in.counts[member] * op.element_size);
+      op.out.emplace_back(&nowhere, tensor_op.out.counts[member] * op.element_size);
+    }
+  }
+  return op;
+}
+
 bool are_entangled(const TensorOps& ops) {
   std::map<const std::byte*, const std::byte*> starts_by_end;  // of what is written; disjoint
   for (const TensorOp& tensor_op : ops) {

@@ -22,6 +22,9 @@ inline bool is_plain(const at::Tensor& tensor) {
          !tensor._is_zerotensor();
 }
 
+// An Op with the right sizes and no memory, for Guard::compare.
+Op outline_of(const TensorOp& tensor_op);
+
 // Whether a step may use memory that an earlier one writes, as with tied weights.
 bool are_entangled(const TensorOps& ops);
 

@@ -10,6 +10,18 @@
 namespace ucc_safe {
 namespace {
 
+// A call of this size takes less time than waking a thread does.
+constexpr std::uint64_t kMostElementsOfSmallCall = 4096;
+constexpr Seconds kSpinForFuture = 30us;
+
+bool is_small_collective(const Call& call) {
+  const Signature& signature = call.signature;
+  // The count of a sparse or pairwise call says nothing about what other ranks send.
+  return !call.is_message() && signature.parts == 1 &&
+         signature.count <= kMostElementsOfSmallCall &&
+         signature.kind != CallKind::SparseAllReduce && !is_pairwise(signature.kind);
+}
+
 Failure expired(const Call& call, const GroupInfo& group_info, Seconds timeout) {
   std::vector<int> awaited;
   if (call.is_message() && call.signature.rank != Signature::kNoRank) {
@@ -40,6 +52,9 @@ bool Work::isCompleted() {
 
 bool Work::is_done() {
   call_->demand();
+  if (is_small_collective(*call_)) {
+    group_->hurry(*call_);
+  }
   if (!call_->done()) {
     return false;
   }
@@ -94,6 +109,13 @@ void Work::abort() {
   }
 }
 
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  if (is_small_collective(*call_)) {
+    group_->hurry(*call_, kSpinForFuture);
+  }
+  return call_->future();
+}
+
 bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }
 
 WorkPtr start_call(const std::shared_ptr<Group>& group, const TensorCallPtr& call,
@@ -101,7 +123,7 @@ WorkPtr start_call(const std::shared_ptr<Group>& group, const TensorCallPtr& cal
   call->timeout = request.timeout;
   auto work = c10::make_intrusive<Work>(group, call);
   if (request.async) {
-    group->submit(call);
+    group->submit(call, is_small_collective(*call));
     return work;
   }
   group->run(call, python::check_signals);

@@ -32,7 +32,7 @@ class Work final : public c10d::Work {
   void synchronize() override;
   void blockCurrentStream() override;
   void abort() override;
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return call_->future(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   std::uint64_t getSequencenumber() const override { return call_->number(); }
 
  private:

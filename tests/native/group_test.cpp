@@ -47,9 +47,9 @@ struct Floats final : Call {
     timeout = 60s;
     envelope = {peer, 0, std::as_writable_bytes(std::span(values))};
   }
-  Task run(Collectives& collectives) override {
+  Task run(Guard& guard) override {
     const Op op{signature, {}, {envelope.data}, sizeof(float), 0, {}, 1};
-    co_await collectives.run(op);
+    co_await guard.run(op);
   }
   bool holds(float value) const {
     return done() && !failure() && std::cmp_equal(std::ranges::count(values, value), values.size());

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <deque>
 
+#include "common/blocking_pool.h"
 #include "common/codec.h"
 #include "common/doorbell.h"
 #include "common/process.h"
@@ -93,7 +94,7 @@ GlooChannel::GlooChannel(c10::intrusive_ptr<c10d::Backend> gloo)
     : shared_(std::make_shared<Shared>()) {
   shared_->unsent.resize(gloo->getSize());
   shared_->gloo = std::move(gloo);
-  start_thread("ucc_safe:gloo", [shared = shared_] { shared->read(); }).detach();
+  run_in_pool([shared = shared_] { shared->read(); });
 }
 
 GlooChannel::~GlooChannel() {
@@ -113,7 +114,7 @@ void GlooChannel::enqueue(int peer, ConstBytes head, ConstBytes body) {
     fragment.bytes.insert(fragment.bytes.end(), part.begin(), part.end());
   }
   if (!std::exchange(has_writer_, true)) {
-    start_thread("ucc_safe:gloo", [shared = shared_] { shared->write(); }).detach();
+    run_in_pool([shared = shared_] { shared->write(); });
   }
   const std::scoped_lock lock(shared_->mutex);
   shared_->outgoing.push_back(std::move(fragment));

@@ -1,0 +1,33 @@
+// A large broadcast over a network. The root sends each shard to one rank, which passes it on.
+#include "collectives/algorithms.h"
+
+namespace ucc_safe {
+
+Task broadcast_sharded(const Op& op, Workspace& workspace) {
+  Rounds& rounds = workspace.rounds;
+  const Bytes data = op.out[0];
+  const int self = rounds.rank();
+  co_await workspace.choose_shards(data.size());
+  const std::size_t chunk = rounds.traits().max_peer_bytes * rounds.size();
+  for (std::size_t offset = 0; offset < data.size(); offset += chunk) {
+    workspace.split(window(data, offset, chunk));
+    rounds.personal();
+    rounds.expect(op.root, workspace.outputs[self]);
+    for (int member = 0; op.root == self && member < rounds.size(); ++member) {
+      rounds.send(member, workspace.inputs[member]);
+    }
+    co_await rounds.run();
+    // The root's tensor is an input, so what comes back to it lands elsewhere.
+    if (op.root == self) {
+      std::byte* const sink = workspace.scratch.reserve(chunk);
+      for (int member = 0; member < rounds.size(); ++member) {
+        workspace.outputs[member] = {
+            sink + (workspace.inputs[member].data() - workspace.inputs[0].data()),
+            workspace.inputs[member].size()};
+      }
+    }
+    co_await workspace.shards->all_gather_shards(workspace.inputs[self], workspace.outputs);
+  }
+}
+
+}  // namespace ucc_safe
