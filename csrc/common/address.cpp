@@ -54,7 +54,7 @@ UniqueFd dial(const Endpoint& endpoint) {
 }
 
 Listener::Listener() : socket_(open_socket(AF_INET6)) {
-  // All zero means any address and any port, and the port has one place in both families.
+  // Zeros mean any address and any port. The port has the same offset in IPv4 and IPv6.
   sockaddr_in6 address{};
   address.sin6_family = socket_ ? AF_INET6 : AF_INET;
   if (socket_) {

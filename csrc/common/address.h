@@ -20,16 +20,16 @@ inline bool is_ipv6(const std::string& address) { return address.find(':') != st
 
 std::string address_text(const sockaddr& address);
 
-// Starts to connect. Returns no descriptor, with errno set, if that fails at once.
+// Starts a non-blocking connect. On immediate failure, returns an empty UniqueFd and sets errno.
 UniqueFd dial(const Endpoint& endpoint);
 
-// Listens on a free port of every interface, since the one that works is not yet known.
+// Listens on a free port on all interfaces, since we do not yet know which one peers can reach.
 class Listener {
  public:
   Listener();
   std::uint16_t port() const { return port_; }
   int fd() const { return socket_.get(); }
-  UniqueFd accept() const;  // no descriptor if nobody waits
+  UniqueFd accept() const;  // empty if no connection is pending
 
  private:
   UniqueFd socket_;

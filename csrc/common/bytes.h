@@ -23,7 +23,7 @@ std::span<Byte> window(std::span<Byte> whole, std::size_t offset, std::size_t le
   return whole.subspan(offset, std::min(length, whole.size() - offset));
 }
 
-// The two ranges are either the same or apart.
+// The ranges must be identical or disjoint.
 inline void copy_bytes(std::byte* to, ConstBytes from) {
   if (!from.empty() && to != from.data()) {
     std::memcpy(to, from.data(), from.size());

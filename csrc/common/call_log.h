@@ -1,4 +1,4 @@
-// The most recent calls of this process, in a ring. Any thread may call.
+// A ring buffer of this process's most recent calls, for errors and crash reports. Thread-safe.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ class CallLog {
 
   struct Entry {
     FixedText<47> group;
-    std::uint64_t number = 0;  // among its group's collectives, or among its messages
+    std::uint64_t number = 0;  // a group numbers its collectives and its messages separately
     Signature signature;
     bool finished = false;
   };
@@ -33,7 +33,7 @@ class CallLog {
   Ticket record(std::string_view group, std::uint64_t number, const Signature& signature);
   void finish(Ticket ticket);
 
-  // Async-signal-safe: it does without the lock if the crashed thread holds that.
+  // Async-signal-safe. Reads without the lock after 100 ms, since a crashed thread may hold it.
   void copy_to(Snapshot& snapshot);
 
  private:

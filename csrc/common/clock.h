@@ -1,4 +1,4 @@
-// Time. Durations are floating-point seconds, so that no timeout is long enough to overflow.
+// Durations are floating-point seconds, so that no timeout can overflow.
 #pragma once
 
 #include <algorithm>
@@ -13,11 +13,11 @@ using namespace std::chrono_literals;
 
 inline constexpr Seconds kForever{std::numeric_limits<double>::infinity()};
 
-// No waiter sleeps longer than this before it looks at its deadline and its CancelCheck.
+// The longest that a waiter sleeps before it checks its deadline and runs its CancelCheck.
 inline constexpr Seconds kCancelCheckInterval = 50ms;
 
-// Counts only the time during which its owner kept looking, so that a job that was suspended does
-// not wake to expired deadlines. Read it at least twice a second.
+// Counts at most 500 ms between two reads, so that deadlines do not expire while the job is
+// suspended. Read it at least twice a second.
 class Stopwatch {
  public:
   Seconds elapsed(Clock::time_point now = Clock::now()) {

@@ -1,4 +1,4 @@
-// The encoding of whatever goes through the store or a monitor socket.
+// Serialization for the store and for the failure detector's sockets.
 #pragma once
 
 #include <bit>
@@ -19,7 +19,7 @@ struct Malformed : std::runtime_error {
 };
 
 template <typename T>
-concept Plain = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+concept Primitive = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 
 // A struct is encodable if it lists its fields: `auto fields(auto& io) { io(a, b); }`.
 class Encoder {
@@ -31,7 +31,7 @@ class Encoder {
   std::string take() { return std::move(bytes_); }
 
  private:
-  template <Plain T>
+  template <Primitive T>
   void put(const T& value) {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
@@ -54,8 +54,8 @@ class Encoder {
   std::string bytes_;
 };
 
-// Trusts nothing: it allocates in proportion to its input and throws Malformed. An enum must end
-// with a value named `Last`.
+// Safe on untrusted input: it allocates in proportion to the input, and throws Malformed on bad
+// data. An enum must end with a value named `Last`.
 class Decoder {
  public:
   explicit Decoder(std::string_view bytes) : rest_(bytes) {}
@@ -81,7 +81,7 @@ class Decoder {
     return value;
   }
 
-  template <Plain T>
+  template <Primitive T>
   void get(T& value) {
     if constexpr (std::is_same_v<T, bool>) {
       value = take(1)[0] != 0;

@@ -1,4 +1,4 @@
-// What can go wrong, and how ranks are named in messages.
+// Error types, and helpers for their messages.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +32,7 @@ struct Failure {
 // The name of the Python exception.
 std::string_view error_name(Failure::Kind kind);
 
-// A failure that has been diagnosed, on its way to the user.
+// An exception that carries a diagnosed Failure to the user.
 class Error : public std::exception {
  public:
   explicit Error(Failure failure) : failure_(std::move(failure)) {}
@@ -46,13 +46,14 @@ class Error : public std::exception {
   Failure failure_;
 };
 
-// An engine's own trouble. It is often the first symptom of a lost rank, so the group waits a
-// moment for the monitor's diagnosis before it reports this.
+// An error inside an engine. It is often the first symptom of a lost rank, so the group waits
+// briefly for the failure detector's diagnosis before it reports this.
 struct EngineError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A Python signal handler raised. No std::exception, so that nothing swallows it on the way out.
+// Carries an exception from a Python signal handler. Not a std::exception, so that ordinary catch
+// clauses do not swallow it.
 struct Interrupted {
   std::exception_ptr raised;
 };
@@ -64,13 +65,13 @@ using CancelCheck = std::function<void()>;
 // "rank 3" or "ranks 1, 2 and 5".
 std::string name_ranks(std::vector<int> ranks);
 
-// Passes on the result of a system call, or throws std::system_error if it is negative.
+// Returns the result of a system call, or throws std::system_error if it is negative.
 int check_system(int result, const char* call);
 
-// torch follows its message with a backtrace.
+// The message without the backtrace that torch appends.
 std::string first_line(const std::exception& error);
 
-// An Error's own diagnosis, or else "it failed on rank 3: ...".
+// The Failure of an Error. For other exceptions, "it failed on rank 3: ...".
 Failure failure_on(int rank, const std::exception& error);
 
 std::string system_message(int error_number);

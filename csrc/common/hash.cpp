@@ -12,7 +12,7 @@ namespace {
 
 using State = std::array<std::uint64_t, 4>;
 
-void stir(State& v, int rounds) {
+void sip_rounds(State& v, int rounds) {
   for (; rounds > 0; --rounds) {
     v[0] += v[1];
     v[2] += v[3];
@@ -26,9 +26,9 @@ void stir(State& v, int rounds) {
   }
 }
 
-void absorb(State& v, std::uint64_t word) {
+void compress(State& v, std::uint64_t word) {
   v[3] ^= word;
-  stir(v, 2);
+  sip_rounds(v, 2);
   v[0] ^= word;
 }
 
@@ -41,12 +41,12 @@ std::uint64_t keyed_hash(Key key, std::string_view bytes) {
   for (; bytes.size() >= sizeof last; bytes.remove_prefix(sizeof last)) {
     std::uint64_t word = 0;
     std::memcpy(&word, bytes.data(), sizeof word);
-    absorb(v, word);
+    compress(v, word);
   }
   copy_bytes(reinterpret_cast<std::byte*>(&last), bytes_in(bytes));
-  absorb(v, last);
+  compress(v, last);
   v[2] ^= 0xff;
-  stir(v, 4);
+  sip_rounds(v, 4);
   return v[0] ^ v[1] ^ v[2] ^ v[3];
 }
 

@@ -1,4 +1,5 @@
-// Checksums, keyed hashes and random numbers.
+// Hashes and random numbers. Ranks compare these hashes, so they cannot be std::hash, whose values
+// depend on the standard library.
 #pragma once
 
 #include <cstdint>
@@ -14,12 +15,12 @@ struct Key {
   void fields(auto& io) { io(low, high); }
 };
 
-// SipHash-2-4. With a secret key it proves that the sender holds the key.
+// SipHash-2-4. With a secret key, it authenticates the sender.
 std::uint64_t keyed_hash(Key key, std::string_view bytes);
 
 inline std::uint64_t checksum(std::string_view bytes) { return keyed_hash({}, bytes); }
 
-// Folds `value` into `state`. Cheap enough for every call; no defence against an adversary.
+// Hashes `value` into `state`. Cheap enough for every call, but not cryptographic.
 constexpr std::uint64_t mix(std::uint64_t state, std::uint64_t value) {
   state = (state + 0x9e3779b97f4a7c15) ^ value;
   state *= 0xbf58476d1ce4e5b9;

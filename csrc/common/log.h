@@ -1,4 +1,4 @@
-// Messages to stderr. Any thread may call.
+// Logging to stderr. Thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +10,13 @@ enum class Level : std::uint8_t {
   Error,    // the process, or its GPU, cannot go on
   Warning,  // the job goes on, but slower or later than it should
   Info,     // decisions: the network, each group's engines
-  Debug,    // what UCC and UCX say
+  Debug,    // the logs of UCC and UCX
 };
 
 void configure_log(Level level, int rank);
 void log(Level level, std::string_view message);
 
-// Async-signal-safe. Gives up silently.
+// Async-signal-safe. Ignores errors.
 void write_all(int fd, std::string_view text);
 
 }  // namespace ucc_safe

@@ -12,29 +12,29 @@ Failure describe_mismatch(Failure::Kind kind, const std::string& headline,
   for (const RankValue& rank_value : rank_values) {
     by_text[rank_value.text].push_back(rank_value.rank);
   }
-  using TensorArgs = std::pair<std::string, std::vector<int>>;
-  std::vector<TensorArgs> sides(by_text.begin(), by_text.end());
-  std::ranges::sort(sides, {}, [](const TensorArgs& side) {
-    return std::pair(side.second.size(), side.second.front());
+  using RankSet = std::pair<std::string, std::vector<int>>;
+  std::vector<RankSet> sets(by_text.begin(), by_text.end());
+  std::ranges::sort(sets, {}, [](const RankSet& set) {
+    return std::pair(set.second.size(), set.second.front());
   });
   const bool has_largest =
-      sides.size() > 1 && sides.back().second.size() > sides[sides.size() - 2].second.size();
+      sets.size() > 1 && sets.back().second.size() > sets[sets.size() - 2].second.size();
 
   Failure failure{kind, {}, headline};
   std::vector<std::string> labels;
   std::size_t width = 0;
-  for (const TensorArgs& side : sides) {
-    if (has_largest && &side == &sides.back()) {
-      labels.push_back(cat("the other ", side.second.size(), ":"));
+  for (const RankSet& set : sets) {
+    if (has_largest && &set == &sets.back()) {
+      labels.push_back(cat("the other ", set.second.size(), ":"));
     } else {
-      labels.push_back(name_ranks(side.second) + ":");
-      failure.ranks.insert(failure.ranks.end(), side.second.begin(), side.second.end());
+      labels.push_back(name_ranks(set.second) + ":");
+      failure.ranks.insert(failure.ranks.end(), set.second.begin(), set.second.end());
     }
     width = std::max(width, std::min<std::size_t>(labels.back().size(), 32));
   }
-  for (std::size_t i = 0; i < sides.size(); ++i) {
+  for (std::size_t i = 0; i < sets.size(); ++i) {
     labels[i].resize(std::max(width, labels[i].size()), ' ');
-    failure.message += cat("\n  ", labels[i], " ", sides[i].first);
+    failure.message += cat("\n  ", labels[i], " ", sets[i].first);
   }
   std::ranges::sort(failure.ranks);
   return failure;

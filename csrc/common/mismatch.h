@@ -1,4 +1,4 @@
-// Who is at fault when ranks disagree, and how that is shown.
+// Builds the error for ranks that disagree on a value.
 #pragma once
 
 #include <string>
@@ -13,8 +13,8 @@ struct RankValue {
   std::string text;  // ranks with equal texts agree
 };
 
-// Blames those outside the largest set that agrees; everyone if no set is the largest. The message
-// is `headline` and a line for each side.
+// Blames the ranks outside the largest set that agrees, or all ranks if there is a tie. The message
+// is `headline`, then one line for each distinct value.
 Failure describe_mismatch(Failure::Kind kind, const std::string& headline,
                           const std::vector<RankValue>& rank_values);
 

@@ -1,4 +1,3 @@
-// The operators of a reduction.
 #pragma once
 
 #include <cstdint>

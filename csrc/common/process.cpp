@@ -40,7 +40,7 @@ class Registry {
   }
 };
 
-// Threads inherit their mask, so it is set around their start.
+// A new thread inherits the signal mask, so signals are blocked while it is created.
 class BlockedSignals {
  public:
   BlockedSignals() {

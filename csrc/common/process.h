@@ -1,4 +1,4 @@
-// Being a guest in someone else's process: threads, forks and descriptors.
+// Threads, forks and file descriptors, handled so as not to disturb the application.
 #pragma once
 
 #include <atomic>
@@ -12,13 +12,14 @@ namespace ucc_safe {
 
 std::string host_name();
 
-// A named thread that leaves asynchronous signals to the application's threads.
+// Starts a named thread with asynchronous signals blocked, so that the application's threads get
+// them.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-// Changes in the child of every fork, where none of our threads exists and any lock may be held.
+// Incremented in the child of every fork. There our threads are gone, and any lock may be held.
 unsigned fork_generation();
 
-// Remembers the process that made its owner.
+// Tells whether the process has forked since this object was made, and this is the child.
 class ForkGuard {
  public:
   bool forked() const { return generation_ != fork_generation(); }
@@ -27,7 +28,7 @@ class ForkGuard {
   unsigned generation_ = fork_generation();
 };
 
-// The one T of this process. It is never destroyed, and a forked child gets a fresh one.
+// A singleton that is never destroyed. A forked child gets a new one.
 template <typename T>
 T& per_process() {
   struct Instance {
@@ -48,8 +49,8 @@ T& per_process() {
 // Keeps `object` until the process ends, because destroying it would be unsafe or could block.
 void leak(std::shared_ptr<void> object);
 
-// Owns a descriptor, and closes it in every forked child: a DataLoader worker that held our
-// sockets open would hide its parent's death.
+// Owns a file descriptor, and closes it in every forked child. Otherwise a DataLoader worker would
+// keep our sockets open, and peers would not see its parent die.
 class UniqueFd {
  public:
   UniqueFd() = default;

@@ -14,18 +14,18 @@ class Scratch {
   std::byte* reserve(std::size_t size) {
     if (size > capacity_) {
       const std::size_t capacity = std::bit_ceil(std::max(size, kCacheLine));
-      lines_ = std::make_unique_for_overwrite<ChannelMap[]>(capacity / kCacheLine);
+      lines_ = std::make_unique_for_overwrite<CacheLine[]>(capacity / kCacheLine);
       capacity_ = capacity;
     }
     return reinterpret_cast<std::byte*>(lines_.get());
   }
 
  private:
-  struct alignas(kCacheLine) ChannelMap {
+  struct alignas(kCacheLine) CacheLine {
     std::byte bytes[kCacheLine];
   };
 
-  std::unique_ptr<ChannelMap[]> lines_;
+  std::unique_ptr<CacheLine[]> lines_;
   std::size_t capacity_ = 0;
 };
 

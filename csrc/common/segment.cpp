@@ -34,7 +34,7 @@ Segment Segment::create(std::size_t size) {
   const std::string name = file_name(cookie);
   UniqueFd file([&] { return memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   check_system(file.get(), "memfd_create");
-  // In small steps, since a signal undoes the step that it interrupts.
+  // Allocate in small steps, since a signal makes fallocate undo the interrupted one.
   constexpr std::size_t kStep = 256 * kKiB;
   for (std::size_t done = 0; done < size; done += kStep) {
     check_system(static_cast<int>(TEMP_FAILURE_RETRY(
@@ -59,7 +59,7 @@ Segment Segment::create_or_private(std::size_t size) {
 }
 
 Segment Segment::attach(const Locator& locator, std::size_t size) {
-  // The name proves whose file it is before we open it: that pid may be anyone's here.
+  // Check the file's name before opening it: the pid may belong to an unrelated process here.
   const std::string path = cat("/proc/", locator.pid, "/fd/", locator.fd);
   if (!std::filesystem::read_symlink(path).string().starts_with("/memfd:" +
                                                                 file_name(locator.cookie))) {

@@ -8,9 +8,9 @@
 
 namespace ucc_safe {
 
-// An anonymous memory file: it has no name in /dev/shm and no limit from it, only the same user can
-// open it, and it goes with the last process that maps it, however that one ends. All its pages are
-// reserved and its size is sealed, so touching it never raises SIGBUS. It starts as zeros.
+// A mapped memfd, initially zero. It needs no name or space in /dev/shm, only the same user can
+// open it, and it is freed when the last process that maps it ends, even by a crash. Its pages are
+// allocated up front and its size is sealed, so access never raises SIGBUS.
 class Segment {
  public:
   struct Locator {
@@ -23,12 +23,12 @@ class Segment {
   // These throw std::runtime_error.
   static Segment create(std::size_t size);
   static Segment attach(const Locator& locator, std::size_t size);
-  // Where memory files are forbidden, gives memory that nobody can attach.
+  // Where memfd is forbidden, falls back to private memory, which no other process can attach.
   static Segment create_or_private(std::size_t size);
 
   std::byte* data() const { return memory_.get(); }
   Locator locator() const;
-  void stop_offering() { file_ = {}; }  // those who have attached keep it
+  void close_file() { file_ = {}; }  // prevents new attaches; existing mappings stay valid
 
  private:
   struct Unmap {

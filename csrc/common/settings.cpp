@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t kLongestValue = 4000;
 constexpr const char* kEngines = "shm,nccl,xccl,ucc,gloo";
 
-// Thrown with a description of the good values.
+// what() describes the valid values.
 struct BadValue : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -21,7 +21,7 @@ std::string printable(std::string text) {
   return text;
 }
 
-// Each parser rewrites `text` to its usual spelling, which ranks then compare.
+// Parsers rewrite `text` to its canonical spelling, which ranks then compare.
 
 std::vector<std::string> parse_engines(std::string& text) {
   const std::vector<std::string> known = split_list(kEngines);
@@ -52,9 +52,9 @@ bool parse_switch(std::string& text) {
 Seconds parse_seconds(const std::string& text) {
   double seconds = 0;
   const char* end = text.data() + text.size();
-  const auto [stop, trouble] = std::from_chars(text.data(), end, seconds);
+  const auto [stop, error] = std::from_chars(text.data(), end, seconds);
   const std::string unit = lower(trim({stop, end}));
-  if (trouble != std::errc() || !(unit.empty() || unit == "s") || std::isnan(seconds) ||
+  if (error != std::errc() || !(unit.empty() || unit == "s") || std::isnan(seconds) ||
       seconds < 0) {
     throw BadValue("a number of seconds, such as 60 or 2.5, or 0 for never");
   }
@@ -108,9 +108,9 @@ Settings parse_settings(const std::function<std::string(const char*)>& lookup) {
         throw BadValue(cat("at most ", kLongestValue, " characters"));
       }
       definition.parse(settings, text);
-    } catch (const BadValue& good) {
+    } catch (const BadValue& expected) {
       throw std::invalid_argument(cat(definition.name, " is \"", printable(clip(given, 80)),
-                                      "\", but must be ", good.what()));
+                                      "\", but must be ", expected.what()));
     }
     settings.rows.push_back({definition.name, text, definition.fallback, definition.must_match});
   }

@@ -13,8 +13,8 @@ namespace ucc_safe {
 struct Settings {
   struct Row {
     std::string name;
-    std::string value;  // as in force
-    std::string fallback;
+    std::string value;        // the effective value
+    std::string fallback;     // the default
     bool must_match = false;  // on all ranks
   };
 
@@ -30,7 +30,8 @@ struct Settings {
   std::vector<Row> rows;
 };
 
-// Throws std::invalid_argument, listing the good values. `lookup` gives "" for what is unset.
+// Throws std::invalid_argument, listing the valid values. `lookup` returns "" for an unset
+// variable.
 Settings parse_settings(const std::function<std::string(const char*)>& lookup);
 Settings read_settings();
 

@@ -14,6 +14,11 @@ bool reduces(CallKind kind) {
          kind == CallKind::ReduceScatter || kind == CallKind::SparseAllReduce;
 }
 
+std::string_view device_name(DeviceKind device) {
+  static constexpr std::array kNames{"cpu", "cuda", "xpu", "another device"};
+  return name_in(kNames, device);
+}
+
 }  // namespace
 
 std::string_view call_name(CallKind kind) {
@@ -27,11 +32,6 @@ std::string_view operator_name(Operator op) {
   static constexpr std::array kNames{"sum",  "avg", "product", "min",       "max",
                                      "band", "bor", "bxor",    "premul_sum"};
   return name_in(kNames, op);
-}
-
-std::string_view device_name(DeviceKind device) {
-  static constexpr std::array kNames{"cpu", "cuda", "xpu", "another device"};
-  return name_in(kNames, device);
 }
 
 FixedText<191> describe(const Signature& signature) {

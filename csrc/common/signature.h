@@ -1,4 +1,4 @@
-// What a call is, in a fixed size: compared across ranks, recorded, and shown in errors.
+// A fixed-size description of a call, which is compared across ranks, logged and shown in errors.
 #pragma once
 
 #include <array>
@@ -31,7 +31,7 @@ constexpr bool is_message(CallKind kind) {
 
 enum class DeviceKind : std::uint8_t { Cpu, Cuda, Xpu, Other };
 
-// A short name that needs no terminator, such as "bfloat16".
+// A short name, such as "bfloat16". It has no terminator if it fills the array.
 struct DtypeName {
   DtypeName() = default;
   explicit DtypeName(std::string_view name) { name.copy(letters.data(), letters.size()); }
@@ -58,10 +58,9 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 };
 
-// These are async-signal-safe, and take any bit pattern.
+// These are async-signal-safe, and accept any bit pattern.
 std::string_view call_name(CallKind kind);
 std::string_view operator_name(Operator op);
-std::string_view device_name(DeviceKind device);
 FixedText<191> describe(const Signature& signature);  // "all_reduce(sum) of 4 x float32"
 
 }  // namespace ucc_safe

@@ -1,4 +1,4 @@
-// Coroutines that let a multi-step call read as straight-line code and still never block.
+// Coroutines, so that a multi-step call reads as sequential code but never blocks.
 #pragma once
 
 #include <coroutine>
@@ -7,19 +7,19 @@
 
 namespace ucc_safe {
 
-// A Task waits with `co_await until(condition)` and calls another with `co_await other()`. Whoever
-// owns the outermost one drives it with step(), from one thread at a time. Destroying it cancels
-// them all.
+// A Task waits with `co_await until(condition)`, and calls another with `co_await other()`. The
+// owner of the outermost Task runs it with step(), from one thread at a time. Destroying it cancels
+// the nested ones too.
 //
-// GCC before 13 mishandles some temporaries inside a co_await expression, so arguments that have
-// destructors are named variables.
+// GCC before 13 mishandles some temporaries inside a co_await expression, so pass arguments that
+// have destructors as named variables.
 class [[nodiscard]] Task {
  public:
   struct promise_type;  // NOLINT(readability-identifier-naming)
   using Handle = std::coroutine_handle<promise_type>;
 
-  // Where the innermost task has stopped, and what it waits for.
-  struct Stop {
+  // The suspended innermost task, and the condition that it waits for.
+  struct Suspension {
     std::coroutine_handle<> task;
     bool (*ready)(void*) = nullptr;
     void* condition = nullptr;
@@ -33,7 +33,7 @@ class [[nodiscard]] Task {
     };
 
     Task get_return_object() {
-      own_stop.task = Handle::from_promise(*this);
+      own_suspension.task = Handle::from_promise(*this);
       return Task(Handle::from_promise(*this));
     }
     static std::suspend_always initial_suspend() noexcept { return {}; }
@@ -41,8 +41,8 @@ class [[nodiscard]] Task {
     void return_void() {}
     void unhandled_exception() { thrown = std::current_exception(); }
 
-    Stop own_stop;
-    Stop* stop = &own_stop;  // the outermost task's
+    Suspension own_suspension;
+    Suspension* suspension = &own_suspension;  // the outermost task's
     std::coroutine_handle<> caller = std::noop_coroutine();
     std::exception_ptr thrown;
   };
@@ -62,14 +62,14 @@ class [[nodiscard]] Task {
   explicit operator bool() const { return static_cast<bool>(handle_); }
   bool done() const { return handle_.done(); }
 
-  // Runs to the next wait if the current one is over, and says whether it was. Throws what the
-  // task throws.
+  // If the awaited condition holds, runs to the next wait and returns true. Rethrows what the task
+  // throws.
   bool step() {
-    const Stop& stop = handle_.promise().own_stop;
-    if (stop.ready != nullptr && !stop.ready(stop.condition)) {
+    const Suspension& suspension = handle_.promise().own_suspension;
+    if (suspension.ready != nullptr && !suspension.ready(suspension.condition)) {
       return false;
     }
-    stop.task.resume();
+    suspension.task.resume();
     await_resume();
     return true;
   }
@@ -77,7 +77,7 @@ class [[nodiscard]] Task {
   static bool await_ready() noexcept { return false; }
   Handle await_suspend(Handle caller) noexcept {
     handle_.promise().caller = caller;
-    handle_.promise().stop = caller.promise().stop;
+    handle_.promise().suspension = caller.promise().suspension;
     return handle_;
   }
   void await_resume() const {
@@ -92,14 +92,14 @@ class [[nodiscard]] Task {
   Handle handle_;
 };
 
-// Always returns to the driver, even if the condition holds already: that bounds a step, so that
-// one long call delays neither other groups nor Ctrl-C.
+// Suspends even if the condition already holds. That keeps each step short, so that a long call
+// delays neither other groups nor Ctrl-C.
 template <typename Condition>
 struct Until : std::suspend_always {
   explicit Until(Condition condition) : condition(condition) {}
   void await_suspend(Task::Handle self) {
-    *self.promise().stop = {self, [](void* at) { return (*static_cast<Condition*>(at))(); },
-                            &condition};
+    *self.promise().suspension = {self, [](void* at) { return (*static_cast<Condition*>(at))(); },
+                                  &condition};
   }
 
   Condition condition;

@@ -20,13 +20,11 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 
 std::vector<std::string> split_list(std::string_view text) {
   std::vector<std::string> parts;
-  for (std::size_t start = 0; start < text.size();) {
-    const std::size_t end = std::min(text.find(',', start), text.size());
-    if (std::string part = trim(text.substr(start, end - start)); !part.empty()) {
-      parts.push_back(std::move(part));
-    }
-    start = end + 1;
+  std::istringstream stream{std::string(text)};
+  for (std::string part; std::getline(stream, part, ',');) {
+    parts.push_back(trim(part));
   }
+  std::erase(parts, "");
   return parts;
 }
 

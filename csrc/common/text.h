@@ -1,4 +1,4 @@
-// Building and splitting text.
+// String helpers.
 #pragma once
 
 #include <algorithm>
@@ -36,7 +36,7 @@ bool contains(const Range& range, const Value& value) {
   return std::ranges::find(range, value) != std::ranges::end(range);
 }
 
-// Text that never allocates, for signal handlers. What does not fit is dropped.
+// A string that never allocates, for signal handlers. It truncates what does not fit.
 template <std::size_t Capacity>
 class FixedText {
  public:

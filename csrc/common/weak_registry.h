@@ -1,4 +1,4 @@
-// The objects of one type that are alive in this process.
+// Tracks the live objects of one type without keeping them alive. Thread-safe.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,6 @@
 
 namespace ucc_safe {
 
-// Keeps none of them alive. Any thread may call.
 template <typename T>
 class WeakRegistry {
  public:

@@ -1,4 +1,4 @@
-// What an engine does: move bytes. The algorithms and all arithmetic are written once, above it.
+// The engine interface. Engines only move bytes; algorithms and arithmetic are in higher layers.
 #pragma once
 
 #include <memory>
@@ -10,14 +10,14 @@
 
 namespace ucc_safe {
 
-// The fingerprints that travel with the first round of a collective.
+// The fingerprints that ranks exchange in the first round of a collective.
 struct CallHeader {
   struct Disagreement : std::exception {};
 
   Fingerprint own;
   std::vector<Fingerprint> all;  // filled by the engine
   bool compare = true;
-  bool needed = true;  // if not, an engine may leave it out
+  bool needed = true;  // if false, an engine may skip the exchange
 
   void check() const {
     if (compare && !(same_call(all) && balanced(all))) {
@@ -26,22 +26,22 @@ struct CallHeader {
   }
 };
 
-// One step of a collective, which all members take. The vectors have an entry for each member, and
-// a member's own is ignored.
+// One communication step of a collective, which all ranks take. The vectors are indexed by rank in
+// the group, and the local rank's entry is ignored.
 struct Round {
   struct Inbound {
     std::size_t size = 0;
     std::byte* into = nullptr;        // null lets the engine choose
-    const std::byte* data = nullptr;  // where it is; good until the next round
+    const std::byte* data = nullptr;  // set by the engine; valid until the next round
   };
 
-  bool shared = false;  // every entry of `out` is the same, and all members know all sizes
+  bool shared = false;  // all entries of `out` are the same, and all ranks know all sizes
   std::vector<ConstBytes> out;
   std::vector<Inbound> in;
-  CallHeader* header = nullptr;  // to be filled and checked before a byte is written
+  CallHeader* header = nullptr;  // the engine fills and checks it before it writes any data
 };
 
-// Carries frames between two members, reliably and in order. Never blocks.
+// Carries frames between two ranks, reliably and in order. Never blocks.
 class Channel {
  public:
   class Receiver {
@@ -59,11 +59,11 @@ class Channel {
   virtual bool try_send(int peer, ConstBytes head, ConstBytes body) = 0;
   // How many of the latest frames for `peer` might be lost if this process ended now.
   virtual std::size_t unflushed(int peer) = 0;
-  // Returns whether anything happened.
+  // Delivers the frames that have arrived. Returns whether it made progress.
   virtual bool poll(Receiver& receiver) = 0;
 };
 
-// What must be polled until all members have left its group.
+// A resource that must be polled until all ranks have left its group, and is then released.
 class Drainable {
  public:
   virtual ~Drainable() = default;
@@ -74,36 +74,35 @@ class Drainable {
 
 using Drainables = std::vector<std::shared_ptr<Drainable>>;
 
-// Used by one thread at a time. It throws EngineError, and is never used again after that or after
-// a cancelled task. Its destructor must not wait for peers: it leaks what release() has not freed.
+// Used by one thread at a time. Methods throw EngineError. After an error or a cancelled task, the
+// engine is never used again. Its destructor must not wait for peers, so it leaks whatever
+// release() has not freed.
 class Engine : public Drainable {
  public:
   struct Traits {
-    std::size_t max_peer_bytes = 0;  // the most bytes between two members in a round
-    std::size_t max_shared_bytes =
-        0;                       // the most in a shared round, where each Inbound has its `into`
-    std::size_t one_shot = 0;    // up to here, an allreduce sends everything to everyone
-    bool notifies = false;       // it rings the Doorbell, so that waiters need not poll
-    bool direct = false;         // all members read one copy of what is shared
-    bool remote_access = false;  // a peer or a card may reach buffers while we do not poll
-    bool needs_drain = false;    // it must be polled until all members have left
+    std::size_t max_peer_bytes = 0;    // per pair of ranks in a round
+    std::size_t max_shared_bytes = 0;  // per rank in a shared round, if each Inbound has an `into`
+    std::size_t one_shot = 0;          // up to this size, allreduce sends all data to all ranks
+    bool notifies = false;             // it rings the Doorbell, so waiters need not poll
+    bool direct = false;               // in a shared round, all ranks read the same copy
+    bool remote_access = false;        // a peer or NIC may access buffers while we do not poll
+    bool needs_drain = false;          // it must be polled until all ranks have left
   };
 
   virtual Traits traits() const = 0;
   virtual Task exchange(Round& round) = 0;
-  // Ends a collective. Returns only if its data was right on all members.
+  // Commits a collective. Completes only if all ranks received correct data.
   virtual Task confirm() { co_return; }
   virtual Channel& channel() = 0;
 
-  // Its device and its own last words, for an error.
+  // Its network devices and its latest log line, for error messages.
   virtual std::string describe_state() const { return ""; }
 };
 
-// Moves the bytes of a round between the memories of devices. It is used as an Engine is, and
-// always exposes its buffers.
+// Runs rounds on device memory. The rules for an Engine with `remote_access` apply.
 class Transport : public Drainable {
  public:
-  virtual Task exchange(const Round& round) = 0;  // each Inbound has its `into`
+  virtual Task exchange(const Round& round) = 0;  // each Inbound must have an `into`
 };
 
 }  // namespace ucc_safe

@@ -40,7 +40,7 @@ Failure different_calls(std::span<const Fingerprint> all, const std::string& gro
                         const std::vector<int>& ranks) {
   std::vector<RankValue> rank_values;
   for (std::size_t i = 0; i < all.size(); ++i) {
-    // Ranks that agree share one text, though their pairwise counts may differ.
+    // Ranks that agree must get the same text, even if their pairwise counts differ.
     const Fingerprint& first =
         *std::ranges::find_if(all, [&](auto& one) { return same(one, all[i]); });
     rank_values.push_back(
@@ -53,24 +53,25 @@ Failure different_calls(std::span<const Fingerprint> all, const std::string& gro
 Failure different_sizes(const Fingerprint& own, std::span<const BadPair> pairs,
                         const std::string& group, const std::vector<int>& ranks) {
   Failure failure{Failure::Kind::Mismatch, {}, headline(own.call, group)};
-  std::map<int, std::size_t> involvement;
+  std::map<int, std::size_t> pairs_by_rank;
   std::size_t count = 0;
   for (const BadPair& pair : pairs) {
     if (pair.from < 0 || pair.to < 0 || std::max(pair.from, pair.to) >= std::ssize(ranks)) {
       continue;
     }
-    ++involvement[ranks[pair.from]];
-    involvement[ranks[pair.to]] += pair.to == pair.from ? 0 : 1;
+    ++pairs_by_rank[ranks[pair.from]];
+    pairs_by_rank[ranks[pair.to]] += pair.to == pair.from ? 0 : 1;
     if (++count <= kPairsShown) {
       failure.message += cat("\n  ", call_name(own.signature.kind), ": rank ", ranks[pair.from],
                              " sends ", pair.sent, " x ", own.signature.dtype.view(), " to rank ",
                              ranks[pair.to], ", which expects ", pair.expected);
     }
   }
-  // A rank that is in every bad pair is the odd one; otherwise all their ends are suspect.
-  const bool has_hub = std::ranges::any_of(involvement, [&](auto& e) { return e.second == count; });
-  for (const auto& [rank, times] : involvement) {
-    if (!has_hub || times == count) {
+  // Blame the ranks that are in every bad pair. If there is none, blame all that are in any.
+  const bool has_common_rank =
+      std::ranges::any_of(pairs_by_rank, [&](auto& e) { return e.second == count; });
+  for (const auto& [rank, times] : pairs_by_rank) {
+    if (!has_common_rank || times == count) {
       failure.ranks.push_back(rank);
     }
   }

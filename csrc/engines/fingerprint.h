@@ -12,13 +12,13 @@ namespace ucc_safe {
 
 struct Fingerprint {
   Signature signature;
-  std::uint64_t call = 0;  // its number in the group
+  std::uint64_t call = 0;  // sequence number in the group
   // Rank i adds pair_digest(i, j, sent to j) and subtracts pair_digest(j, i, expected from j), so
   // the sum over all ranks is zero when every pair agrees.
   std::uint64_t balance = 0;
-  // Not compared. These tell the others what only this rank knows.
-  std::uint64_t longest_part = 0;
-  double factor = 1;
+  // Not compared: each rank uses these to send its own value to the others.
+  std::uint64_t longest_part = 0;  // of the parts of a pairwise call, in bytes
+  double factor = 1;               // of PremulSum
 };
 
 constexpr std::uint64_t pair_digest(int from, int to, std::uint64_t bytes) {
@@ -33,7 +33,7 @@ constexpr bool is_pairwise(CallKind kind) {
 bool same_call(std::span<const Fingerprint> all);
 bool balanced(std::span<const Fingerprint> all);
 
-// One pair whose ends disagree, in elements.
+// A sender and a receiver that disagree on a size, in elements.
 struct BadPair {
   int from = -1;  // -1 for none
   int to = -1;
@@ -41,7 +41,7 @@ struct BadPair {
   std::uint64_t expected = 0;
 };
 
-// The MismatchErrors. `ranks` are the members' global ranks.
+// These build the MismatchError. `ranks` maps group ranks to global ranks.
 Failure different_calls(std::span<const Fingerprint> all, const std::string& group,
                         const std::vector<int>& ranks);
 Failure different_sizes(const Fingerprint& own, std::span<const BadPair> pairs,

@@ -36,24 +36,24 @@ Engine::Traits NetworkEngine::network_traits() const {
   traits.max_peer_bytes = std::clamp(round_down(8 * kMiB / size_, kCacheLine), 16 * kKiB, 2 * kMiB);
   traits.max_shared_bytes =
       std::max(traits.max_peer_bytes, round_down(16 * kMiB / size_, kCacheLine));
-  // Between two members it moves no more than two phases would.
+  // With two ranks, one shot moves no more data than reduce-scatter and allgather.
   traits.one_shot = size_ == 2 ? 128 * kKiB : std::max<std::size_t>(64 * kKiB / size_, 32);
   traits.needs_drain = true;
   return traits;
 }
 
 Task NetworkEngine::exchange(Round& round) {
-  const bool riding = round.header != nullptr && rides(round);
-  if (riding || (round.header != nullptr && round.header->needed)) {
-    co_await swap_records(round.header->own, riding ? round.out[0] : ConstBytes());
+  const bool is_inline = round.header != nullptr && fits_inline(round);
+  if (is_inline || (round.header != nullptr && round.header->needed)) {
+    co_await exchange_records(round.header->own, is_inline ? round.out[0] : ConstBytes());
     for (int member = 0; member < size_; ++member) {
       std::memcpy(&round.header->all[member], record_of(member) + offsetof(Header, fingerprint),
                   sizeof(Fingerprint));
     }
     round.header->check();
   }
-  if (!riding) {
-    place_inbound(round);
+  if (!is_inline) {
+    assign_receive_buffers(round);
     unconfirmed_ = true;
     co_await alltoall(round);
     co_return;
@@ -70,11 +70,11 @@ Task NetworkEngine::exchange(Round& round) {
 Task NetworkEngine::confirm() {
   if (std::exchange(unconfirmed_, false)) {
     const Fingerprint none;
-    co_await swap_records(none, {});
+    co_await exchange_records(none, {});
   }
 }
 
-bool NetworkEngine::rides(const Round& round) const {
+bool NetworkEngine::fits_inline(const Round& round) const {
   const std::size_t room = record_size_ - sizeof(Header);
   for (int member = 0; member < size_; ++member) {
     if ((member == rank_ ? round.out[0].size() : round.in[member].size) > room) {
@@ -84,7 +84,7 @@ bool NetworkEngine::rides(const Round& round) const {
   return round.shared;
 }
 
-void NetworkEngine::place_inbound(Round& round) {
+void NetworkEngine::assign_receive_buffers(Round& round) {
   round.out[rank_] = {};
   round.in[rank_] = {};
   std::size_t total = 0;
@@ -100,8 +100,8 @@ void NetworkEngine::place_inbound(Round& round) {
   }
 }
 
-Task NetworkEngine::swap_records(const Fingerprint& fingerprint, ConstBytes payload) {
-  ++swaps_;
+Task NetworkEngine::exchange_records(const Fingerprint& fingerprint, ConstBytes payload) {
+  ++exchanges_;
   std::byte* own = own_record_.data();
   copy_bytes(own + offsetof(Header, fingerprint), bytes_of(fingerprint));
   copy_bytes(own + sizeof(Header), payload);
@@ -116,7 +116,7 @@ Task NetworkEngine::swap_records(const Fingerprint& fingerprint, ConstBytes payl
 }
 
 std::uint64_t NetworkEngine::expected_checksum(const std::byte* record, int writer) const {
-  std::uint64_t checksum = mix(mix(0, swaps_), writer);
+  std::uint64_t checksum = mix(mix(0, exchanges_), writer);
   for (std::size_t offset = sizeof checksum; offset < record_size_; offset += sizeof checksum) {
     std::uint64_t word = 0;
     std::memcpy(&word, record + offset, sizeof word);

@@ -1,4 +1,4 @@
-// The safeguards that engines over a network share.
+// The base class of the UCC and Gloo engines.
 #pragma once
 
 #include "common/scratch.h"
@@ -7,9 +7,9 @@
 namespace ucc_safe {
 
 // A network library hangs or corrupts data when sizes differ, and may report success after a peer
-// has died. So fingerprints go first, in records of one fixed size that are checked by value, and
-// small payloads ride in them. A collective that needed more than that ends with another exchange
-// of records, which a member that failed never joins.
+// has died. So ranks first exchange fingerprints, in fixed-size records with a checksum. Small
+// payloads are sent inline in those records. A collective that sent other data ends with a second
+// exchange of records, which a failed rank never joins.
 class NetworkEngine : public Engine {
  public:
   Task exchange(Round& round) final;
@@ -20,9 +20,9 @@ class NetworkEngine : public Engine {
 
   Traits network_traits() const;
 
-  // Fills `all` with every member's `own`, in O(log n) steps where the library can.
+  // Fills `all` with every rank's `own`, in O(log n) steps where the library can.
   virtual Task allgather(ConstBytes own, Bytes all) = 0;
-  // Moves what the round describes. Every Inbound has its `into`.
+  // Moves the data of `round`. Every Inbound has an `into`.
   virtual Task alltoall(const Round& round) = 0;
 
   const int rank_;
@@ -34,16 +34,16 @@ class NetworkEngine : public Engine {
     Fingerprint fingerprint;
   };
 
-  Task swap_records(const Fingerprint& fingerprint, ConstBytes payload);
+  Task exchange_records(const Fingerprint& fingerprint, ConstBytes payload);
   std::uint64_t expected_checksum(const std::byte* record, int writer) const;
-  bool rides(const Round& round) const;
-  void place_inbound(Round& round);
+  bool fits_inline(const Round& round) const;
+  void assign_receive_buffers(Round& round);
   const std::byte* record_of(int member) const { return &records_[member * record_size_]; }
 
   const std::size_t record_size_;
   std::vector<std::byte> own_record_;
   std::vector<std::byte> records_;
-  std::uint64_t swaps_ = 0;
+  std::uint64_t exchanges_ = 0;
   bool unconfirmed_ = false;
   Scratch scratch_;
 };

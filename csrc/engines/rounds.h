@@ -1,11 +1,12 @@
-// The rounds that collectives are made of, on one engine.
+// Builds and runs a collective's rounds on one engine.
 #pragma once
 
 #include "engines/engine.h"
 
 namespace ucc_safe {
 
-// Fill in a round with personal() or shared() and the send and expect calls, then co_await run().
+// Start a round with personal() (separate data for each peer) or shared() (the same for all), add
+// send() and expect() calls, then co_await run().
 class Rounds {
  public:
   Rounds(Engine& engine, int rank, int size)
@@ -16,7 +17,7 @@ class Rounds {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // The next round carries it.
+  // The header is sent with the next round.
   void attach_header(CallHeader& header) { header_ = &header; }
 
   void personal() { reset(false, {}); }
@@ -33,7 +34,7 @@ class Rounds {
 
   const std::byte* received(int member) const { return round_.in[member].data; }
 
-  // What came from everyone, in the order of ranks, with `own` in this rank's place.
+  // The data from each rank, in rank order, with `own` for this rank.
   std::span<const std::byte* const> sources(const std::byte* own) {
     sources_.resize(size_);
     for (int member = 0; member < size_; ++member) {

@@ -12,13 +12,10 @@ class SelfTestRun : Channel::Receiver {
   SelfTestRun(Engine& engine, const GroupInfo& group_info)
       : group_info_(group_info),
         rounds_(engine, group_info.rank, group_info.size()),
-        words_(std::min(rounds_.traits().max_peer_bytes, 128 * kKiB / group_info.size()) /
-                   sizeof(std::uint64_t) +
-               1),
+        words_(std::min(rounds_.traits().max_peer_bytes / sizeof(std::uint64_t),
+                        128 * kKiB / group_info.size() / sizeof(std::uint64_t) + 1)),
         out_(words_ * group_info.size()),
-        in_(words_ * group_info.size()) {
-    words_ = std::min(words_, rounds_.traits().max_peer_bytes / sizeof(std::uint64_t));
-  }
+        in_(words_ * group_info.size()) {}
   virtual ~SelfTestRun() = default;
 
   Task run() {
@@ -30,23 +27,23 @@ class SelfTestRun : Channel::Receiver {
       rounds_.expect(member, std::as_writable_bytes(part(in_, member)));
     }
     co_await rounds_.run();
-    if (const auto peers = unheard(); !peers.empty()) {
+    if (const auto peers = missing_peers(); !peers.empty()) {
       throw EngineError("it reported success, but delivered wrong data from " + name_ranks(peers));
     }
     co_await rounds_.engine().confirm();
 
     Channel& channel = rounds_.engine().channel();
     const int next = (self + 1) % group_info_.size();
-    const std::uint64_t greeting = word(self, next);
-    co_await until([&] { return channel.try_send(next, bytes_of(greeting), {}); });
+    const std::uint64_t message = word(self, next);
+    co_await until([&] { return channel.try_send(next, bytes_of(message), {}); });
     co_await until([&] {
       channel.poll(*this);
-      return greeted_ && channel.unflushed(next) == 0;
+      return got_message_ && channel.unflushed(next) == 0;
     });
   }
 
-  std::string what_is_missing() {
-    const auto peers = unheard();
+  std::string describe_timeout() {
+    const auto peers = missing_peers();
     return peers.empty() ? "the test did not end" : "no data came from " + name_ranks(peers);
   }
 
@@ -57,11 +54,11 @@ class SelfTestRun : Channel::Receiver {
     return std::span(whole).subspan(words_ * member, words_);
   }
 
-  std::vector<int> unheard() {
+  std::vector<int> missing_peers() {
     std::vector<int> peers;
     for (int member = 0; member < group_info_.size(); ++member) {
-      const auto right = std::ranges::count(part(in_, member), word(member, group_info_.rank));
-      if (member != group_info_.rank && std::cmp_not_equal(right, words_)) {
+      const auto correct = std::ranges::count(part(in_, member), word(member, group_info_.rank));
+      if (member != group_info_.rank && std::cmp_not_equal(correct, words_)) {
         peers.push_back(group_info_.ranks[member]);
       }
     }
@@ -69,19 +66,19 @@ class SelfTestRun : Channel::Receiver {
   }
 
   void on_frame(int peer, ConstBytes frame) override {
-    const std::uint64_t due = word(peer, group_info_.rank);
-    if (!std::ranges::equal(frame, bytes_of(due))) {
+    const std::uint64_t expected = word(peer, group_info_.rank);
+    if (!std::ranges::equal(frame, bytes_of(expected))) {
       throw EngineError(cat("it delivered a wrong message from rank ", group_info_.ranks[peer]));
     }
-    greeted_ = true;
+    got_message_ = true;
   }
 
   const GroupInfo group_info_;
   Rounds rounds_;
-  std::size_t words_;
+  const std::size_t words_;  // per peer
   std::vector<std::uint64_t> out_;
   std::vector<std::uint64_t> in_;
-  bool greeted_ = false;
+  bool got_message_ = false;
 };
 
 }  // namespace
@@ -96,8 +93,8 @@ void self_test(Engine& engine, const GroupInfo& group_info, const CancelCheck& c
     for (Seconds next_check = kCancelCheckInterval; !task.done();) {
       task.step() ? backoff.reset() : backoff.pause(engine.traits().notifies);
       if (const Seconds elapsed = waited.elapsed(); elapsed > limit) {
-        throw SelfTestTimeout(
-            cat(test->what_is_missing(), " within ", limit.count(), " s", engine.describe_state()));
+        throw SelfTestTimeout(cat(test->describe_timeout(), " within ", limit.count(), " s",
+                                  engine.describe_state()));
       } else if (elapsed > next_check) {
         next_check = elapsed + kCancelCheckInterval;
         cancel_check();

@@ -6,9 +6,9 @@
 
 namespace ucc_safe {
 
-// Moves known bytes between every pair of members, and round a ring of channels. Connections are
-// made lazily, and one that cannot be made may even report success, so only values prove anything.
-// Throws SelfTestTimeout after a few seconds, or EngineError.
+// Sends known bytes between every pair of ranks, and one frame to the next rank over the channel.
+// It checks the values, because connections are lazy and a transfer over a failed one may report
+// success. Throws EngineError, or SelfTestTimeout after a few seconds.
 void self_test(Engine& engine, const GroupInfo& group_info, const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

@@ -8,18 +8,18 @@
 
 namespace ucc_safe::kernels {
 
-// While it lives, this thread rounds to nearest and keeps subnormals. torch.set_flush_denormal
-// changes one thread only, so without this the bits would depend on which thread ran the call.
+// Makes this thread round to nearest and keep subnormals, for one scope. torch.set_flush_denormal
+// is per thread, so results would otherwise depend on which thread ran the call.
 class DefaultFloatMode {
  public:
-  DefaultFloatMode() : callers_(get()) {
-    if ((callers_ & kModeBits) != 0) {
-      set(callers_ & ~kModeBits);
+  DefaultFloatMode() : saved_(get()) {
+    if ((saved_ & kModeBits) != 0) {
+      set(saved_ & ~kModeBits);
     }
   }
   ~DefaultFloatMode() {
-    if ((callers_ & kModeBits) != 0) {
-      set(callers_);
+    if ((saved_ & kModeBits) != 0) {
+      set(saved_);
     }
   }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
@@ -39,12 +39,12 @@ class DefaultFloatMode {
   }
   static void set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
 #else
-  static constexpr std::uint64_t kModeBits = 0;  // torch changes the mode nowhere else
+  static constexpr std::uint64_t kModeBits = 0;  // torch leaves the mode alone on other CPUs
   static std::uint64_t get() { return 0; }
   static void set(std::uint64_t /*mode*/) {}
 #endif
 
-  std::uint64_t callers_;
+  std::uint64_t saved_;
 };
 
 }  // namespace ucc_safe::kernels

@@ -1,8 +1,8 @@
-// How each scalar type moves between memory and the vectors it is reduced in.
+// Loads and stores each scalar type as the vectors that it is reduced in.
 //
-// This file and fold.h are compiled once per instruction set, by a source file that first defines
-// UCC_SAFE_TARGET as that set's function attribute. Only functions that carry the attribute may use
-// the set, and all of them have internal linkage, so the linker cannot hand one to baseline code.
+// This file and loops.h are compiled once per instruction set, by a source file that first defines
+// UCC_SAFE_TARGET as that set's function attribute. Only functions with the attribute may use the
+// set. They all have internal linkage, so the linker cannot substitute one into baseline code.
 #pragma once
 
 #include <concepts>
@@ -49,7 +49,8 @@ UCC_SAFE_INLINE void write(std::byte* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// Which NaN an operation yields depends on the processor and on the compiler's order of operands.
+// NaN bit patterns depend on the processor and on the compiler's order of operands, so all NaNs are
+// replaced by the same one.
 template <typename T, std::size_t Lanes>
 UCC_SAFE_INLINE Vector<T, Lanes> with_canonical_nans(Vector<T, Lanes> value) {
   if constexpr (std::is_floating_point_v<T>) {
@@ -61,7 +62,7 @@ UCC_SAFE_INLINE Vector<T, Lanes> with_canonical_nans(Vector<T, Lanes> value) {
   }
 }
 
-// A format holds elements of kSize bytes and reduces them as Numbers.
+// A format stores elements of kSize bytes, and reduces them as type Number.
 template <typename T>
 struct Plain {
   using Number = T;
@@ -87,7 +88,7 @@ struct Bool : Plain<std::uint8_t> {
   }
 };
 
-// `Cpu` converts a whole vector, or one lane.
+// `Cpu` provides the conversions, for a whole vector and for one lane.
 template <typename Cpu>
 struct Float16 {
   using Number = float;
@@ -123,8 +124,8 @@ struct BFloat16 {
     write(to, __builtin_convertvector(words >> 16, Vector<std::uint16_t, Lanes>));
   }
 
-  // The same for two vectors that hold the even and the odd elements. Nothing crosses lanes and
-  // both are rounded at once, which about halves the work.
+  // Load and store for two vectors that hold the even and the odd elements. No data crosses lanes
+  // and both are rounded at once, which about halves the work.
   template <std::size_t Lanes>
   UCC_SAFE_INLINE static void load_alternating(const std::byte* from, Vector<float, Lanes>& even,
                                                Vector<float, Lanes>& odd) {
@@ -144,7 +145,7 @@ struct BFloat16 {
     const auto kept = bits_as<Halves>((low >> 16) | (high & 0xffff0000));
     const auto dropped = bits_as<Halves>((low & 0xffff) | (high << 16));
     const Halves rounded = (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
-    // A NaN that came from bfloat16 or from arithmetic shows in its upper half.
+    // A NaN from bfloat16 or from arithmetic can be recognized by its upper 16 bits alone.
     write(to, bits_as<Signed>(kept & 0x7fff) > 0x7f80 ? Halves{} + 0x7fc0 : rounded);
   }
 };

@@ -5,7 +5,7 @@
 
 namespace ucc_safe::kernels {
 
-// The arguments of one reduce(), already checked.
+// The arguments of one reduce().
 struct Job {
   Reduction reduction;
   Stage stage;
@@ -20,10 +20,10 @@ struct InstructionSet {
   void (*reduce)(const Job&);
 };
 
-// Those that this processor runs, the fastest first.
+// The sets that this processor supports, fastest first.
 std::span<const InstructionSet> available_instruction_sets();
 
-// What reduce() does, on a given instruction set.
+// reduce() on a given instruction set.
 void reduce_with(const InstructionSet& instruction_set, const Job& job);
 
 void reduce_baseline(const Job& job);

@@ -32,12 +32,12 @@ UCC_SAFE_INLINE V combine(V total, V next) {
 }
 
 // Reduces sources of format `In` to format `Out`. Each step reads a few vectors from every source,
-// keeps their totals in registers and writes once: one pass, in which `out` may be a source.
+// accumulates in registers and writes once, so `out` may be one of the sources.
 template <typename Cpu, Operator Op, typename In, typename Out = In>
 class ReduceLoop {
  public:
   UCC_SAFE_TARGET [[gnu::noinline]] static void run(const Job& job) {
-    // Local copies, because a write through `out` could change anything that `job` refers to.
+    // Local copies, because the compiler must assume that writes to `out` alias `job`.
     const ReduceLoop loop(job);
     const auto sources = job.sources;
     const std::size_t count = job.count;
@@ -181,7 +181,7 @@ void reduce_floats(const Job& job) {
   }
 }
 
-// `Cpu` gives kVectorBytes and the conversions from_float16 and to_float16.
+// `Cpu` provides kVectorBytes, from_float16 and to_float16.
 template <typename Cpu>
 void reduce_with(const Job& job) {
   switch (job.reduction.scalar) {

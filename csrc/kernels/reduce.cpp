@@ -49,7 +49,7 @@ void average(const Job& job) {
 }
 
 #if defined(__x86_64__)
-// Older Clang's __builtin_cpu_supports does not know this one.
+// Older Clang's __builtin_cpu_supports does not know f16c.
 bool has_f16c() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
@@ -110,7 +110,7 @@ std::span<const InstructionSet> available_instruction_sets() {
                                              {"avx512", reduce_avx512},
                                              {"avx2", reduce_avx2},
                                              {"sse2", reduce_baseline}};
-  // These also ask whether the system saves the wide registers.
+  // These builtins also check that the OS saves the wide registers.
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !has_f16c()) {
     return std::span(kSets).last(1);

@@ -1,4 +1,4 @@
-// The one reduction semantics of every CPU engine. Stateless: any thread may call.
+// The reduction kernels that all CPU engines use. Stateless and thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -27,7 +27,7 @@ enum class Scalar : std::uint8_t {
   Float64,
 };
 
-// A reduction runs whole, or in two stages joined by partial results that are not yet rounded.
+// A reduction runs in one stage, or in two with unrounded partial results between them.
 enum class Stage : std::uint8_t {
   Whole,  // scalars to scalars
   First,  // scalars to partials
@@ -37,7 +37,7 @@ enum class Stage : std::uint8_t {
 struct Reduction {
   Scalar scalar = Scalar::Float32;
   Operator op = Operator::Sum;
-  int divisor = 1;  // Avg: the number of ranks in all
+  int divisor = 1;  // for Avg: the total number of ranks
 };
 
 // Bitwise operators take integers and bool; PremulSum takes floats; Avg takes anything but bool.
@@ -46,11 +46,11 @@ bool supports(Scalar scalar, Operator op);
 std::size_t scalar_size(Scalar scalar);
 std::size_t partial_size(const Reduction& reduction);
 
-// Folds one or more `sources` of `count` elements each into `out`, from first to last.
+// Reduces one or more `sources` of `count` elements each into `out`, from first to last.
 //
 // Half types accumulate in float32 and round once, to nearest even. Avg divides the sum; for
 // integers that sum cannot overflow and the quotient is truncated. Other integer arithmetic wraps.
-// NaN wins Min and Max. On bool, Sum and Max are "or", Product and Min are "and".
+// Min and Max propagate NaN. On bool, Sum and Max are "or", Product and Min are "and".
 //
 // `factors` holds one multiplier per source, for PremulSum in the Whole and First stages. In the
 // Whole stage `out` may equal any source. No pointer needs to be aligned. The bits of the result

@@ -10,7 +10,7 @@ namespace {
 
 struct Avx512 {
   static constexpr std::size_t kVectorBytes = 64;
-  // The unmasked intrinsics draw a false warning of an uninitialised value from GCC 12.
+  // With the unmasked intrinsics, GCC 12 falsely warns of an uninitialised value.
   static constexpr __mmask16 kAllLanes = 0xffff;
 
   UCC_SAFE_INLINE static Vector<float, 16> from_float16(Vector<std::uint16_t, 16> halves) {

@@ -12,7 +12,7 @@ struct Avx512 {
   static constexpr std::size_t kVectorBytes = 64;
 };
 
-// Lets the processor round, except for the values that it would treat differently from us.
+// Rounds in hardware, except for NaNs and subnormals, which it treats differently from BFloat16.
 struct NativeBFloat16 : BFloat16 {
   template <std::size_t Lanes>
   UCC_SAFE_INLINE static void store_alternating(std::byte* to, Vector<float, Lanes> even,

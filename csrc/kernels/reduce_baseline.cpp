@@ -29,8 +29,8 @@ struct Baseline {
 
 #else
 
-// No float16 instructions. Subnormals are converted by adding or subtracting 0.5, whose last
-// place in float32 is worth the same as theirs, 2^-24.
+// Converts float16 in software. Subnormals are converted by adding or subtracting 0.5, because the
+// ulp of 0.5 in float32 equals theirs, 2^-24.
 struct Baseline {
   static constexpr std::size_t kVectorBytes = 16;
   static constexpr std::uint32_t kBiasGap = (127 - 15) << 23;

@@ -38,7 +38,7 @@ T pick(std::initializer_list<T> choices) {
   return choices.begin()[random_bits() % choices.size()];
 }
 
-// A model says how a type is Stored, the Number it is reduced as, and which values to try.
+// A model gives the type in memory (Stored), the type it is reduced as (Number), and test values.
 template <typename T>
 struct Integer {
   using Stored = T;
@@ -108,7 +108,7 @@ struct Half {
     return static_cast<Stored>(std::signbit(value) ? bits + 0x8000 : bits);
   }
 
-  // Half of all sums of two values between 1 and 2 are ties.
+  // Mostly between 1 and 2, where half of all sums are rounding ties.
   static Stored sample() {
     const auto any = static_cast<int>(random_bits() & 0xffff);
     const int edge = pick({0, 1, any % kUnit, kUnit, kInfinity - 1, kInfinity, kInfinity + 1, any});
@@ -143,7 +143,7 @@ Number combine(Operator op, Number total, Number next) {
   }
 }
 
-// Bytes at a random alignment, between guards that show a write out of bounds.
+// A randomly aligned buffer, with guard bytes on both sides to catch out-of-bounds writes.
 class Buffer {
  public:
   explicit Buffer(std::size_t size)
@@ -165,7 +165,7 @@ class Buffer {
   Bytes bytes_;
 };
 
-// One reduction of given values, and the ways to run it.
+// Checks one reduction out of place, in place and in two stages.
 template <typename Model>
 class Case {
  public:
@@ -210,7 +210,7 @@ class Case {
     return result;
   }
 
-  // The sources before `split` and those from it on are folded apart, then together.
+  // Reduces the sources before `split` and the rest separately, then combines the two results.
   Bytes expected(std::size_t split) const {
     Bytes bytes(count_ * sizeof(Stored));
     for (std::size_t at = 0; at < count_; ++at) {

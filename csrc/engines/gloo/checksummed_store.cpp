@@ -37,9 +37,9 @@ std::vector<std::uint8_t> ChecksummedStore::get(const std::string& key) {
   for (Stopwatch waited;;
        std::this_thread::sleep_for(std::min<Seconds>(100us + waited.elapsed() / 8, 20ms))) {
     if (const auto bytes = store()->peek(prefix_ + key)) {
-      if (const StoreEnvelope record = decode_envelope(*bytes);
-          record.nonce == (nonce_ ^ checksum(key))) {
-        return {record.payload.begin(), record.payload.end()};
+      if (const StoreEnvelope envelope = decode_envelope(*bytes);
+          envelope.nonce == (nonce_ ^ checksum(key))) {
+        return {envelope.payload.begin(), envelope.payload.end()};
       }
     }
   }
@@ -60,7 +60,7 @@ void ChecksummedStore::wait(const std::vector<std::string>& keys) {
   }
 }
 
-// The deadline is that of whoever closes the store.
+// The timeout is ignored: the owner closes the store when its own deadline passes.
 void ChecksummedStore::wait(const std::vector<std::string>& keys,
                             const std::chrono::milliseconds& /*timeout*/) {
   wait(keys);

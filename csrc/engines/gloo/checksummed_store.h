@@ -1,4 +1,4 @@
-// The store that a delegate's own bootstrap sees.
+// The store that Gloo, NCCL and XCCL use for their own bootstrap.
 #pragma once
 
 #include <mutex>
@@ -8,9 +8,9 @@
 
 namespace ucc_safe {
 
-// Keys carry this attempt's nonce and values a checksum, so the delegate reads nothing stale or
-// damaged. It waits by polling, so that it never blocks the real store, and close() ends the wait.
-// Any thread may call.
+// Keys include this attempt's nonce and values a checksum, so the backend reads nothing stale or
+// corrupt. Waits poll, so that they never block the real store and close() can end them.
+// Thread-safe.
 class ChecksummedStore final : public c10d::Store {
  public:
   ChecksummedStore(std::shared_ptr<ucc_safe::Store> store, std::uint64_t nonce,

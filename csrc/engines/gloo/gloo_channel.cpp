@@ -12,14 +12,14 @@
 namespace ucc_safe {
 namespace {
 
-// A frame is its length and its bytes, since Gloo does not tell how much it has received. An empty
-// one ends the reader.
+// Frames start with their length, since Gloo does not report how much it received. An empty frame
+// stops the reader thread.
 using Length = std::uint64_t;
 constexpr std::size_t kMaxFrame = 512 * kKiB;
 constexpr std::size_t kFramesInFlight = 8;  // to one peer
 constexpr int kTag = 0;
 
-struct Fragment {
+struct Frame {
   int peer = 0;
   std::vector<std::byte> bytes;
 };
@@ -49,7 +49,7 @@ struct GlooChannel::Shared {
           received.push_back({work->sourceRank(), {frame.begin(), frame.end()}});
         }
       } catch (const std::exception&) {
-        ++failures;  // a sender is gone, which is for the monitor to report
+        ++failures;  // a sender is gone; the failure detector reports that
       }
       Doorbell::own().ring();
     }
@@ -62,18 +62,18 @@ struct GlooChannel::Shared {
       if (outgoing.empty()) {
         return;
       }
-      Fragment& fragment = outgoing.front();
+      Frame& frame = outgoing.front();
       lock.unlock();
       std::string failure;
       try {
-        auto tensors = as_tensors(fragment.bytes);
-        gloo->send(tensors, fragment.peer, kTag)->wait();
+        auto tensors = as_tensors(frame.bytes);
+        gloo->send(tensors, frame.peer, kTag)->wait();
       } catch (const std::exception& error) {
         failure = error.what();
       }
       lock.lock();
-      trouble = trouble.empty() ? failure : trouble;
-      --unsent[fragment.peer];
+      send_error = send_error.empty() ? failure : send_error;
+      --unsent[frame.peer];
       outgoing.pop_front();
       Doorbell::own().ring();
     }
@@ -82,10 +82,10 @@ struct GlooChannel::Shared {
   c10::intrusive_ptr<c10d::Backend> gloo;
   std::mutex mutex;  // guards the rest
   std::condition_variable wakeup;
-  std::deque<Fragment> outgoing;
+  std::deque<Frame> outgoing;
   std::vector<std::size_t> unsent;  // by peer
-  std::deque<Fragment> received;
-  std::string trouble;
+  std::deque<Frame> received;
+  std::string send_error;
   bool closed = false;
 };
 
@@ -106,17 +106,17 @@ GlooChannel::~GlooChannel() {
 std::size_t GlooChannel::max_frame() const { return kMaxFrame; }
 
 void GlooChannel::enqueue(int peer, ConstBytes head, ConstBytes body) {
-  Fragment fragment{peer, {}};
+  Frame frame{peer, {}};
   const Length length = head.size() + body.size();
-  fragment.bytes.reserve(sizeof length + length);
+  frame.bytes.reserve(sizeof length + length);
   for (const ConstBytes part : {bytes_of(length), head, body}) {
-    fragment.bytes.insert(fragment.bytes.end(), part.begin(), part.end());
+    frame.bytes.insert(frame.bytes.end(), part.begin(), part.end());
   }
   if (!std::exchange(has_writer_, true)) {
     start_thread("ucc_safe:gloo", [shared = shared_] { shared->write(); }).detach();
   }
   const std::scoped_lock lock(shared_->mutex);
-  shared_->outgoing.push_back(std::move(fragment));
+  shared_->outgoing.push_back(std::move(frame));
   ++shared_->unsent[peer];
   shared_->wakeup.notify_one();
 }
@@ -135,24 +135,24 @@ std::size_t GlooChannel::unflushed(int peer) {
 }
 
 bool GlooChannel::poll(Receiver& receiver) {
-  std::deque<Fragment> fragments;
+  std::deque<Frame> frames;
   {
     const std::scoped_lock lock(shared_->mutex);
-    if (shared_->received.empty() && !shared_->trouble.empty()) {
-      throw EngineError(shared_->trouble);
+    if (shared_->received.empty() && !shared_->send_error.empty()) {
+      throw EngineError(shared_->send_error);
     }
     if (shared_->received.empty()) {
       return false;
     }
-    fragments.swap(shared_->received);
+    frames.swap(shared_->received);
   }
-  for (const Fragment& fragment : fragments) {
-    receiver.on_frame(fragment.peer, fragment.bytes);
+  for (const Frame& frame : frames) {
+    receiver.on_frame(frame.peer, frame.bytes);
   }
   return true;
 }
 
-void GlooChannel::hang_up() {
+void GlooChannel::stop_next_reader() {
   const c10d::Backend& gloo = *shared_->gloo;
   enqueue((gloo.getRank() + 1) % gloo.getSize(), {}, {});
 }

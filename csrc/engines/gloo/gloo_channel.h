@@ -1,4 +1,4 @@
-// Frames over Gloo's send and recv.
+// A Channel over Gloo's send and recv.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -7,9 +7,10 @@
 
 namespace ucc_safe {
 
-// Those finish only inside wait(), and a wait that times out closes the connection for good. So two
-// threads wait without limit, on buffers of their own. They share the Gloo group and may outlive
-// the channel: the last of them destroys the group, and if one never returns, that is leaked.
+// Gloo's send and recv complete only inside wait(), and a wait that times out closes the connection
+// permanently. So a reader and a writer thread wait without a timeout, on buffers of their own.
+// They share ownership of the Gloo group and may outlive the channel. If one never returns, the
+// group is leaked.
 class GlooChannel final : public Channel {
  public:
   explicit GlooChannel(c10::intrusive_ptr<c10d::Backend> gloo);
@@ -22,8 +23,8 @@ class GlooChannel final : public Channel {
   std::size_t unflushed(int peer) override;
   bool poll(Receiver& receiver) override;
 
-  // Once all members have left: each ends the reading thread of the next.
-  void hang_up();
+  // Stops the next rank's reader thread. Every rank calls it, after all have left the group.
+  void stop_next_reader();
 
  private:
   struct Shared;

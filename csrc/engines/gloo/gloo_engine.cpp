@@ -12,7 +12,7 @@
 namespace ucc_safe {
 namespace {
 
-// Gloo cannot be stopped, so it sees only these buffers, which its work keeps alive.
+// Gloo's work cannot be cancelled, so it gets only these staging buffers, which it keeps alive.
 class Buffer {
  public:
   at::Tensor reserve(std::size_t size) {
@@ -52,7 +52,7 @@ class GlooEngine final : public NetworkEngine {
   Channel& channel() override { return channel_; }
 
   void release() override {
-    channel_.hang_up();
+    channel_.stop_next_reader();
     released_ = true;
   }
 
@@ -78,8 +78,8 @@ class GlooEngine final : public NetworkEngine {
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> start(const Round& round) {
-    // Gloo's work keeps the thread's state, such as a profiler or a dispatch mode. This has none.
-    const at::ThreadLocalStateGuard guard(plain_state_);
+    // Gloo's work captures thread-local state, such as a profiler or dispatch mode. Give it none.
+    const at::ThreadLocalStateGuard guard(empty_state_);
     std::vector<std::int64_t> sent(size_);
     std::vector<std::int64_t> expected(size_);
     for (int member = 0; member < size_; ++member) {
@@ -98,7 +98,7 @@ class GlooEngine final : public NetworkEngine {
   }
 
   const c10::intrusive_ptr<c10d::Backend> gloo_;
-  const at::ThreadLocalState plain_state_ =
+  const at::ThreadLocalState empty_state_ =
       run_blocking([] { return at::ThreadLocalState(); }, [] {});
   GlooChannel channel_;
   Buffer outgoing_;

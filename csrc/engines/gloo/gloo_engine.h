@@ -10,7 +10,7 @@ namespace ucc_safe {
 
 EngineResult make_gloo_engine(const EngineSetup& setup);
 
-// Only Python can construct torch's Gloo backend, so python/ provides this. Throws EngineError.
+// Defined in python/, because only Python can construct torch's Gloo backend. Throws EngineError.
 namespace python {
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const std::string& address);

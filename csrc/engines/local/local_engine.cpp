@@ -14,14 +14,14 @@ class LocalEngine final : public Engine, Channel {
 
   Task exchange(Round& round) override {
     if (round.header == nullptr) {
-      co_await until([] { return true; });  // a large call still takes bounded steps
+      co_await until([] { return true; });  // yield, so that a large call runs in short steps
     } else {
       round.header->all[0] = round.header->own;
       round.header->check();
     }
   }
 
-  // The mailbox delivers to its own rank by itself.
+  // Unused: P2PMatcher delivers messages to its own rank without a channel.
   Channel& channel() override { return *this; }
   std::size_t max_frame() const override { return 0; }
   bool try_send(int /*peer*/, ConstBytes /*head*/, ConstBytes /*body*/) override { return false; }

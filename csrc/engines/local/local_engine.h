@@ -1,4 +1,4 @@
-// The engine of a group of one, which has nobody to send to.
+// The engine for a group of one rank.
 #pragma once
 
 #include "engines/engine.h"

@@ -1,4 +1,4 @@
-// Writing to memory that another core has read last.
+// A copy into memory that another core has just read.
 #pragma once
 
 #include "common/bytes.h"
@@ -9,10 +9,10 @@
 
 namespace ucc_safe::shm {
 
-// Ordinary stores take each line back from the reader's cache first, which across chiplets was
-// measured at eight times the cost of the copy. Streaming stores do not. They are complete on
-// return, so a release store may follow.
-inline void copy_past_caches(std::byte* to, ConstBytes from) {
+// Ordinary stores must first fetch each cache line from the reader's cache. Across chiplets, that
+// was measured at eight times the cost of the copy. Non-temporal stores avoid it. They are fenced
+// before returning, so a release store may follow.
+inline void copy_non_temporal(std::byte* to, ConstBytes from) {
 #if defined(__x86_64__)
   if (from.size() >= 16 * kKiB) {
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;

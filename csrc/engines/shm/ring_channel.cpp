@@ -5,18 +5,18 @@
 namespace ucc_safe::shm {
 namespace {
 
-// A frame is a length and its bytes, padded to a cache line, and never wraps. This length instead
-// says that the next frame is at the start of the ring.
+// A frame is a length and its bytes, padded to a cache line. It never wraps around: a length of
+// kWrap says that the next frame is at the start of the ring.
 using Length = std::uint64_t;
 constexpr Length kWrap = ~Length{0};
-constexpr std::size_t kLongestFrame = 64 * kKiB;
+constexpr std::size_t kMaxFrame = 64 * kKiB;
 
 std::size_t footprint(std::size_t length) { return round_up(sizeof(Length) + length, kCacheLine); }
 
 }  // namespace
 
-Cursors& RingChannel::cursors(int owner, int about) const {
-  return Layout::cursors(node_.segments[owner], Layout::index(owner, about));
+Cursors& RingChannel::cursors(int owner, int peer) const {
+  return Layout::cursors(node_.segments[owner], Layout::index(owner, peer));
 }
 
 std::byte* RingChannel::ring(int from, int to) const {
@@ -24,7 +24,7 @@ std::byte* RingChannel::ring(int from, int to) const {
 }
 
 std::size_t RingChannel::max_frame() const {
-  return std::min(node_.layout.ring_bytes() / 4, kLongestFrame) - sizeof(Length);
+  return std::min(node_.layout.ring_bytes() / 4, kMaxFrame) - sizeof(Length);
 }
 
 bool RingChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
@@ -45,9 +45,9 @@ bool RingChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   std::byte* const frame = base + (start + skipped) % capacity;
   copy_bytes(frame, bytes_of(length));
   copy_bytes(frame + sizeof length, head);
-  copy_past_caches(frame + sizeof length + head.size(), body);
+  copy_non_temporal(frame + sizeof length + head.size(), body);
   written.store(end, std::memory_order_release);
-  node_.ring(peer);
+  node_.wake(peer);
   return true;
 }
 
@@ -75,7 +75,7 @@ bool RingChannel::poll(Receiver& receiver) {
       receiver.on_frame(peer, {frame + sizeof length, length});
       at += footprint(length);
       read.store(at, std::memory_order_release);
-      node_.ring(peer);
+      node_.wake(peer);
       advanced = true;
     }
   }

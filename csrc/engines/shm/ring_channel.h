@@ -1,4 +1,4 @@
-// Frames through a ring for each ordered pair, so that a sender killed in mid-write blocks nobody.
+// A ring buffer per ordered pair of ranks, so that a sender killed in mid-write blocks no other.
 #pragma once
 
 #include "engines/engine.h"
@@ -16,7 +16,7 @@ class RingChannel final : public Channel {
   bool poll(Receiver& receiver) override;
 
  private:
-  Cursors& cursors(int owner, int about) const;
+  Cursors& cursors(int owner, int peer) const;
   std::byte* ring(int from, int to) const;
 
   const Node& node_;

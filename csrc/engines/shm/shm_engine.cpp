@@ -11,18 +11,20 @@ using shm::Layout;
 using shm::Node;
 using shm::Slot;
 
-// In a round, each member copies out what it sends and stamps its slot; the others then read that
-// in place. What is for one member goes through a cell. A pair has two, and trades them every time,
-// so that each writes where it has just read: those lines are in its cache, and cross between the
-// cores once each way.
+// In a round, each rank copies its outgoing data to shared memory and writes the round's number to
+// its slot. Peers then read the data in place.
+//
+// Data for all ranks goes in the slot, and data for one peer in a pair buffer. Each pair of ranks
+// has two buffers and swaps them every round, so a rank writes to the one that it has just read.
+// Those cache lines are already in its cache, and cross between the cores once in each direction.
 class ShmEngine final : public Engine {
  public:
   explicit ShmEngine(Node node)
-      : node_(std::move(node)), channel_(node_), read_last_(node_.size()) {}
+      : node_(std::move(node)), channel_(node_), last_read_sizes_(node_.size()) {}
 
   Traits traits() const override {
     Traits traits;
-    traits.max_peer_bytes = node_.layout.cell_bytes();
+    traits.max_peer_bytes = node_.layout.pair_buffer_bytes();
     traits.max_shared_bytes = node_.size() == 2 ? traits.max_peer_bytes : Slot::kBytes;
     traits.one_shot = 32 * kKiB / node_.size();
     traits.notifies = traits.direct = true;
@@ -47,21 +49,21 @@ class ShmEngine final : public Engine {
  private:
   Slot& slot_of(int member) const { return Layout::slot(node_.segments[member], round_); }
 
-  bool uses_cells(const Round& round) const { return !round.shared || node_.size() == 2; }
+  bool uses_pair_buffers(const Round& round) const { return !round.shared || node_.size() == 2; }
 
-  std::byte* cell(int from, int to) const {
-    const auto [owner, other] = cell_rounds_ % 2 == 0 ? std::pair(from, to) : std::pair(to, from);
-    return node_.layout.cell(node_.segments[owner], Layout::index(owner, other));
+  std::byte* pair_buffer(int from, int to) const {
+    const auto [owner, other] = pair_rounds_ % 2 == 0 ? std::pair(from, to) : std::pair(to, from);
+    return node_.layout.pair_buffer(node_.segments[owner], Layout::index(owner, other));
   }
 
-  void fill_cells(const Round& round) {
-    ++cell_rounds_;
+  void fill_pair_buffers(const Round& round) {
+    ++pair_rounds_;
     for (int member = 0; member < node_.size(); ++member) {
       if (member != node_.self) {
         const ConstBytes out = round.out[member];
-        const std::size_t cached = std::exchange(read_last_[member], round.in[member].size);
-        (2 * cached >= out.size() ? copy_bytes : shm::copy_past_caches)(cell(node_.self, member),
-                                                                        out);
+        const std::size_t cached = std::exchange(last_read_sizes_[member], round.in[member].size);
+        const auto copy = 2 * cached >= out.size() ? copy_bytes : shm::copy_non_temporal;
+        copy(pair_buffer(node_.self, member), out);
       }
     }
   }
@@ -69,15 +71,18 @@ class ShmEngine final : public Engine {
   void publish(const Round& round) {
     const int self = node_.self;
     ++round_;
-    uses_cells(round) ? fill_cells(round)
-                      : shm::copy_past_caches(slot_of(self).data, round.out[self]);
+    if (uses_pair_buffers(round)) {
+      fill_pair_buffers(round);
+    } else {
+      shm::copy_non_temporal(slot_of(self).data, round.out[self]);
+    }
     if (round.header != nullptr) {
       slot_of(self).fingerprint = round.header->own;
     }
     slot_of(self).round.store(round_, std::memory_order_release);
     for (int member = 0; member < node_.size(); ++member) {
       if (member != self) {
-        node_.ring(member);
+        node_.wake(member);
       }
     }
   }
@@ -91,7 +96,8 @@ class ShmEngine final : public Engine {
     }
     for (int member = 0; member < node_.size(); ++member) {
       if (Round::Inbound& inbound = round.in[member]; member != node_.self) {
-        inbound.data = uses_cells(round) ? cell(member, node_.self) : slot_of(member).data;
+        inbound.data =
+            uses_pair_buffers(round) ? pair_buffer(member, node_.self) : slot_of(member).data;
         if (inbound.into != nullptr) {
           copy_bytes(inbound.into, {inbound.data, inbound.size});
         }
@@ -102,8 +108,8 @@ class ShmEngine final : public Engine {
   Node node_;
   shm::RingChannel channel_;
   std::uint64_t round_ = 0;
-  std::uint64_t cell_rounds_ = 0;
-  std::vector<std::size_t> read_last_;  // from each member's cell
+  std::uint64_t pair_rounds_ = 0;
+  std::vector<std::size_t> last_read_sizes_;  // bytes read from each peer's pair buffer last time
 };
 
 struct SegmentInfo {
@@ -112,7 +118,7 @@ struct SegmentInfo {
   void fields(auto& io) { io(segment, doorbell); }
 };
 
-// Who might share memory. Only attaching proves that they do.
+// Groups the ranks by host and process namespace. Only attaching proves that they share memory.
 Nodes likely_nodes(const EngineSetup& setup) {
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> index_of;
   Nodes nodes;
@@ -120,7 +126,7 @@ Nodes likely_nodes(const EngineSetup& setup) {
     const Host& host = setup.job.member(setup.members[rank]).host;
     const auto [entry, is_new] =
         index_of.try_emplace({host.id, host.process_namespace}, nodes.size());
-    if (is_new || nodes[entry->second].size() == Layout::kMostMembers) {
+    if (is_new || nodes[entry->second].size() == Layout::kMaxRanks) {
       entry->second = nodes.size();
       nodes.emplace_back();
     }
@@ -136,14 +142,15 @@ EngineResult make_shm_engine(const EngineSetup& setup) {
   if (std::ssize(result.nodes) == setup.group_info.size()) {
     return {};
   }
-  const auto [neighbours, place] = find_node(result.nodes, setup.group_info.rank);
+  const auto [neighbours, local_rank] = find_node(result.nodes, setup.group_info.rank);
   if (neighbours.size() == 1) {
+    // Join the two votes that the other ranks hold below.
     setup.vote.agree();
     setup.vote.agree();
     return result;
   }
 
-  Node node{place, Layout(static_cast<int>(neighbours.size())), {}, {}};
+  Node node{local_rank, Layout(static_cast<int>(neighbours.size())), {}, {}};
   Segment own = Segment::create(node.layout.total_bytes());
   const auto infos =
       setup.vote.exchange(encode(SegmentInfo{own.locator(), Doorbell::own_segment().locator()}));
@@ -158,8 +165,8 @@ EngineResult make_shm_engine(const EngineSetup& setup) {
     }
   }
   setup.vote.agree();
-  own.stop_offering();
-  node.segments[place] = std::move(own);
+  own.close_file();
+  node.segments[local_rank] = std::move(own);
   result.engine = std::make_unique<ShmEngine>(std::move(node));
   if (result.nodes.size() == 1) {
     result.nodes.clear();

@@ -1,4 +1,4 @@
-// Takes the place of this folder's other sources in a build without UCC.
+// Replaces this folder's other sources in a build without UCC.
 #include "common/error.h"
 #include "engines/ucc/ucc_engine.h"
 
@@ -11,7 +11,7 @@ namespace {
 
 EngineResult make_ucc_engine(const EngineSetup& /*setup*/) { decline(); }
 
-// Members whose builds have UCC expect this vote.
+// Ranks that were built with UCC expect this vote.
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {
   return setup.vote.any(false) ? make_ucc_engine(setup) : EngineResult();
 }

@@ -20,24 +20,49 @@ namespace fs = std::filesystem;
 
 using Pairs = std::vector<std::pair<std::string, std::string>>;
 
-// These let a peer touch a buffer after its call has failed, and hide the peer's death.
+// These transports let a peer access a buffer after its call has failed, and hide the peer's death.
 constexpr const char* kCrossProcessCopies = "cma,knem,xpmem";
-// A sender killed in mid-write blocks all others, so a worker that outlives groups avoids these.
+// In shared memory, a sender killed in mid-write blocks all other senders. So the Worker, which
+// outlives failed groups, avoids these.
 constexpr const char* kSharedMemory = "cma,knem,xpmem,posix,sysv";
 
 std::vector<std::string> rdma_ports() {
   std::vector<std::string> ports;
   std::error_code absent;
-  for (const auto& card : fs::directory_iterator("/sys/class/infiniband", absent)) {
-    for (const auto& port : fs::directory_iterator(card.path() / "ports", absent)) {
-      ports.push_back(cat(card.path().filename().string(), ":", port.path().filename().string()));
+  for (const auto& nic : fs::directory_iterator("/sys/class/infiniband", absent)) {
+    for (const auto& port : fs::directory_iterator(nic.path() / "ports", absent)) {
+      ports.push_back(cat(nic.path().filename().string(), ":", port.path().filename().string()));
     }
   }
   std::ranges::sort(ports);
   return ports;
 }
 
-// Under `prefix`, which may be empty, as lines of UCX's configuration file.
+// Removes the `forbidden` transports from a value of UCX_TLS.
+std::string restrict_transports(const std::string& wanted,
+                                const std::vector<std::string>& forbidden) {
+  const std::string list = lower(trim(wanted));
+  std::vector<std::string> names = split_list(list.substr(list.starts_with('^') ? 1 : 0));
+  if (names.empty() || list.starts_with('^') || contains(names, "all")) {
+    names = list.starts_with('^') ? names : std::vector<std::string>();
+    names.insert(names.end(), forbidden.begin(), forbidden.end());
+    return "^" + join(names, ",");
+  }
+  if (std::erase_if(names, [](const std::string& name) {
+        return name == "sm" || name == "shm" || name == "mm";
+      }) > 0) {
+    names.insert(names.end(), {"posix", "sysv"});
+  }
+  const auto removed =
+      std::erase_if(names, [&](const std::string& name) { return contains(forbidden, name); });
+  if (removed > 0 && !contains(names, "tcp") && !contains(names, "posix") &&
+      !contains(names, "sysv")) {
+    names.emplace_back("tcp");  // replaces the removed transports
+  }
+  return join(names, ",");
+}
+
+// Formats `pairs` as a UCX configuration file. `prefix` may be empty.
 std::string as_lines(const std::string& prefix, const Pairs& pairs) {
   std::string text;
   for (const auto& [name, value] : pairs) {
@@ -46,7 +71,7 @@ std::string as_lines(const std::string& prefix, const Pairs& pairs) {
   return text;
 }
 
-// The environment still wins over these.
+// Environment variables still override these settings.
 void register_settings(const std::string& lines) {
   const UniqueFd file([] { return memfd_create("ucx.conf", MFD_CLOEXEC); });
   check_system(file.get(), "memfd_create");
@@ -54,19 +79,19 @@ void register_settings(const std::string& lines) {
   library().ucs_config_parse_config_file("/proc/self/fd", std::to_string(file.get()).c_str(), 1);
 }
 
-// The devices are not among them, since UCX cuts a line at 199 characters.
+// NET_DEVICES is set separately, since UCX truncates a line at 199 characters.
 Pairs prefixed_settings(const Config& config) {
   Pairs pairs{
       {"UCC_CLS", "basic"},
-      // UCC's own choices take O(n) steps in large groups.
+      // UCC's default algorithms take O(n) steps in large groups.
       {"UCC_TL_UCP_TUNE", "allgather:@knomial"},
       {"UCC_TL_UCP_ALLTOALLV_PAIRWISE_NUM_POSTS", "0"},
   };
   std::erase_if(pairs, [](const auto& pair) { return !environment(pair.first.c_str()).empty(); });
-  // UCP serves CUDA memory too. The CUDA and NCCL layers run kernels that a lost rank would leave
-  // waiting, and call a team's out-of-band channel, which ours lack.
+  // UCP handles CUDA memory too. The CUDA and NCCL layers run kernels that hang if a rank is lost,
+  // and need a team-level OOB allgather, which our teams lack.
   pairs.emplace_back("UCC_CL_BASIC_TLS", "ucp");
-  // A rank killed while it makes a POSIX segment leaves the file behind. System V's are as fast.
+  // A rank killed while it creates a POSIX segment leaves a file behind. System V is as fast.
   const std::string wanted = environment("UCX_TLS").empty() ? "^posix" : environment("UCX_TLS");
   for (const auto& [owner, forbidden] :
        {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
@@ -77,7 +102,7 @@ Pairs prefixed_settings(const Config& config) {
   }
   for (const char* name : {"UCC_LOG_LEVEL", "UCC_TL_UCP_LOG_LEVEL"}) {
     if (lower(environment(name)) == "fatal") {
-      pairs.emplace_back("UCC_TL_UCP_LOG_LEVEL", "error");  // we depend on those lines
+      pairs.emplace_back("UCC_TL_UCP_LOG_LEVEL", "error");  // error detection needs these lines
     }
   }
   return pairs;
@@ -98,7 +123,7 @@ ucc_lib_h start_ucc(const std::string& prefix) {
   if (status == UCC_OK) {
     ucc_lib_params_t params{};
     params.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE;
-    params.thread_mode = UCC_THREAD_MULTIPLE;  // the first one fixes that of process-wide pools
+    params.thread_mode = UCC_THREAD_MULTIPLE;  // the first init sets it for process-wide pools
     status = api.ucc_init_version(UCC_API_MAJOR, UCC_API_MINOR, &params, config, &lib);
     api.ucc_lib_config_release(config);
   }
@@ -111,7 +136,7 @@ ucc_lib_h start_ucc(const std::string& prefix) {
 }  // namespace
 
 std::string device_list(Devices devices, const Interface& interface) {
-  if (devices == Devices::Proven) {
+  if (devices == Devices::ProbedTcp) {
     return interface.name;
   }
   for (const char* name : {"UCC_NET_DEVICES", "UCX_NET_DEVICES"}) {
@@ -129,12 +154,13 @@ std::string algorithm_settings() {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view setting = *entry;
     const std::string_view name = setting.substr(0, setting.find('='));
-    const bool picks = name.ends_with("_TLS") || name.ends_with("_CLS") ||
-                       name.ends_with("_TUNE") ||
-                       name.find("_ALLGATHER_") != std::string_view::npos;
-    const bool frames = name.ends_with("_SEG_SIZE") || name.ends_with("_FIFO_SIZE") ||
-                        name.ends_with("_FIFO_ELEM_SIZE");
-    if ((name.starts_with("UCC_") && picks) || (name.starts_with("UCX_") && frames)) {
+    const bool selects_algorithm = name.ends_with("_TLS") || name.ends_with("_CLS") ||
+                                   name.ends_with("_TUNE") ||
+                                   name.find("_ALLGATHER_") != std::string_view::npos;
+    const bool sizes_buffer = name.ends_with("_SEG_SIZE") || name.ends_with("_FIFO_SIZE") ||
+                              name.ends_with("_FIFO_ELEM_SIZE");
+    if ((name.starts_with("UCC_") && selects_algorithm) ||
+        (name.starts_with("UCX_") && sizes_buffer)) {
       found.emplace_back(setting);
     }
   }
@@ -142,40 +168,18 @@ std::string algorithm_settings() {
   return join(found, " ");
 }
 
-std::string restrict_transports(const std::string& wanted,
-                                const std::vector<std::string>& forbidden) {
-  const std::string list = lower(trim(wanted));
-  std::vector<std::string> names = split_list(list.substr(list.starts_with('^') ? 1 : 0));
-  if (names.empty() || list.starts_with('^') || contains(names, "all")) {
-    names = list.starts_with('^') ? names : std::vector<std::string>();
-    names.insert(names.end(), forbidden.begin(), forbidden.end());
-    return "^" + join(names, ",");
-  }
-  if (std::erase_if(names, [](const std::string& name) {
-        return name == "sm" || name == "shm" || name == "mm";
-      }) > 0) {
-    names.insert(names.end(), {"posix", "sysv"});
-  }
-  const auto removed =
-      std::erase_if(names, [&](const std::string& name) { return contains(forbidden, name); });
-  if (removed > 0 && !contains(names, "tcp") && !contains(names, "posix") &&
-      !contains(names, "sysv")) {
-    names.emplace_back("tcp");  // in their place
-  }
-  return join(names, ",");
-}
-
 TcpTuning::TcpTuning(const Interface& interface) {
   auto& users = per_process<TuningUsers>();
   const std::scoped_lock lock(users.mutex);
   if (users.count == 0) {
-    // What is sent must fit what is received, also where the user has set only one of the two.
+    // Use one size for both directions, even if the user set only one: a sent segment must fit the
+    // receive buffer.
     std::string segment = "256k";
     for (const char* name : {"UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"}) {
       segment = environment(name).empty() ? segment : environment(name);
     }
     register_settings(as_lines(
-        "UCX_TCP_", {{"CONN_NB", "y"},  // or a card that drops packets blocks inside a UCC call
+        "UCX_TCP_", {{"CONN_NB", "y"},  // else connect() blocks on a NIC that drops packets
                      {"TX_SEG_SIZE", segment},
                      {"RX_SEG_SIZE", segment},
                      {"AF_PRIO", is_ipv6(interface.address) ? "inet6,inet" : "inet,inet6"}}));

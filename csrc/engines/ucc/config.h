@@ -1,4 +1,4 @@
-// Our settings for UCC and UCX, which never touch the environment.
+// Our settings for UCC and UCX. They are applied without changing the environment.
 #pragma once
 
 #include "bootstrap/host.h"
@@ -7,26 +7,26 @@
 namespace ucc_safe::ucc {
 
 enum class Devices : std::uint8_t {
-  All,     // those that the user names, or else the proven interface and every RDMA card
-  Proven,  // TCP on the interface that probing chose
+  All,        // the user's list, or else the probed interface and every RDMA port
+  ProbedTcp,  // TCP on the interface that probing chose
 };
 
 // The value of NET_DEVICES.
 std::string device_list(Devices devices, const Interface& interface);
 
-// One set of settings, registered with UCX under a prefix of its own. It lives for ever.
+// One set of settings, registered with UCX under its own prefix. Never destroyed.
 struct Config {
   std::string devices;
   bool has_rdma = false;
   ucc_lib_h lib = nullptr;
-  std::string worker_prefix;  // for ucp_config_read: the same, without shared memory
+  std::string worker_prefix;  // for ucp_config_read: the same settings, without shared memory
 };
 
-// Throws EngineError. Any thread may call.
+// Throws EngineError. Thread-safe.
 const Config& config_for(Devices devices, const Interface& interface);
 
-// UCX reads the settings of its TCP transport under no prefix, whenever a worker is made. So ours
-// are in force only while one of these lives, and then UCX's defaults return for its other users.
+// UCX reads its TCP settings without a prefix, whenever a worker is created. So ours apply only
+// while a TcpTuning exists. Afterwards UCX's defaults are restored for its other users.
 class TcpTuning {
  public:
   explicit TcpTuning(const Interface& interface);
@@ -35,12 +35,8 @@ class TcpTuning {
   ~TcpTuning();
 };
 
-// The user's variables that pick UCC's layers and algorithms or size UCX's buffers, which must be
-// equal on all members.
+// The environment variables that select UCC's layers and algorithms or size UCX's buffers. They
+// must be equal on all ranks.
 std::string algorithm_settings();
-
-// The user's UCX_TLS, less the `forbidden` transports.
-std::string restrict_transports(const std::string& wanted,
-                                const std::vector<std::string>& forbidden);
 
 }  // namespace ucc_safe::ucc

@@ -5,9 +5,9 @@
 
 namespace ucc_safe::ucc {
 
-// UCC trusts these bytes and would spin on them without limit, so it gets only verified ones, and
-// the callback does the waiting. Once the context is made, the callback fails at once, which skips
-// the barrier in UCC's teardown.
+// UCC's out-of-band allgather. UCC neither validates its result nor times out, so this callback
+// does the waiting and returns only verified bytes. Once the context exists, it fails immediately,
+// which skips the barrier in UCC's teardown.
 struct Context::OutOfBand {
   static ucc_status_t allgather(void* own, void* all, std::size_t size, void* self,
                                 void** request) noexcept {
@@ -16,7 +16,7 @@ struct Context::OutOfBand {
       return UCC_ERR_NO_MESSAGE;
     }
     try {
-      oob.log->check();  // a context "succeeds" even when its transport did not
+      oob.log->check();  // context creation succeeds even if its transport failed
       auto* next = static_cast<std::byte*>(all);
       for (const std::string& part : oob.vote->exchange({static_cast<const char*>(own), size})) {
         if (part.size() != size) {
@@ -73,7 +73,7 @@ void Context::create_context(const Config& config) {
   check(status, "making a UCC context");
 }
 
-// With an id and a map of ranks, making a team needs no communication.
+// Given an id and a rank map, UCC creates a team without communication.
 void Context::create_team(const GroupInfo& group_info) {
   ucc_team_params_t params{};
   params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE |

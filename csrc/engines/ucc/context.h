@@ -1,4 +1,4 @@
-// A UCC context and its team, for one group alone, so that a failed group can be abandoned alone.
+// A UCC context and team. Each group has its own, so that a failure affects only that group.
 #pragma once
 
 #include "bootstrap/vote.h"
@@ -8,18 +8,18 @@
 
 namespace ucc_safe::ucc {
 
-// For one thread at a time. UCC can neither cancel nor force-close, so after any failure the
-// context is never polled again, and only release() frees it.
+// Used by one thread at a time. UCC can neither cancel nor force-close, so after a failure the
+// context is never polled again. Only release() frees it; the destructor does not.
 class Context {
  public:
-  // All members construct it together. Throws EngineError or Declined.
+  // All ranks construct it together. Throws EngineError or Declined.
   Context(const Config& config, Vote& vote);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
 
-  // Trusts neither UCC's status nor its return values alone. `args`, and all that it points to,
-  // must stay as they are until the task ends.
+  // Runs one UCC collective. Checks its status, the return values and the log, since any one of
+  // them can miss an error. `args` and all that it points to must not change until the task ends.
   Task run(ucc_coll_args_t& args);
 
   const Log& log() const { return log_; }

@@ -18,14 +18,14 @@ namespace {
 
 using std::filesystem::path;
 
-// Older ones choose interfaces that have no route, and then report success with wrong data.
+// Older versions choose interfaces that have no route, and then report success with wrong data.
 constexpr std::array<unsigned, 3> kOldestUcx{1, 20, 1};
 
 struct State {
   std::mutex mutex;
   std::vector<std::string> paths;
   std::optional<Library> library;
-  std::optional<ForkGuard> loaded_in;
+  ForkGuard loaded_in;
 };
 
 State& state() {
@@ -33,17 +33,17 @@ State& state() {
   return *state;
 }
 
-// UCX installs handlers as it loads. They are the application's to choose.
-class KeptSignals {
+// Restores the application's signal handlers, which UCX replaces when it loads.
+class SignalHandlerGuard {
  public:
-  KeptSignals() {
+  SignalHandlerGuard() {
     for (std::size_t i = 0; i < kSignals.size(); ++i) {
       sigaction(kSignals[i], nullptr, &actions_[i]);
     }
   }
-  KeptSignals(const KeptSignals&) = delete;
-  KeptSignals& operator=(const KeptSignals&) = delete;
-  ~KeptSignals() {
+  SignalHandlerGuard(const SignalHandlerGuard&) = delete;
+  SignalHandlerGuard& operator=(const SignalHandlerGuard&) = delete;
+  ~SignalHandlerGuard() {
     for (std::size_t i = 0; i < kSignals.size(); ++i) {
       sigaction(kSignals[i], &actions_[i], nullptr);
     }
@@ -79,16 +79,17 @@ class Loader {
     if (paths.size() != 4) {
       throw EngineError("this build does not know where UCC is");
     }
-    void* const foreign = already_loaded(paths[0]);
-    ucx_is_foreign_ = foreign != nullptr;
-    const KeptSignals kept;
+    void* const preloaded = already_loaded(paths[0]);
+    ucx_was_preloaded_ = preloaded != nullptr;
+    const SignalHandlerGuard signal_guard;
     for (const path file : paths) {
       if (file == paths.back()) {
-        check_ucx_version();  // an old one makes UCC fail with a mere missing symbol
+        check_ucx_version();  // else an old UCX shows up only as a missing symbol in UCC
       }
       // The parts of UCX must all come from one installation.
-      const bool follows = ucx_is_foreign_ && file != paths.back();
-      handles_.push_back(load(follows ? path_of(foreign).replace_filename(file.filename()) : file));
+      const bool beside_preloaded = ucx_was_preloaded_ && file != paths.back();
+      handles_.push_back(
+          load(beside_preloaded ? path_of(preloaded).replace_filename(file.filename()) : file));
     }
   }
 
@@ -101,19 +102,18 @@ class Loader {
     library.host_hash = static_cast<std::uint64_t*>(dlsym(handles_.back(), "ucc_local_proc"));
     library.ucx_path = path_of(handles_[2]);
     library.ucc_path = path_of(handles_[3]);
-
     library.ucx_version = ucx_version_;
 
     PushLogHandler push_ucx = nullptr;
     PushLogHandler push_ucc = nullptr;
     bind(push_ucx, "ucs_log_push_handler");
-    // Older releases of UCC log through UCX.
-    push_ucc = reinterpret_cast<PushLogHandler>(dlsym(handles_.back(), "ucc_log_push_handler"));
-    // The latest handler goes first, and UCC pushes its own when it starts.
+    bind(push_ucc, "ucc_log_push_handler");
+    // The last handler pushed runs first. UCC pushes its own when it starts, so start it before
+    // ours are pushed.
     ucc_status_t (*start_ucc)() = nullptr;
     bind(start_ucc, "ucc_constructor");
     start_ucc();
-    hook_logs(push_ucx, push_ucc, ucx_is_foreign_);
+    hook_logs(push_ucx, push_ucc, ucx_was_preloaded_);
     return library;
   }
 
@@ -126,7 +126,7 @@ class Loader {
     ucx_version_ = cat(version[0], ".", version[1], ".", version[2]);
     if (version < kOldestUcx) {
       throw EngineError(cat("UCX ", ucx_version_, " at ", path_of(handles_.back()).string(),
-                            ucx_is_foreign_ ? ", which this process had loaded already," : "",
+                            ucx_was_preloaded_ ? ", which this process had loaded already," : "",
                             " is older than ", kOldestUcx[0], ".", kOldestUcx[1], ".",
                             kOldestUcx[2]));
     }
@@ -144,7 +144,7 @@ class Loader {
   }
 
   std::vector<void*> handles_;  // never closed: UCX's threads and hooks cannot be unloaded
-  bool ucx_is_foreign_ = false;
+  bool ucx_was_preloaded_ = false;
   std::string ucx_version_;
 };
 
@@ -160,9 +160,9 @@ const Library& library() {
   const std::scoped_lock lock(shared.mutex);
   if (!shared.library) {
     shared.library = Loader(shared.paths).bind();
-    shared.loaded_in.emplace();
+    shared.loaded_in = ForkGuard();
   }
-  if (shared.loaded_in && shared.loaded_in->forked()) {
+  if (shared.loaded_in.forked()) {
     throw EngineError("this process was forked from one that had used UCC");
   }
   return *shared.library;

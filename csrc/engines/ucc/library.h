@@ -1,4 +1,4 @@
-// UCC and UCX, loaded at run time so that a process can do without them.
+// Loads UCC and UCX at run time, so that ucc_safe also works without them.
 #pragma once
 
 #include <ucc/api/ucc.h>
@@ -33,7 +33,7 @@ struct Library {
   void (*ucs_config_parse_config_file)(const char* folder, const char* name,
                                        int override) = nullptr;
 
-  // The first field of UCC's record of this process, or null. It is no part of UCC's interface.
+  // The first field of UCC's `ucc_local_proc`, or null. It is not part of UCC's public API.
   std::uint64_t* host_hash = nullptr;
 
   std::string ucc_path;
@@ -44,8 +44,8 @@ struct Library {
 // The paths of libucs, libuct, libucp and libucc, in that order.
 void set_library_paths(std::vector<std::string> paths);
 
-// Loads them on first use, or throws EngineError. A UCX that the process has loaded already is used
-// in place of ours. Any thread may call.
+// Loads the libraries on first use, or throws EngineError. If the process has already loaded a UCX,
+// that one is used. Thread-safe.
 const Library& library();
 
 }  // namespace ucc_safe::ucc

@@ -32,7 +32,7 @@ int on_line(const char* /*file*/, unsigned /*line*/, const char* /*function*/, i
   if (current_log != nullptr && level == kError && current_log->first_error.empty()) {
     current_log->first_error = line.data();
   } else if (current_log != nullptr && level <= kDiagnostic) {
-    current_log->last_remark = line.data();
+    current_log->last_warning = line.data();
   }
   log(user_wants_log ? Level::Warning : Level::Debug, cat("UCX: ", line.data()));
   return kStop;
@@ -47,9 +47,7 @@ void hook_logs(PushLogHandler push_ucx, PushLogHandler push_ucc, bool shared_ucx
     user_wants_log = user_wants_log || !(level.empty() || level == "fatal" || level == "error");
   }
   push_ucx(on_line);
-  if (push_ucc != nullptr) {
-    push_ucc(on_line);
-  }
+  push_ucc(on_line);
 }
 
 void Log::check() const {
@@ -59,7 +57,7 @@ void Log::check() const {
 }
 
 std::string Log::quote() const {
-  const std::string& line = first_error.empty() ? last_remark : first_error;
+  const std::string& line = first_error.empty() ? last_warning : first_error;
   return line.empty() ? "" : "; UCX said: " + line;
 }
 

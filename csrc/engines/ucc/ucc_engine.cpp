@@ -7,11 +7,11 @@
 namespace ucc_safe {
 namespace {
 
-// One side of an alltoallv. UCC wants one buffer and displacements, so the lowest address serves as
-// the buffer.
-class Scattered {
+// The send or receive buffers of an alltoallv. UCC takes one base pointer and displacements, so the
+// lowest address is the base.
+class AlltoallvBuffers {
  public:
-  explicit Scattered(int size) : counts_(size), displacements_(size) {}
+  explicit AlltoallvBuffers(int size) : counts_(size), displacements_(size) {}
 
   template <typename PartOf>
   ucc_coll_buffer_info_v_t describe(ucc_memory_type_t memory, PartOf part_of) {
@@ -69,16 +69,16 @@ class UccTransport final : public Transport {
   void release() override { context_.release(); }
 
  private:
-  const ucc_memory_type_t memory_;  // always stated: without its plugin, UCC would guess "host"
+  const ucc_memory_type_t memory_;  // explicit: without its CUDA plugin, UCC would guess host
   ucc::Context context_;
-  Scattered out_;
-  Scattered in_;
+  AlltoallvBuffers out_;
+  AlltoallvBuffers in_;
   ucc_coll_args_t args_{};
 };
 
 class UccEngine final : public NetworkEngine {
  public:
-  // The channel comes first: unlike a context, it can be undone if a member declines.
+  // The channel is created first: unlike a context, it can be destroyed if a rank declines.
   UccEngine(const ucc::Config& config, const EngineSetup& setup,
             const std::shared_ptr<ucc::Worker>& worker)
       : NetworkEngine(setup.group_info.rank, setup.group_info.size()),
@@ -114,24 +114,26 @@ class UccEngine final : public NetworkEngine {
   UccTransport transport_;
 };
 
-// Unequal ones would hang or corrupt, perhaps only at some sizes.
+// Ranks with different algorithm settings would hang or corrupt data, perhaps only at some sizes.
 void compare_algorithms(Vote& vote) {
   const std::string own = ucc::algorithm_settings();
   const std::vector<std::string> all = vote.exchange(own);
-  const auto usual = std::ranges::max_element(
+  const auto most_common = std::ranges::max_element(
       all, {}, [&](const std::string& one) { return std::ranges::count(all, one); });
-  if (own != *usual) {
+  if (own != *most_common) {
     throw EngineError(cat("its settings of UCC and UCX (", own.empty() ? "none" : own,
-                          ") differ from the others' (", usual->empty() ? "none" : *usual, ")"));
+                          ") differ from the others' (",
+                          most_common->empty() ? "none" : *most_common, ")"));
   }
 }
 
 const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
   compare_algorithms(setup.vote);
   const ucc::Config& config = ucc::config_for(devices, setup.job.interface());
-  // UCC tells processes apart by boot id and pid, which containers on one kernel may share.
-  static std::once_flag renamed;
-  std::call_once(renamed, [&] {
+  // UCC identifies a process by boot id and pid, which containers on one kernel may share. So
+  // replace its host hash with one that includes the process namespace.
+  static std::once_flag host_hash_set;
+  std::call_once(host_hash_set, [&] {
     const Host& host = setup.job.member(setup.job.self()).host;
     if (std::uint64_t* hash = ucc::library().host_hash) {
       *hash = mix(host.id, host.process_namespace);
@@ -143,7 +145,7 @@ const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
 EngineResult make_on(ucc::Devices devices, const EngineSetup& setup) {
   const ucc::Config& config = prepare(devices, setup);
   const ucc::TcpTuning tuning(setup.job.interface());
-  auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::shard(config));
+  auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::shared(config));
   setup.vote.agree();
   return {std::move(engine), {}};
 }
@@ -155,14 +157,14 @@ EngineResult make_ucc_engine(const EngineSetup& setup) { return make_on(ucc::Dev
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {
   const Interface& interface = setup.job.interface();
   const bool differs =
-      device_list(ucc::Devices::All, interface) != device_list(ucc::Devices::Proven, interface);
-  return setup.vote.any(differs) ? make_on(ucc::Devices::Proven, setup) : EngineResult();
+      device_list(ucc::Devices::All, interface) != device_list(ucc::Devices::ProbedTcp, interface);
+  return setup.vote.any(differs) ? make_on(ucc::Devices::ProbedTcp, setup) : EngineResult();
 }
 
 std::shared_ptr<Transport> make_ucc_transport(const EngineSetup& setup, bool is_cuda) {
-  const bool a_card_failed = setup.job.recall("ucc", setup.members).has_value();
+  const bool all_devices_failed = setup.job.recall("ucc", setup.members).has_value();
   const ucc::Config& config =
-      prepare(a_card_failed ? ucc::Devices::Proven : ucc::Devices::All, setup);
+      prepare(all_devices_failed ? ucc::Devices::ProbedTcp : ucc::Devices::All, setup);
   const ucc::TcpTuning tuning(setup.job.interface());
   auto transport = std::make_shared<UccTransport>(
       config, setup.vote, is_cuda ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST);

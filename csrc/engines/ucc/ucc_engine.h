@@ -5,12 +5,13 @@
 
 namespace ucc_safe {
 
-// The two rungs of the ladder. The second applies only if it differs from the first on some member.
+// UCC on all network devices, and the fallback to TCP on the probed interface. The fallback applies
+// only if its device list differs on some rank.
 EngineResult make_ucc_engine(const EngineSetup& setup);
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup);
 
-// For CUDA memory, or else for a device whose memory the host can address. It is made as a
-// Candidate is, on a thread that uses the device.
+// For CUDA memory, or for a device whose memory the host can address. It follows the rules of
+// EngineFactory::make, and must be called on a thread that uses the device.
 std::shared_ptr<Transport> make_ucc_transport(const EngineSetup& setup, bool is_cuda);
 
 // The paths of libucs, libuct, libucp and libucc, in that order.

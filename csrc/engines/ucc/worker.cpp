@@ -7,9 +7,9 @@
 namespace ucc_safe::ucc {
 namespace {
 
-constexpr std::uint64_t kSenderMask = (1 << 20) - 1;  // the rest of a tag names the inbox
+constexpr std::uint64_t kSenderMask = (1 << 20) - 1;  // the other bits of a tag select the inbox
 constexpr std::size_t kMaxFrame = 255 * kKiB;
-constexpr std::size_t kLargeFrame = 64 * kKiB;  // from here on, buffers are of one size and reused
+constexpr std::size_t kLargeFrame = 64 * kKiB;  // from this size up, buffers are pooled
 constexpr std::size_t kSpareBuffers = 16;
 constexpr std::size_t kFramesInFlight = 16;  // to one peer
 
@@ -17,7 +17,7 @@ std::uint64_t inbox_of(GroupId group, int rank) { return mix(group, rank) & ~kSe
 
 }  // namespace
 
-std::shared_ptr<Worker> Worker::shard(const Config& config) {
+std::shared_ptr<Worker> Worker::shared(const Config& config) {
   struct Registry {
     std::mutex mutex;
     std::map<const Config*, std::weak_ptr<Worker>> workers;
@@ -71,9 +71,9 @@ Worker::~Worker() {
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   params.flags = UCP_EP_CLOSE_FLAG_FORCE;
   for (const auto& [address, endpoint] : endpoints_) {
-    start(orphans_.emplace_back(), api_.ucp_ep_close_nbx(endpoint.handle, &params));
+    track_request(abandoned_.emplace_back(), api_.ucp_ep_close_nbx(endpoint.handle, &params));
   }
-  for (Stopwatch waited; !orphans_.empty() && waited.elapsed() < 100ms;) {
+  for (Stopwatch waited; !abandoned_.empty() && waited.elapsed() < 100ms;) {
     progress();
   }
   worker_.reset();
@@ -128,38 +128,38 @@ Worker::Endpoint& Worker::endpoint(const std::string& address) {
   return entry->second;
 }
 
-Worker::Fragment Worker::new_fragment(std::size_t size) {
-  Fragment fragment;
-  fragment.size = size;
+Worker::Frame Worker::new_frame(std::size_t size) {
+  Frame frame;
+  frame.size = size;
   if (size >= kLargeFrame && !spare_buffers_.empty()) {
-    fragment.bytes = std::move(spare_buffers_.back());
+    frame.bytes = std::move(spare_buffers_.back());
     spare_buffers_.pop_back();
   } else {
-    fragment.bytes =
+    frame.bytes =
         std::make_unique_for_overwrite<std::byte[]>(size >= kLargeFrame ? kMaxFrame : size);
   }
-  return fragment;
+  return frame;
 }
 
-void Worker::recycle(Fragment fragment) {
-  if (fragment.size >= kLargeFrame && spare_buffers_.size() < kSpareBuffers) {
-    spare_buffers_.push_back(std::move(fragment.bytes));
+void Worker::recycle(Frame frame) {
+  if (frame.size >= kLargeFrame && spare_buffers_.size() < kSpareBuffers) {
+    spare_buffers_.push_back(std::move(frame.bytes));
   }
 }
 
-void Worker::start(Fragment& fragment, ucs_status_ptr_t started) {
-  fragment.request = UCS_PTR_IS_PTR(started) ? started : nullptr;
-  fragment.status = UCS_PTR_STATUS(started);
+void Worker::track_request(Frame& frame, ucs_status_ptr_t started) {
+  frame.request = UCS_PTR_IS_PTR(started) ? started : nullptr;
+  frame.status = UCS_PTR_STATUS(started);
 }
 
-bool Worker::arrived(Fragment& fragment) const {
-  if (fragment.request != nullptr) {
-    fragment.status = api_.ucp_request_check_status(fragment.request);
-    if (fragment.status != UCS_INPROGRESS) {
-      api_.ucp_request_free(std::exchange(fragment.request, nullptr));
+bool Worker::is_complete(Frame& frame) const {
+  if (frame.request != nullptr) {
+    frame.status = api_.ucp_request_check_status(frame.request);
+    if (frame.status != UCS_INPROGRESS) {
+      api_.ucp_request_free(std::exchange(frame.request, nullptr));
     }
   }
-  return fragment.request == nullptr;
+  return frame.request == nullptr;
 }
 
 void Worker::progress() {
@@ -167,22 +167,20 @@ void Worker::progress() {
   ucp_tag_recv_info_t info{};
   while (ucp_tag_message_h message = api_.ucp_tag_probe_nb(worker_.get(), 0, 0, 1, &info)) {
     const auto inbox = inboxes_.find(info.sender_tag & ~kSenderMask);
-    Fragment fresh = new_fragment(std::min(info.length, kMaxFrame));
-    Fragment& fragment =
+    Frame fresh = new_frame(std::min(info.length, kMaxFrame));
+    Frame& frame =
         inbox == inboxes_.end()
-            ? orphans_.emplace_back(std::move(fresh))
+            ? abandoned_.emplace_back(std::move(fresh))
             : inbox->second[static_cast<int>(info.sender_tag & kSenderMask)].emplace_back(
                   std::move(fresh));
     const ucp_request_param_t params{};
-    start(fragment, api_.ucp_tag_msg_recv_nbx(worker_.get(), fragment.bytes.get(), fragment.size,
-                                              message, &params));
+    track_request(frame, api_.ucp_tag_msg_recv_nbx(worker_.get(), frame.bytes.get(), frame.size,
+                                                   message, &params));
   }
-  std::erase_if(orphans_, [&](Fragment& fragment) { return arrived(fragment); });
+  std::erase_if(abandoned_, [&](Frame& frame) { return is_complete(frame); });
 }
 
-void Worker::adopt(Fragments fragments) {
-  std::ranges::move(fragments, std::back_inserter(orphans_));
-}
+void Worker::abandon(Frames frames) { std::ranges::move(frames, std::back_inserter(abandoned_)); }
 
 WorkerChannel::WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int rank,
                              std::vector<std::string> addresses)
@@ -197,11 +195,11 @@ WorkerChannel::WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int 
 
 WorkerChannel::~WorkerChannel() {
   const std::scoped_lock lock(worker_->mutex_);
-  for (auto& [peer, fragments] : worker_->inboxes_[inbox_]) {
-    worker_->adopt(std::move(fragments));
+  for (auto& [peer, frames] : worker_->inboxes_[inbox_]) {
+    worker_->abandon(std::move(frames));
   }
-  for (auto& [peer, fragments] : sent_) {
-    worker_->adopt(std::move(fragments));
+  for (auto& [peer, frames] : sent_) {
+    worker_->abandon(std::move(frames));
   }
   worker_->inboxes_.erase(inbox_);
 }
@@ -209,7 +207,7 @@ WorkerChannel::~WorkerChannel() {
 std::size_t WorkerChannel::max_frame() const { return kMaxFrame; }
 
 bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
-  Worker::Fragments& sent = sent_[peer];
+  Worker::Frames& sent = sent_[peer];
   if (sent.size() >= kFramesInFlight) {
     return false;
   }
@@ -218,22 +216,22 @@ bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   Worker::Endpoint*& endpoint = endpoints_[peer];
   endpoint = endpoint != nullptr ? endpoint : &worker_->endpoint(addresses_[peer]);
   worker_->check(endpoint->status, "a connection", log_);
-  Worker::Fragment& fragment = sent.emplace_back(worker_->new_fragment(head.size() + body.size()));
-  copy_bytes(fragment.bytes.get(), head);
-  copy_bytes(fragment.bytes.get() + head.size(), body);
+  Worker::Frame& frame = sent.emplace_back(worker_->new_frame(head.size() + body.size()));
+  copy_bytes(frame.bytes.get(), head);
+  copy_bytes(frame.bytes.get() + head.size(), body);
   const ucp_request_param_t params{};
-  worker_->start(fragment, worker_->api_.ucp_tag_send_nbx(endpoint->handle, fragment.bytes.get(),
-                                                          fragment.size,
-                                                          inbox_of(group_, peer) | rank_, &params));
+  worker_->track_request(
+      frame, worker_->api_.ucp_tag_send_nbx(endpoint->handle, frame.bytes.get(), frame.size,
+                                            inbox_of(group_, peer) | rank_, &params));
   reclaim(sent);
   return true;
 }
 
 std::size_t WorkerChannel::unflushed(int peer) { return sent_[peer].size(); }
 
-bool WorkerChannel::reclaim(Worker::Fragments& sent) {
+bool WorkerChannel::reclaim(Worker::Frames& sent) {
   const std::size_t before = sent.size();
-  for (; !sent.empty() && worker_->arrived(sent.front()); sent.pop_front()) {
+  for (; !sent.empty() && worker_->is_complete(sent.front()); sent.pop_front()) {
     worker_->check(sent.front().status, "sending", log_);
     worker_->recycle(std::move(sent.front()));
   }
@@ -245,11 +243,11 @@ bool WorkerChannel::poll(Receiver& receiver) {
   const LogScope scope(log_);
   worker_->progress();
   bool advanced = false;
-  for (auto& [peer, fragments] : worker_->inboxes_[inbox_]) {
-    for (; !fragments.empty() && worker_->arrived(fragments.front()); fragments.pop_front()) {
-      worker_->check(fragments.front().status, "receiving", log_);
-      receiver.on_frame(peer, {fragments.front().bytes.get(), fragments.front().size});
-      worker_->recycle(std::move(fragments.front()));
+  for (auto& [peer, frames] : worker_->inboxes_[inbox_]) {
+    for (; !frames.empty() && worker_->is_complete(frames.front()); frames.pop_front()) {
+      worker_->check(frames.front().status, "receiving", log_);
+      receiver.on_frame(peer, {frames.front().bytes.get(), frames.front().size});
+      worker_->recycle(std::move(frames.front()));
       advanced = true;
     }
   }

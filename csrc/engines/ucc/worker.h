@@ -13,13 +13,13 @@
 
 namespace ucc_safe::ucc {
 
-// UCC's own send and recv have short tags, no wildcard and no way to cancel. This worker outlives
-// failed groups, so it moves only buffers of its own, and keeps each peer's trouble apart. Any
-// thread may call.
+// UCC's own send and recv have short tags, no wildcard and no cancellation, so we use UCP directly.
+// The worker outlives failed groups, so it transfers only buffers that it owns, and tracks errors
+// per peer. Thread-safe.
 class Worker {
  public:
   // The live worker for `config`, or a new one. Throws EngineError.
-  static std::shared_ptr<Worker> shard(const Config& config);
+  static std::shared_ptr<Worker> shared(const Config& config);
 
   explicit Worker(const Config& config);
   Worker(const Worker&) = delete;
@@ -33,16 +33,16 @@ class Worker {
  private:
   friend class WorkerChannel;
 
-  // A frame on its way in or out.
-  struct Fragment {
+  // A frame that is being sent or received.
+  struct Frame {
     std::unique_ptr<std::byte[]> bytes;
     std::size_t size = 0;
     void* request = nullptr;
     ucs_status_t status = UCS_OK;
   };
 
-  using Fragments = std::deque<Fragment>;
-  using Inbox = std::map<int, Fragments>;  // by sender
+  using Frames = std::deque<Frame>;
+  using Inbox = std::map<int, Frames>;  // by sender
 
   struct Endpoint {
     ucp_ep_h handle = nullptr;
@@ -51,12 +51,12 @@ class Worker {
 
   // These need mutex_.
   Endpoint& endpoint(const std::string& address);
-  Fragment new_fragment(std::size_t size);
-  void recycle(Fragment fragment);
-  static void start(Fragment& fragment, ucs_status_ptr_t started);
-  bool arrived(Fragment& fragment) const;
+  Frame new_frame(std::size_t size);
+  void recycle(Frame frame);
+  static void track_request(Frame& frame, ucs_status_ptr_t started);
+  bool is_complete(Frame& frame) const;
   void progress();
-  void adopt(Fragments fragments);
+  void abandon(Frames frames);
   void check(ucs_status_t status, const char* doing, const Log& log) const;
 
   const Library& api_ = library();
@@ -66,12 +66,12 @@ class Worker {
 
   std::mutex mutex_;
   std::map<std::string, Endpoint> endpoints_;  // by address
-  std::map<std::uint64_t, Inbox> inboxes_;     // by the receiver's part of a tag
-  std::list<Fragment> orphans_;                // of closed channels, until UCX lets go of them
+  std::map<std::uint64_t, Inbox> inboxes_;     // by the receiver's bits of the tag
+  std::list<Frame> abandoned_;                 // of closed channels, kept until UCX completes them
   std::vector<std::unique_ptr<std::byte[]>> spare_buffers_;
 };
 
-// One group's use of the worker.
+// One group's Channel over the shared worker.
 class WorkerChannel final : public Channel {
  public:
   WorkerChannel(std::shared_ptr<Worker> worker, GroupId group, int rank,
@@ -88,14 +88,14 @@ class WorkerChannel final : public Channel {
   bool poll(Receiver& receiver) override;
 
  private:
-  bool reclaim(Worker::Fragments& sent);  // needs the worker's mutex
+  bool reclaim(Worker::Frames& sent);  // needs the worker's mutex
 
   const std::shared_ptr<Worker> worker_;
   const GroupId group_;
   const std::uint64_t inbox_;
   const int rank_;
   const std::vector<std::string> addresses_;
-  std::map<int, Worker::Fragments> sent_;  // by receiver
+  std::map<int, Worker::Frames> sent_;  // by receiver
   std::map<int, Worker::Endpoint*> endpoints_;
   Log log_;
 };
