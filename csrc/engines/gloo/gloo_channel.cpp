@@ -19,7 +19,7 @@ constexpr std::size_t kMaxFrame = 512 * kKiB;
 constexpr std::size_t kFramesInFlight = 8;  // to one peer
 constexpr int kTag = 0;
 
-struct Frame {
+struct PeerFrame {
   int peer = 0;
   std::vector<std::byte> bytes;
 };
@@ -62,7 +62,7 @@ struct GlooChannel::Shared {
       if (outgoing.empty()) {
         return;
       }
-      Frame& frame = outgoing.front();
+      PeerFrame& frame = outgoing.front();
       lock.unlock();
       std::string failure;
       try {
@@ -82,9 +82,9 @@ struct GlooChannel::Shared {
   c10::intrusive_ptr<c10d::Backend> gloo;
   std::mutex mutex;  // guards the rest
   std::condition_variable wakeup;
-  std::deque<Frame> outgoing;
+  std::deque<PeerFrame> outgoing;
   std::vector<std::size_t> unsent;  // by peer
-  std::deque<Frame> received;
+  std::deque<PeerFrame> received;
   std::string send_error;
   bool closed = false;
 };
@@ -106,7 +106,7 @@ GlooChannel::~GlooChannel() {
 std::size_t GlooChannel::max_frame() const { return kMaxFrame; }
 
 void GlooChannel::enqueue(int peer, ConstBytes head, ConstBytes body) {
-  Frame frame{peer, {}};
+  PeerFrame frame{peer, {}};
   const Length length = head.size() + body.size();
   frame.bytes.reserve(sizeof length + length);
   for (const ConstBytes part : {bytes_of(length), head, body}) {
@@ -135,7 +135,7 @@ std::size_t GlooChannel::unflushed(int peer) {
 }
 
 bool GlooChannel::poll(Receiver& receiver) {
-  std::deque<Frame> frames;
+  std::deque<PeerFrame> frames;
   {
     const std::scoped_lock lock(shared_->mutex);
     if (shared_->received.empty() && !shared_->send_error.empty()) {
@@ -146,7 +146,7 @@ bool GlooChannel::poll(Receiver& receiver) {
     }
     frames.swap(shared_->received);
   }
-  for (const Frame& frame : frames) {
+  for (const PeerFrame& frame : frames) {
     receiver.on_frame(frame.peer, frame.bytes);
   }
   return true;

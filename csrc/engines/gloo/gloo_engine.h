@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "engines/topology.h"
+#include "engines/factory.h"
 
 namespace ucc_safe {
 

@@ -1,7 +1,7 @@
 // The engine for ranks that share memory.
 #pragma once
 
-#include "engines/topology.h"
+#include "engines/factory.h"
 
 namespace ucc_safe {
 

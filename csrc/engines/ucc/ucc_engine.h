@@ -1,7 +1,7 @@
 // The engine that moves bytes with UCC.
 #pragma once
 
-#include "engines/topology.h"
+#include "engines/factory.h"
 
 namespace ucc_safe {
 

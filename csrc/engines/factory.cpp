@@ -1,4 +1,4 @@
-#include "engines/topology.h"
+#include "engines/factory.h"
 
 #include "common/log.h"
 #include "engines/self_test.h"
@@ -6,18 +6,21 @@
 namespace ucc_safe {
 namespace {
 
+std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& indices) {
+  std::vector<int> picked(indices.size());
+  std::ranges::transform(indices, picked.begin(), [&](int index) { return values[index]; });
+  return picked;
+}
+
 void test(EngineResult& result, const EngineSetup& setup) {
   if (result.engine == nullptr) {
     return;
   }
   GroupInfo reached = setup.group_info;
   if (!result.nodes.empty()) {
-    const auto [node, place] = find_node(result.nodes, setup.group_info.rank);
-    reached.rank = place;
-    reached.ranks.clear();
-    for (const int member : node) {
-      reached.ranks.push_back(setup.group_info.ranks[member]);
-    }
+    const auto [node, local_rank] = find_node(result.nodes, setup.group_info.rank);
+    reached.rank = local_rank;
+    reached.ranks = pick(setup.group_info.ranks, node);
   }
   try {
     self_test(*result.engine, reached, setup.store_client.cancel_check());
@@ -40,12 +43,6 @@ EngineResult make_and_test(const EngineFactory& factory, const EngineSetup& setu
     result = std::move(made);
   });
   return result;
-}
-
-std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& indices) {
-  std::vector<int> picked(indices.size());
-  std::ranges::transform(indices, picked.begin(), [&](int index) { return values[index]; });
-  return picked;
 }
 
 }  // namespace
@@ -95,8 +92,9 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
     }
     throw Error(setup.store_client.failure(culprits, cause));
   }
-  // Only now is it certain that no loss caused them. Not in a shrink, which can fail on some
-  // survivors alone, and leave them to skip different engines.
+  // Record refusals only now that an engine works, which rules out a lost rank as their cause. Do
+  // not record them in a shrink: it can fail on only some survivors, which would then skip
+  // different engines.
   if (starts_job) {
     for (auto& [engine, refusal] : refusals) {
       job.remember(engine, std::move(refusal));
@@ -112,11 +110,6 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
   }
   log(Level::Info, cat("group \"", setup.group_info.name, "\" is ", outcome));
   return topology;
-}
-
-std::pair<const std::vector<int>&, int> find_node(const Nodes& nodes, int rank) {
-  const auto& node = *std::ranges::find_if(nodes, [&](auto& one) { return contains(one, rank); });
-  return {node, static_cast<int>(std::ranges::find(node, rank) - node.begin())};
 }
 
 }  // namespace ucc_safe
