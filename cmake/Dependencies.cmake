@@ -21,7 +21,7 @@ if(NOT status EQUAL 0)
 endif()
 include("${PROJECT_BINARY_DIR}/dependencies/found.cmake")
 
-# Headers only: the libraries are loaded at run time, so that their absence is no import error.
+# Headers only: the libraries are loaded at run time, so the import works without them.
 # The include directories of imported targets are system directories, and raise no warnings.
 add_library(ucc_safe::ucc_headers INTERFACE IMPORTED)
 target_include_directories(ucc_safe::ucc_headers INTERFACE ${UCC_SAFE_UCC_INCLUDE})
@@ -36,7 +36,7 @@ if(NOT UCC_SAFE_CORE_ONLY)
   foreach(library IN ITEMS c10 torch_cpu torch_python)
     target_link_libraries(ucc_safe::torch INTERFACE "${UCC_SAFE_TORCH}/lib/lib${library}.so")
   endforeach()
-  # For the core too, since strings cross between it and the module.
-  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${UCC_SAFE_CXX11_ABI})
+  # torch's ABI. It applies to the core too, since strings pass between it and the module.
+  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=1)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${UCC_SAFE_TORCH}/version.py")
 endif()

@@ -1,7 +1,6 @@
 # The build's options, and the compiler flags that every target shares.
 
-# Defaults come from the environment and then stay in the cache, where a later re-run of CMake by
-# the build tool finds them.
+# Defaults come from the environment, and are cached for when the build tool re-runs CMake.
 set(UCC_HOME "$ENV{UCC_HOME}" CACHE PATH "Prefix of the UCC to use; empty to find or provision one")
 set(UCX_HOME "$ENV{UCX_HOME}" CACHE PATH "Prefix of UCC_HOME's UCX, if it is not beside it")
 set(UCC_SAFE_WITH_UCC "$ENV{UCC_SAFE_WITH_UCC}" CACHE STRING "OFF to build without the ucc engine")
@@ -14,7 +13,7 @@ option(UCC_SAFE_CORE_ONLY "Build only the part that needs no torch" OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, RelWithDebInfo or Debug" FORCE)
 endif()
-# Only the kernels gain from -O3, and they ask for it themselves.
+# Only the kernels gain from -O3, and CMakeLists.txt sets it for them.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 set(CMAKE_CXX_STANDARD 20)

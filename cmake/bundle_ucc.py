@@ -1,11 +1,11 @@
-"""Lays out the copy of UCC and UCX that travels in the wheel.
+"""Builds the copy of UCC and UCX that ships in the wheel.
 
-The bundle is a prefix of its own: the libraries find each other through $ORIGIN, and their plugins
-and settings by their place. A wheel holds no symbolic links, so each file is stored under the one
+The bundle is a relocatable prefix: the libraries find each other through $ORIGIN, and their plugins
+and settings by relative path. A wheel cannot hold symbolic links, so each file is stored under the
 name that it is loaded by. libibverbs is left out, since it must match the machine's drivers.
 
-CUDA plugins use torch's CUDA runtime if they were built for it, and otherwise bring their own. Two
-runtimes share the driver's contexts, and their symbols have versions, so they do not mix.
+The CUDA plugins use torch's CUDA runtime if they were built for it. Otherwise their own is bundled.
+The two runtimes share the driver's contexts, and their symbols are versioned, so they do not clash.
 """
 
 import json
@@ -45,7 +45,7 @@ def bundle(
         for path in package.glob(pattern)
     }
     cuda_plugins = [path for path in libraries if _CUDA_PLUGIN.search(path.name)]
-    cuda = _judge_cuda_plugins(cuda_plugins, torch_cuda_major)
+    cuda = _select_cuda_plugins(cuda_plugins, torch_cuda_major)
     runtime = None
     if cuda.major not in (None, torch_cuda_major):
         pattern = f"targets/*/lib/libcudart.so.{cuda.major}"
@@ -68,8 +68,8 @@ def bundle(
     return cuda
 
 
-def _judge_cuda_plugins(plugins: list[Path], torch_major: int | None) -> CudaPlugins:
-    """Takes all or none, since UCC's plugins and UCX's only work together."""
+def _select_cuda_plugins(plugins: list[Path], torch_major: int | None) -> CudaPlugins:
+    """Selects all or none, since UCC's plugins and UCX's only work together."""
     if torch_major is None:
         return CudaPlugins(omitted="torch was built without CUDA")
     majors = {
@@ -79,7 +79,7 @@ def _judge_cuda_plugins(plugins: list[Path], torch_major: int | None) -> CudaPlu
     }
     if not majors:
         return CudaPlugins(omitted="the provisioned UCC has none")
-    # A driver that serves torch serves every older CUDA too.
+    # A driver that supports torch's CUDA supports every older one too.
     if len(majors) > 1 or max(majors) > torch_major:
         needed = " and ".join(map(str, sorted(majors)))
         return CudaPlugins(omitted=f"they need CUDA {needed} and torch has CUDA {torch_major}")

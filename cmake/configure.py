@@ -1,7 +1,7 @@
-"""Run by CMake: finds torch, finds or provisions UCC, and writes down what it chose.
+"""Run by CMake: finds torch, finds or downloads UCC, and records what it chose.
 
 The output folder gets found.cmake for the build, _build_info.json for ucc_safe._native, UCC's
-headers and, if UCC was provisioned, the bundle.
+headers and, if UCC was downloaded, the bundle.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import shutil
 import sys
 from pathlib import Path
 
-from build_error import BuildError
 from bundle_ucc import HEADER_FOLDERS, CudaPlugins, bundle
 from find_torch import Torch, find_torch
 from find_ucc import Installation, dotted, find_ucc, installation_at, wants_ucc
@@ -20,7 +19,7 @@ from provision_ucc import PACKAGES, provision
 
 
 def say(message: str) -> None:
-    """Prints a line in the manner of CMake's own."""
+    """Prints a status line in CMake's format."""
     print(f"-- ucc_safe: {message}", flush=True)
 
 
@@ -28,7 +27,7 @@ def require_torch() -> Torch:
     """Returns the torch to build against."""
     torch = find_torch()
     if torch is None:
-        raise BuildError(f"{sys.executable} has no torch. Install it first: pip install torch")
+        sys.exit(f"ucc_safe: {sys.executable} has no torch. Install it first: pip install torch")
     say(f"using torch {torch.version} in {torch.root}")
     return torch
 
@@ -36,27 +35,29 @@ def require_torch() -> Torch:
 def make_bundle(
     output: Path, channel: str, cuda_major: int | None, strip: str
 ) -> tuple[Installation, CudaPlugins]:
-    """Provisions and bundles UCC, unless an earlier run did so for the same request."""
+    """Downloads and bundles UCC, unless an earlier run did so for the same request."""
     request = {"channel": channel, "cuda_major": cuda_major, "packages": list(PACKAGES)}
-    stamp = output / "bundle.json"
-    earlier = json.loads(stamp.read_text()) if stamp.is_file() else {}
+    cache = output / "bundle.json"
+    earlier = json.loads(cache.read_text()) if cache.is_file() else {}
     if earlier.get("request") == request:
         cuda = CudaPlugins(**earlier["cuda"])
     else:
         say(f"found no UCC; downloading it from {channel}")
-        stamp.unlink(missing_ok=True)
+        cache.unlink(missing_ok=True)
         packages = provision(output / "conda", channel, cuda_major)
         cuda = bundle(packages, output / "bundle", cuda_major, strip)
         shutil.rmtree(output / "conda")
-        stamp.write_text(json.dumps({"request": request, "cuda": dataclasses.asdict(cuda)}))
+        cache.write_text(json.dumps({"request": request, "cuda": dataclasses.asdict(cuda)}))
     installation = installation_at(output / "bundle", "bundled")
     if installation is None:
-        raise BuildError(f"the packages from {channel} lack the libraries or headers of UCC or UCX")
+        sys.exit(
+            f"ucc_safe: the packages from {channel} lack the libraries or headers of UCC or UCX"
+        )
     return installation, cuda
 
 
 def link_headers(installation: Installation, include: Path) -> None:
-    """Links our headers alone, since a shared prefix may hold, say, a second pybind11."""
+    """Links only UCC's and UCX's headers: a shared prefix may hold others, such as pybind11."""
     include.mkdir(exist_ok=True)
     for name in HEADER_FOLDERS:
         package = installation.ucc if name == "ucc" else installation.ucx
@@ -67,7 +68,7 @@ def link_headers(installation: Installation, include: Path) -> None:
 def choose_ucc(
     options: argparse.Namespace, torch: Torch | None
 ) -> tuple[Installation | None, CudaPlugins]:
-    """Finds or provisions UCC, unless the build is to do without."""
+    """Finds or downloads UCC, unless UCC_SAFE_WITH_UCC is OFF."""
     if not wants_ucc(options.with_ucc):
         say("building without UCC")
         return None, CudaPlugins()
@@ -127,7 +128,7 @@ def configure(options: argparse.Namespace) -> None:
             say(f"left out the CUDA plugins: {cuda.omitted}")
         record = output / "_build_info.json"
         record.write_text(json.dumps(build_info(torch, installation, cuda), indent=2) + "\n")
-        variables.update(BUILD_INFO=record, TORCH=torch.root, CXX11_ABI=int(torch.uses_cxx11_abi()))
+        variables.update(BUILD_INFO=record, TORCH=torch.root)
     lines = (f"set(UCC_SAFE_{name} [==[{value}]==])\n" for name, value in variables.items())
     (output / "found.cmake").write_text("".join(lines))
 
@@ -139,10 +140,7 @@ def main() -> None:
     parser.add_argument("--core-only", action="store_true")
     for name in ("--with-ucc", "--ucc-home", "--ucx-home", "--channel", "--strip"):
         parser.add_argument(name, default="")
-    try:
-        configure(parser.parse_args())
-    except BuildError as error:
-        sys.exit(f"ucc_safe: {error}")
+    configure(parser.parse_args())
 
 
 if __name__ == "__main__":

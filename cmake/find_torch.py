@@ -33,12 +33,8 @@ class Torch:
 
     @property
     def only_for_this_build(self) -> bool:
-        """Whether the installer fetched it for us, and will delete it after the build."""
+        """Whether the installer fetched it into an isolated build environment."""
         return _BUILD_ENVIRONMENT.search(str(self.root)) is not None
-
-    def uses_cxx11_abi(self) -> bool:
-        """Whether its symbols name libstdc++'s newer std::string."""
-        return b"St7__cxx11" in (self.root / "lib" / "libc10.so").read_bytes()
 
 
 def find_torch() -> Torch | None:
@@ -47,7 +43,7 @@ def find_torch() -> Torch | None:
     if spec is not None and spec.origin is not None:
         return _describe(Path(spec.origin).parent)
     for python in _user_interpreters():
-        # -E drops the variables through which pip isolates. Unlike -I, it keeps the user's site.
+        # -E ignores the variables that pip isolates with. Unlike -I, it keeps the user's site.
         command = [python, "-E", "-c", _PROBE, sysconfig.get_config_var("SOABI")]
         probe = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/")
         if probe.returncode == 0 and probe.stdout.strip():
@@ -58,7 +54,7 @@ def find_torch() -> Torch | None:
 def _user_interpreters() -> Iterator[str]:
     """Yields the interpreter of the environment that is being installed into, if it is known."""
     if not _BUILD_ENVIRONMENT.search(sys.prefix):
-        yield sys.executable  # pip builds with that very interpreter.
+        yield sys.executable  # pip builds with that interpreter.
         return
     # build and uv make an interpreter of their own; the activated one is next on PATH.
     for folder in os.get_exec_path():

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_error import BuildError
-
 Version = tuple[int, ...]
 
 # An older UCX can choose a network interface that has no route, and UCC then reports success
 # with wrong data.
 OLDEST_UCX: Version = (1, 20, 1)
-# The engine relies on details of UCC, such as the hook into its log, that were checked in 1.8.
+# The engine relies on internals of UCC, such as its log hook, that were checked in 1.8.
 OLDEST_UCC: Version = (1, 8)
 
 SYSTEM_PREFIXES = ("/opt/hpcx/ucc", "/opt/ucc", "/usr/local/ucc", "/usr/local", "/usr")
@@ -38,10 +36,10 @@ class Installation:
     ucc: Package
     ucx: Package
 
-    def too_old(self) -> str | None:
-        """Says which of the two is too old, if one is."""
+    def too_old(self, assume_patched: bool = False) -> str | None:
+        """Says which of the two is too old. With `assume_patched`, 1.20 passes for 1.20.1."""
         for name, package, oldest in (("UCX", self.ucx, OLDEST_UCX), ("UCC", self.ucc, OLDEST_UCC)):
-            if package.version < oldest:
+            if package.version < (oldest[: len(package.version)] if assume_patched else oldest):
                 found = f"{name} {dotted(package.version)} in {package.lib}"
                 return f"{found} is older than {dotted(oldest)}"
         return None
@@ -58,15 +56,18 @@ def wants_ucc(setting: str) -> bool:
         return False
     if setting.upper() in ("", "1", "ON", "YES", "TRUE"):
         return True
-    raise BuildError(f"UCC_SAFE_WITH_UCC is {setting!r}; it takes ON or OFF")
+    sys.exit(f"ucc_safe: UCC_SAFE_WITH_UCC is {setting!r}; it takes ON or OFF")
 
 
 def find_ucc(ucc_home: str, ucx_home: str, say: Callable[[str], object]) -> Installation | None:
     """Returns the installation that `ucc_home` names, else the first good one on this machine."""
     if ucc_home:
         named = _named_installation(ucc_home, ucx_home)
-        if problem := named.too_old():
-            say(f"warning: {problem}; using it all the same, because UCC_HOME names it")
+        if problem := named.too_old(assume_patched=True):
+            sys.exit(
+                f"ucc_safe: {problem}. Name a newer one in UCC_HOME or UCX_HOME, unset UCC_HOME "
+                "to have UCC found or provisioned, or set UCC_SAFE_WITH_UCC=OFF."
+            )
         return named
     for source, prefix in _prefixes():
         if found := installation_at(prefix, source):
@@ -90,15 +91,15 @@ def _named_installation(ucc_home: str, ucx_home: str) -> Installation:
         prefix /= "ucc"
     ucc = _ucc_at(prefix)
     if ucc is None:
-        raise BuildError(
-            f"UCC_HOME is {ucc_home}, which lacks include/ucc/api/ucc_version.h or "
+        sys.exit(
+            f"ucc_safe: UCC_HOME is {ucc_home}, which lacks include/ucc/api/ucc_version.h or "
             "lib/libucc.so.1. Correct it, or unset it to have UCC found or provisioned."
         )
     ucx = _ucx_at(Path(ucx_home).absolute()) if ucx_home else _ucx_near(prefix)
     if ucx is None:
         where = f"UCX_HOME, {ucx_home}" if ucx_home else f"or beside UCC_HOME, {ucc_home}"
-        raise BuildError(
-            f"there is no UCX in {where}. Set UCX_HOME to the prefix that holds "
+        sys.exit(
+            f"ucc_safe: there is no UCX in {where}. Set UCX_HOME to the prefix that holds "
             "include/ucp/api/ucp_version.h and lib/libucp.so.0."
         )
     return Installation("UCC_HOME", ucc, ucx)
@@ -138,7 +139,7 @@ def _package_at(prefix: Path, header: str, library: str, pkgconfig: str) -> Pack
 
 
 def _version(pkgconfig: Path, header: Path) -> Version:
-    # UCX's header has no patch level, so it is the second choice.
+    # Prefer pkg-config's version, since UCX's header has no patch level.
     if pkgconfig.is_file() and (
         match := re.search(r"^Version: *(\d+(?:\.\d+)*)", pkgconfig.read_text(), re.MULTILINE)
     ):

@@ -5,9 +5,10 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from typing import NoReturn
 
-from build_error import BuildError
 from find_ucc import OLDEST_UCX, dotted
 
 _PLATFORM = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
@@ -26,12 +27,12 @@ def conda_client() -> str | None:
 def provision(prefix: Path, channel: str, cuda_major: int | None) -> list[Path]:
     """Installs the packages into a new `prefix`, and returns where each was unpacked.
 
-    Bundle those unpacked copies. Installing writes the prefix into libucs as a place to load
-    plugins from, and anyone could later put a library at that temporary path.
+    Bundle the unpacked copies, not the installed ones. Installing patches the prefix into libucs
+    as a plugin path, and anyone could later put a library at that temporary path.
     """
     specs = ["ucc=1.8", f"ucx>={dotted(OLDEST_UCX)}"]
     if cuda_major is not None:
-        # Makes all agree on one CUDA: torch's where the channel has it, else an older.
+        # One CUDA version for all packages: torch's if the channel has it, else an older one.
         specs += [f"cuda-version<{cuda_major + 1}", CUDA_RUNTIME]
     shutil.rmtree(prefix, ignore_errors=True)
     if client := conda_client():
@@ -50,17 +51,17 @@ def _install_with_client(client: str, prefix: Path, channel: str, specs: list[st
     environment = os.environ | {"CONDA_REGISTER_ENVS": "false", "MAMBA_REGISTER_ENVS": "false"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        raise _failure(client, channel, (result.stdout + result.stderr).strip())
+        _fail(client, channel, (result.stdout + result.stderr).strip())
 
 
 def _install_with_rattler(prefix: Path, channel: str, specs: list[str]) -> None:
     try:
         import rattler
     except ImportError:
-        raise BuildError(
-            "found no UCC, and no micromamba, mamba or conda to download it with. "
+        sys.exit(
+            "ucc_safe: found no UCC, and no micromamba, mamba or conda to download it with. "
             f"Set UCC_HOME, or run: pip install '{RATTLER_REQUIREMENT}'\n{_WITHOUT_UCC}"
-        ) from None
+        )
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
@@ -71,12 +72,12 @@ def _install_with_rattler(prefix: Path, channel: str, specs: list[str]) -> None:
     try:
         asyncio.run(install())
     except Exception as error:  # Its errors have no common base.
-        raise _failure("py-rattler", channel, str(error)) from error
+        _fail("py-rattler", channel, str(error))
 
 
-def _failure(tool: str, channel: str, cause: str) -> BuildError:
-    return BuildError(
-        f"{tool} could not get UCC from {channel}:\n{cause}\n"
+def _fail(tool: str, channel: str, cause: str) -> NoReturn:
+    sys.exit(
+        f"ucc_safe: {tool} could not get UCC from {channel}:\n{cause}\n"
         "Set UCC_SAFE_CHANNEL to a mirror of conda-forge, or UCC_HOME to an installed UCC.\n"
         + _WITHOUT_UCC
     )

@@ -64,7 +64,7 @@ def make_torch(site, version, cuda=None, commit="a" * 40):
     write(torch / "include/torch/csrc/distributed/c10d/Backend.hpp", f'#define TORCH "{version}"\n')
     write(torch / "include/torch/csrc/api/include/all.h")
     for name in ("c10", "torch_cpu", "torch_python"):
-        shared_library(torch / "lib" / f"lib{name}.so", "_ZNSt7__cxx11")
+        shared_library(torch / "lib" / f"lib{name}.so")
 
 
 def make_torch_wheel(wheelhouse, version):

@@ -80,7 +80,7 @@ class Environment:
 @pytest.fixture
 def environment(tmp_path, wheelhouse):
     variables = clean_environment(tmp_path / "home")
-    # PIP_NO_COMPILE=0 does mean no compiling: pip takes the value for the option's destination.
+    # PIP_NO_COMPILE=0 turns compiling off: pip stores the value in its `compile` option.
     variables.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_COMPILE="0")
     variables.update(PIP_FIND_LINKS=wheelhouse, PIP_DISABLE_PIP_VERSION_CHECK="1")
     return Environment(tmp_path / "venv", variables)

@@ -105,16 +105,24 @@ def test_wrong_ucc_home_is_an_error_not_a_download(configure, tmp_path, channel)
     ("ucc", "ucx", "complaint"),
     [("1.8.0", "1.20.0", "UCX 1.20.0"), ("1.3.0", "1.22.0", "UCC 1.3.0")],
 )
-def test_old_installation_is_used_only_if_named(configure, tmp_path, channel, ucc, ucx, complaint):
+def test_old_installation_is_skipped_or_refused(configure, tmp_path, channel, ucc, ucx, complaint):
     old = make_ucx(make_ucc(tmp_path / "old", ucc), ucx)
 
     searched = configure("--channel", channel, HPCX_UCC_DIR=old)
     assert f"skipping the UCC in {old}: {complaint}" in searched.stdout
     assert configure.info["ucc_source"] == "bundled"
 
-    named = configure("--ucc-home", old)
-    assert f"warning: {complaint}" in named.stdout
-    assert configure.info["ucc_home"] == str(old)
+    named = configure("--ucc-home", old, check=False)
+    assert named.returncode != 0
+    assert f"ucc_safe: {complaint} in {old / 'lib'} is older than" in named.stdout
+    assert "Traceback" not in named.stdout
+
+
+def test_named_ucx_of_unknown_patch_level_is_taken(configure, tmp_path):
+    home = make_ucx(make_ucc(tmp_path / "ucc"), "1.20.1")
+    (home / "lib/pkgconfig/ucx.pc").unlink()
+    configure("--ucc-home", home)
+    assert configure.info["ucx_version"] == "1.20"
 
 
 def test_oldest_good_ucx_is_taken(configure, tmp_path):
@@ -156,7 +164,7 @@ def test_cuda_plugins_bring_their_runtime_if_torch_has_another(tmp_path, channel
 
 
 @needs_no_system_ucc
-def test_failed_download_names_the_ways_out(configure, tmp_path):
+def test_failed_download_lists_the_alternatives(configure, tmp_path):
     result = configure("--channel", (tmp_path / "nothing").as_uri(), check=False)
     assert result.returncode != 0
     assert "could not get UCC" in result.stdout and "UCC_HOME" in result.stdout
@@ -192,5 +200,5 @@ def test_real_bundle_works_wherever_it_is_moved(tmp_path):
     loaded = {Path(line.split()[-1]) for line in maps.splitlines() if "/libuc" in line}
     assert all(path.is_relative_to(moved) for path in loaded)
     assert {"libucc_tl_ucp.so", "libuct_cma.so.0"} <= {path.name for path in loaded}
-    # A second place for plugins is compiled in, and must be none that a user could create.
+    # libucs has a second plugin path compiled in. No user may be able to create that path.
     assert b"_placehold_" in (moved / "lib/libucs.so.0").read_bytes()
