@@ -4,13 +4,13 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "engines/topology.h"
+#include "engines/factory.h"
 
 namespace ucc_safe {
 
 EngineResult make_gloo_engine(const EngineSetup& setup);
 
-// Only Python can construct torch's Gloo backend, so python/ provides this. Throws EngineError.
+// Defined in python/, because only Python can construct torch's Gloo backend. Throws EngineError.
 namespace python {
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const std::string& address);
