@@ -52,7 +52,8 @@ class Handshake {
     }
     try {
       // Two processes may both claim rank 0 and lead, so a leader also follows.
-      if (!store_client_.wait_until([&] { return follow() || lead(); }, store_client_.timeout())) {
+      if (!store_client_.wait_until([&] { return add_group() || lead(); },
+                                    store_client_.timeout())) {
         if (!claims_) {
           throw Error(timeout_failure());
         }
@@ -110,7 +111,7 @@ class Handshake {
   }
 
   // Answers a new announcement. Returns true once another process has decided on our claim.
-  bool follow() {
+  bool add_group() {
     read(kAnnouncementKey, [&](const StoreEnvelope& announcement) {
       if (std::ranges::count(attempts_, announcement.nonce, &Attempt::nonce) == 0) {
         submit_claim(announcement.nonce);
@@ -134,7 +135,7 @@ class Handshake {
       return false;
     }
     if (decision.outcome.failed) {
-      store_client_.try_briefly(
+      store_client_.best_effort(
           [&] { store_client_.add(attempt_key(attempt.nonce, "informed"), 1); });
     } else if (decision.outcome.payloads.size() != group_info_.ranks.size()) {
       throw Malformed("it lists other members");
@@ -179,7 +180,7 @@ class Handshake {
                           {attempt_key(own_nonce_, "tickets"), attempt_key(own_nonce_, "heard")});
       return;
     }
-    store_client_.try_briefly([&] {
+    store_client_.best_effort([&] {
       publish();
       const auto informed = [&] {
         return store_client_.add(attempt_key(own_nonce_, "informed"), 0);
@@ -195,7 +196,7 @@ class Handshake {
       decide(failure);
       return;
     }
-    store_client_.try_briefly([&] {
+    store_client_.best_effort([&] {
       for (const Attempt& attempt : attempts_) {
         if (!attempt.closed) {
           store_client_.put(round_key(attempt.nonce, 1, group_info_.rank),

@@ -11,7 +11,7 @@ namespace ucc_safe {
 namespace {
 
 struct PeerInfo {
-  Member member;
+  ProcessInfo member;
   Key token;  // rank 0's becomes the job's token
   double peer_timeout = 0;
   std::string shared_settings;
@@ -162,13 +162,13 @@ Failure Job::begin_shrink() const {
   return cause;
 }
 
-void Job::remember(const std::string& engine, Refusal refusal) {
+void Job::cache_refusal(const std::string& engine, Refusal refusal) {
   const std::scoped_lock lock(mutex_);
   refusals_[engine] = std::move(refusal);
 }
 
-std::optional<std::string> Job::recall(const std::string& engine,
-                                       const std::vector<int>& job_ranks) const {
+std::optional<std::string> Job::cached_refusal(const std::string& engine,
+                                               const std::vector<int>& job_ranks) const {
   const std::scoped_lock lock(mutex_);
   const auto found = refusals_.find(engine);
   if (found != refusals_.end() &&

@@ -50,7 +50,7 @@ class Job {
   std::uint64_t id() const { return id_; }
   int self() const { return self_; }
   const Settings& settings() const { return settings_; }
-  const Member& member(int job_rank) const { return members_.at(job_rank); }
+  const ProcessInfo& member(int job_rank) const { return members_.at(job_rank); }
   const Interface& interface_of(int job_rank) const { return interfaces_.at(job_rank); }
   const Interface& interface() const { return interface_of(self_); }
   MembershipView& view() const { return *view_; }
@@ -76,9 +76,9 @@ class Job {
   Failure begin_shrink() const;
 
   // Caches refusals, so that a broken NIC delays only one group and not every subgroup.
-  void remember(const std::string& engine, Refusal refusal);
-  std::optional<std::string> recall(const std::string& engine,
-                                    const std::vector<int>& job_ranks) const;
+  void cache_refusal(const std::string& engine, Refusal refusal);
+  std::optional<std::string> cached_refusal(const std::string& engine,
+                                            const std::vector<int>& job_ranks) const;
 
   // True the first time that this text is given.
   bool is_first_warning(const std::string& warning);
@@ -90,7 +90,7 @@ class Job {
   const Settings settings_;
   const std::uint64_t id_;
   const int self_;
-  std::vector<Member> members_;
+  std::vector<ProcessInfo> members_;
   std::vector<Interface> interfaces_;
   std::vector<std::vector<DeviceEngine>> device_engines_;
 

@@ -15,7 +15,7 @@ constexpr std::size_t kLinesShown = 12;
 
 class NetworkChooser {
  public:
-  NetworkChooser(Rendezvous& rendezvous, const std::vector<Member>& members)
+  NetworkChooser(Rendezvous& rendezvous, const std::vector<ProcessInfo>& members)
       : rendezvous_(rendezvous), members_(members) {
     for (int job_rank = 0; job_rank < std::ssize(members); ++job_rank) {
       if (leader_of_host_.try_emplace(members[job_rank].host.id, job_rank).second) {
@@ -128,7 +128,7 @@ class NetworkChooser {
     for (const Interface& interface : all) {
       names.push_back(cat(interface.name, " (", interface.address, ")"));
     }
-    const Member& member = members_[job_rank];
+    const ProcessInfo& member = members_[job_rank];
     const bool exists = std::ranges::any_of(member.host.interfaces, [&](const Interface& i) {
       return lower(i.name) == lower(member.named_interface);
     });
@@ -163,7 +163,7 @@ class NetworkChooser {
   }
 
   Rendezvous& rendezvous_;
-  const std::vector<Member>& members_;
+  const std::vector<ProcessInfo>& members_;
   std::map<std::uint64_t, int> leader_of_host_;
   std::vector<int> leaders_;  // the first job rank on each host
   std::map<std::string, int> hosts_on_subnet_;
@@ -174,7 +174,7 @@ class NetworkChooser {
 }  // namespace
 
 std::vector<Interface> choose_network(Rendezvous& rendezvous, const Credentials& credentials,
-                                      const std::vector<Member>& members) {
+                                      const std::vector<ProcessInfo>& members) {
   return NetworkChooser(rendezvous, members).choose(credentials);
 }
 

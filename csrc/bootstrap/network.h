@@ -8,7 +8,7 @@
 namespace ucc_safe {
 
 // The process behind a job rank.
-struct Member {
+struct ProcessInfo {
   Host host;
   int pid = 0;
   std::uint16_t port = 0;       // of its failure detector
@@ -21,6 +21,6 @@ struct Member {
 // Otherwise the first rank on each host probes O(log hosts) others, and each host gets the best of
 // its addresses that all its probers reached. Throws a BootstrapError if there is none.
 std::vector<Interface> choose_network(Rendezvous& rendezvous, const Credentials& credentials,
-                                      const std::vector<Member>& members);
+                                      const std::vector<ProcessInfo>& members);
 
 }  // namespace ucc_safe

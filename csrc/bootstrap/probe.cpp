@@ -29,7 +29,7 @@ void run_probes(const Credentials& credentials, std::vector<Probe>& probes, Seco
   for (Stopwatch waited; waited.elapsed() < limit; cancel_check()) {
     std::vector<pollfd> open;
     for (Link& link : links) {
-      link.pump();
+      link.receive();
       if (link.trusted() && unreached.erase(link.peer()) > 0 && unreached.empty()) {
         limit = std::min(limit, waited.elapsed() + kSlowAddressGrace);
       } else if (!link.trusted() && !link.closed()) {

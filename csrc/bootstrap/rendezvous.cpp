@@ -122,7 +122,7 @@ Failure Rendezvous::timeout_failure(Seconds limit) {
 
 void Rendezvous::await_readers(Seconds limit, const CancelCheck& cancel_check) {
   const std::string counter = cat(hex(nonce()), "/done");
-  store_client_.try_briefly([&] {
+  store_client_.best_effort([&] {
     if (group_info().rank != 0) {
       store_client_.add(counter, 1);
     } else if (store_client_.wait_until(
@@ -140,7 +140,7 @@ void Rendezvous::await_readers(Seconds limit, const CancelCheck& cancel_check) {
 void Rendezvous::finish() {
   finished_ = true;
   if (group_info().rank != 0) {
-    store_client_.try_briefly([&] { store_client_.erase(std::move(handshake_.keys)); });
+    store_client_.best_effort([&] { store_client_.erase(std::move(handshake_.keys)); });
   }
   // Pass a copy, because try_briefly() replaces the original.
   await_readers(500ms + 20ms * group_info().size(), CancelCheck(store_client_.cancel_check()));
@@ -151,7 +151,7 @@ void Rendezvous::abandon(const Failure& failure) {
     return;
   }
   round_ += round_open_ ? 0 : 1;
-  store_client_.try_briefly(
+  store_client_.best_effort(
       [&] { write(group_info().rank == 0 ? kAll : group_info().rank, {true, failure, {}}); });
   await_readers(300ms);
 }

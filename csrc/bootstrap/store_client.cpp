@@ -89,7 +89,7 @@ void StoreClient::await_diagnosis() {
   wait_until([] { return false; }, call_timeout_ == kBriefTimeout ? 0s : kDiagnosisTime);
 }
 
-void StoreClient::try_briefly(const std::function<void()>& steps) {
+void StoreClient::best_effort(const std::function<void()>& steps) {
   const Seconds call_timeout = std::exchange(call_timeout_, kBriefTimeout);
   const CancelCheck cancel_check = std::exchange(cancel_check_, [] {});
   try {

@@ -50,7 +50,7 @@ class StoreClient {
   void await_diagnosis();
 
   // Runs `steps` with short deadlines and no CancelCheck. Errors are only logged.
-  void try_briefly(const std::function<void()>& steps);
+  void best_effort(const std::function<void()>& steps);
 
   // `cannot make group "name": cause`
   Failure failure(std::vector<int> ranks, const std::string& cause) const;

@@ -48,7 +48,7 @@ std::vector<std::string> Vote::exchange(const std::string& payload) {
 
 bool Vote::any(bool own) { return contains(exchange(own ? "yes" : "no"), "yes"); }
 
-void Vote::take_part(const std::function<void()>& steps) {
+void Vote::run(const std::function<void()>& steps) {
   try {
     steps();
   } catch (const Declined&) {
@@ -56,7 +56,7 @@ void Vote::take_part(const std::function<void()>& steps) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    const bool timed_out = dynamic_cast<const SelfTestTimeout*>(&error) != nullptr;
+    const bool timed_out = dynamic_cast<const SetupTimeout*>(&error) != nullptr;
     cast(
         {timed_out ? Ballot::Kind::TimedOut : Ballot::Kind::No, clip(first_line(error), 2 * kKiB)});
     throw std::logic_error("a vote passed over a member that declined");

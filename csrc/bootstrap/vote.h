@@ -19,7 +19,7 @@ struct Declined : std::runtime_error {
 };
 
 // A vote reports a timeout only if no rank has a more specific error.
-struct SelfTestTimeout : std::runtime_error {
+struct SetupTimeout : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -37,7 +37,7 @@ class Vote {
 
   // Runs `steps`, which must end with a round. If they throw anything but Error or Declined, this
   // rank declines.
-  void take_part(const std::function<void()>& steps);
+  void run(const std::function<void()>& steps);
 
  private:
   struct Ballot;

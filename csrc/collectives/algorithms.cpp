@@ -12,12 +12,12 @@ Algorithm& select_algorithm(const Op& op, const Rounds& rounds) {
   switch (op.signature.kind) {
     case CallKind::AllReduce:
     case CallKind::Reduce:
-      return op.out[0].size() <= traits.one_shot ? reduce_one_shot : reduce_sharded;
+      return op.out[0].size() <= traits.one_shot_bytes ? reduce_one_shot : reduce_sharded;
     case CallKind::ReduceScatter: return reduce_scatter;
     case CallKind::AllGather:
     case CallKind::SparseAllReduce: return all_gather;
     case CallKind::Broadcast:
-      return traits.direct || rounds.size() == 2 || op.out[0].size() < kMinShardedBytes
+      return traits.single_copy || rounds.size() == 2 || op.out[0].size() < kMinShardedBytes
                  ? broadcast_direct
                  : broadcast_sharded;
     case CallKind::AllToAll:

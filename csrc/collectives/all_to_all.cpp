@@ -9,7 +9,7 @@ Task all_to_all(const Op& op, Workspace& workspace) {
   const std::size_t step = rounds.traits().max_peer_bytes;
   std::size_t most = 0;
   for (std::size_t offset = 0; offset == 0 || offset < most; offset += step) {
-    rounds.personal();
+    rounds.per_peer();
     for (int member = 0; member < rounds.size(); ++member) {
       rounds.send(member, window(op.in[member], offset, step));
       rounds.expect(member, window(op.out[member], offset, step));

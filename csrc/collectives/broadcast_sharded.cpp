@@ -11,7 +11,7 @@ Task broadcast_sharded(const Op& op, Workspace& workspace) {
   const std::size_t chunk = rounds.traits().max_peer_bytes * rounds.size();
   for (std::size_t offset = 0; offset < data.size(); offset += chunk) {
     workspace.split(window(data, offset, chunk));
-    rounds.personal();
+    rounds.per_peer();
     rounds.expect(op.root, workspace.outputs[self]);
     for (int member = 0; op.root == self && member < rounds.size(); ++member) {
       rounds.send(member, workspace.inputs[member]);

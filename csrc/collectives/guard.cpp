@@ -27,7 +27,7 @@ Task Guard::guarded(const Op& op, bool moves_data) {
   if (!agreed) {
     co_await explain_mismatch(op);
   }
-  co_await rounds_.engine().confirm();
+  co_await rounds_.engine().commit();
 }
 
 void Guard::prepare_header(const Op& op) {
@@ -54,7 +54,7 @@ Task Guard::explain_mismatch(const Op& op) {
   const int self = group_info_.rank;
   std::vector<std::uint64_t> sent(group_info_.size());
   std::vector<std::uint64_t> coming(group_info_.size());
-  rounds_.personal();
+  rounds_.per_peer();
   for (int member = 0; member < group_info_.size(); ++member) {
     sent[member] = op.in[member].size() / op.element_size;
     rounds_.send(member, bytes_of(sent[member]));

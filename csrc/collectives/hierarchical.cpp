@@ -56,7 +56,7 @@ Task HierarchicalShards::reduce(const std::vector<ConstBytes>& shards, std::byte
                                 const Reducer& reducer) {
   const std::size_t stride = inter_node_.traits().max_peer_bytes;
   std::byte* const partials = partials_.reserve(stride * waves_.size());
-  inter_node_.personal();
+  inter_node_.per_peer();
   for (std::size_t i = 0; i < waves_.size(); ++i) {
     std::byte* const partial = partials + i * stride;
     co_await reduce_on_node(waves_[i], shards, partial, reducer);
@@ -89,7 +89,7 @@ Task HierarchicalShards::reduce_on_node(const Wave& wave, const std::vector<Cons
   const std::size_t cell = intra_node_->traits().max_peer_bytes;
   for (std::size_t offset = 0; offset < longest_in(wave, shards); offset += cell) {
     const ConstBytes own = window(shard_of(place_), offset, cell);
-    intra_node_->personal();
+    intra_node_->per_peer();
     intra_node_->expect_from_all(own.size());
     for (int place = 0; place < intra_node_->size(); ++place) {
       intra_node_->send(place, window(shard_of(place), offset, cell));
@@ -101,7 +101,7 @@ Task HierarchicalShards::reduce_on_node(const Wave& wave, const std::vector<Cons
 }
 
 Task HierarchicalShards::all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) {
-  inter_node_.personal();
+  inter_node_.per_peer();
   for (const int proxy : own_proxies_) {
     inter_node_.send(proxy, own);
   }

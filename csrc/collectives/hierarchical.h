@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "bootstrap/store_client.h"
 #include "collectives/shards.h"
 #include "common/scratch.h"
 #include "engines/topology.h"

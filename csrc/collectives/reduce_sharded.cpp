@@ -24,7 +24,7 @@ Task reduce_sharded(const Op& op, Workspace& workspace) {
       co_await workspace.shards->all_gather_shards(reduced, workspace.outputs);
       continue;
     }
-    rounds.personal();
+    rounds.per_peer();
     rounds.send(op.root, reduced);
     for (int member = 0; op.root == self && member < rounds.size(); ++member) {
       rounds.expect(member, workspace.outputs[member]);

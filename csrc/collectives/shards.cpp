@@ -19,7 +19,7 @@ void Reducer::reduce(kernels::Stage stage, std::span<const std::byte* const> sou
 Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
                         const Reducer& reducer) {
   const ConstBytes own = shards[rounds_.rank()];
-  rounds_.personal();
+  rounds_.per_peer();
   rounds_.expect_from_all(own.size());
   for (int member = 0; member < rounds_.size(); ++member) {
     rounds_.send(member, shards[member]);

@@ -207,7 +207,7 @@ class Launch {
     choose_stream(false);
     Transfer transfer(context_->engines().transport(), context_->group_info(), ops_);
     const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
-    check->confirms_transfer = true;
+    check->commits_transfer = true;
     group_.submit(check, true);
     try {
       context_->wait_until([&] {
@@ -229,7 +229,7 @@ class Launch {
     if (check.is_transferred) {
       context_->engines()
           .transport()
-          ->poll_quietly();  // peers may still need this rank's last answers
+          ->poll_ignoring_errors();  // peers may still need this rank's last answers
     } else if (check.is_compared && !check.done()) {
       bool is_over = transfer.advance();
       for (Stopwatch spent;

@@ -79,12 +79,12 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
     StoreClient store_client(store, group->group_info(), 30s, [&] {
       cancel_check();
       if (tested) {
-        tested->poll_quietly();  // peers may still need this rank's last answers
+        tested->poll_ignoring_errors();  // peers may still need this rank's last answers
       }
     });
     Rendezvous rendezvous(store_client, "");
     Vote setup(rendezvous);
-    setup.take_part([&] {
+    setup.run([&] {
       const auto transport = make_ucc_transport(
           {setup, store_client, group->group_info(), group->id(), *job, group->members()},
           device.is_cuda());

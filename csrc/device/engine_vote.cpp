@@ -65,7 +65,7 @@ EngineVote::Ballot EngineVote::ballot_after(c10::Device device, const SelfTest& 
   } catch (const Declined& declined) {
     declined.own_reason.empty() ? ballot.decline(Ballot::Kind::TimedOut, declined.what())
                                 : ballot.decline(Ballot::Kind::No, declined.own_reason);
-  } catch (const SelfTestTimeout& timeout) {
+  } catch (const SetupTimeout& timeout) {
     ballot.decline(Ballot::Kind::TimedOut, timeout.what());
   } catch (const std::exception& error) {
     ballot.decline(Ballot::Kind::No, first_line(error));

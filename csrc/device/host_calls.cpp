@@ -22,7 +22,7 @@ Task CheckCall::run(Guard& guard) {
     const std::shared_ptr<Store> store = decides_for->store();
     co_await decides_for->engines().decide(guard, store, timeout);
   }
-  if (!confirms_transfer) {
+  if (!commits_transfer) {
     co_return;
   }
   is_compared = true;

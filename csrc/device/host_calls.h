@@ -16,7 +16,7 @@ class CheckCall final : public Call {
   DeviceContext* decides_for = nullptr;  // chooses its engines; the caller waits for that
   Gate::Ticket ticket;                   // opens it
   // For a transfer that the caller drives: waits for it, and then for all other ranks.
-  bool confirms_transfer = false;
+  bool commits_transfer = false;
 
   std::atomic<bool> is_compared{false};
   std::atomic<bool> is_transferred{false};

@@ -158,8 +158,7 @@ void self_test(const std::shared_ptr<Transport>& transport, const GroupInfo& gro
     for (Stopwatch waited; !transfer.advance(); backoff.pause(false)) {
       cancel_check();
       if (waited.elapsed() > limit) {
-        throw SelfTestTimeout(
-            cat("its test collective did not finish within ", limit.count(), " s"));
+        throw SetupTimeout(cat("its test collective did not finish within ", limit.count(), " s"));
       }
     }
     if (!ops[0].out.tensors[0].cpu().equal(pattern * (size * (size + 1) / 2))) {

@@ -68,7 +68,7 @@ class Drainable {
  public:
   virtual ~Drainable() = default;
 
-  virtual void poll_quietly() {}
+  virtual void poll_ignoring_errors() {}
   virtual void release() {}  // may block
 };
 
@@ -82,9 +82,9 @@ class Engine : public Drainable {
   struct Traits {
     std::size_t max_peer_bytes = 0;    // per pair of ranks in a round
     std::size_t max_shared_bytes = 0;  // per rank in a shared round, if each Inbound has an `into`
-    std::size_t one_shot = 0;          // up to this size, allreduce sends all data to all ranks
+    std::size_t one_shot_bytes = 0;    // up to this size, allreduce sends all data to all ranks
     bool notifies = false;             // it rings the Doorbell, so waiters need not poll
-    bool direct = false;               // in a shared round, all ranks read the same copy
+    bool single_copy = false;          // in a shared round, all ranks read the same copy
     bool remote_access = false;        // a peer or NIC may access buffers while we do not poll
     bool needs_drain = false;          // it must be polled until all ranks have left
   };
@@ -92,7 +92,7 @@ class Engine : public Drainable {
   virtual Traits traits() const = 0;
   virtual Task exchange(Round& round) = 0;
   // Commits a collective. Completes only if all ranks received correct data.
-  virtual Task confirm() { co_return; }
+  virtual Task commit() { co_return; }
   virtual Channel& channel() = 0;
 
   // Its network devices and its latest log line, for error messages.

@@ -34,7 +34,7 @@ void test(EngineResult& result, const EngineSetup& setup) {
 
 EngineResult make_and_test(const EngineFactory& factory, const EngineSetup& setup) {
   EngineResult result;
-  setup.vote.take_part([&] {
+  setup.vote.run([&] {
     EngineResult made = factory.make(setup);
     if (made.engine != nullptr || !made.nodes.empty()) {
       test(made, setup);
@@ -55,7 +55,7 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
   std::map<std::string, Job::Refusal> refusals;
   std::string label;
   for (const EngineFactory& factory : factories) {
-    if (const auto reason = job.recall(factory.label, setup.members)) {
+    if (const auto reason = job.cached_refusal(factory.label, setup.members)) {
       topology.declined[factory.label] = *reason;
       continue;
     }
@@ -97,7 +97,7 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
   // different engines.
   if (starts_job) {
     for (auto& [engine, refusal] : refusals) {
-      job.remember(engine, std::move(refusal));
+      job.cache_refusal(engine, std::move(refusal));
     }
   }
   if (auto earlier = topology.declined.extract(topology.inter_node.name)) {

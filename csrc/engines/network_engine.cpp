@@ -37,7 +37,7 @@ Engine::Traits NetworkEngine::network_traits() const {
   traits.max_shared_bytes =
       std::max(traits.max_peer_bytes, round_down(16 * kMiB / size_, kCacheLine));
   // With two ranks, one shot moves no more data than reduce-scatter and allgather.
-  traits.one_shot = size_ == 2 ? 128 * kKiB : std::max<std::size_t>(64 * kKiB / size_, 32);
+  traits.one_shot_bytes = size_ == 2 ? 128 * kKiB : std::max<std::size_t>(64 * kKiB / size_, 32);
   traits.needs_drain = true;
   return traits;
 }
@@ -67,7 +67,7 @@ Task NetworkEngine::exchange(Round& round) {
   }
 }
 
-Task NetworkEngine::confirm() {
+Task NetworkEngine::commit() {
   if (std::exchange(unconfirmed_, false)) {
     const Fingerprint none;
     co_await exchange_records(none, {});

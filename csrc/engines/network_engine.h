@@ -13,7 +13,7 @@ namespace ucc_safe {
 class NetworkEngine : public Engine {
  public:
   Task exchange(Round& round) final;
-  Task confirm() final;
+  Task commit() final;
 
  protected:
   NetworkEngine(int rank, int size);

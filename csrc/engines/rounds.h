@@ -20,7 +20,7 @@ class Rounds {
   // The header is sent with the next round.
   void attach_header(CallHeader& header) { header_ = &header; }
 
-  void personal() { reset(false, {}); }
+  void per_peer() { reset(false, {}); }
   void shared(ConstBytes own) { reset(true, own); }
   void send(int member, ConstBytes bytes) { round_.out[member] = bytes; }
   void expect(int member, Bytes into) { round_.in[member] = {into.size(), into.data()}; }

@@ -20,7 +20,7 @@ class SelfTestRun : Channel::Receiver {
 
   Task run() {
     const int self = group_info_.rank;
-    rounds_.personal();
+    rounds_.per_peer();
     for (int member = 0; member < group_info_.size(); ++member) {
       std::ranges::fill(part(out_, member), word(self, member));
       rounds_.send(member, std::as_bytes(part(out_, member)));
@@ -30,7 +30,7 @@ class SelfTestRun : Channel::Receiver {
     if (const auto peers = missing_peers(); !peers.empty()) {
       throw EngineError("it reported success, but delivered wrong data from " + name_ranks(peers));
     }
-    co_await rounds_.engine().confirm();
+    co_await rounds_.engine().commit();
 
     Channel& channel = rounds_.engine().channel();
     const int next = (self + 1) % group_info_.size();
@@ -93,8 +93,8 @@ void self_test(Engine& engine, const GroupInfo& group_info, const CancelCheck& c
     for (Seconds next_check = kCancelCheckInterval; !task.done();) {
       task.step() ? backoff.reset() : backoff.pause(engine.traits().notifies);
       if (const Seconds elapsed = waited.elapsed(); elapsed > limit) {
-        throw SelfTestTimeout(cat(test->describe_timeout(), " within ", limit.count(), " s",
-                                  engine.describe_state()));
+        throw SetupTimeout(cat(test->describe_timeout(), " within ", limit.count(), " s",
+                               engine.describe_state()));
       } else if (elapsed > next_check) {
         next_check = elapsed + kCancelCheckInterval;
         cancel_check();

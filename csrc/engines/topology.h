@@ -31,6 +31,3 @@ inline std::pair<const std::vector<int>&, int> find_node(const Nodes& nodes, int
 }
 
 }  // namespace ucc_safe
-
-// For the headers that use EngineFactory without including factory.h.
-#include "engines/factory.h"

@@ -215,7 +215,7 @@ void FailureDetector::accept_links() {
 
 void FailureDetector::read_frames(Link& link) {
   const bool was_trusted = link.trusted();
-  while (const auto frame = link.pump()) {
+  while (const auto frame = link.receive()) {
     // A rank declared unreachable stays excluded, so ignore what it reports about others.
     if (peer_states_[link.peer()].kind != PeerState::Kind::Unreachable) {
       handle_frame(*frame, link);
@@ -360,7 +360,7 @@ void FailureDetector::close_gracefully() {
     }
     poll(watched.data(), watched.size(), 20);
     std::erase_if(links_, [](Link& link) {
-      while (link.pump()) {
+      while (link.receive()) {
       }
       return link.closed();
     });

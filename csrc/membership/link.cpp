@@ -50,7 +50,7 @@ Link::Link(const Credentials& credentials, UniqueFd accepted)
       stage_(Stage::AwaitHello),
       dialled_(false) {}
 
-std::optional<std::string> Link::pump() {
+std::optional<std::string> Link::receive() {
   flush();
   try {
     while (auto frame = read_frame()) {

@@ -32,7 +32,7 @@ class Link {
 
   // Writes queued data, and returns the next received frame, if any. Empty frames are heartbeats,
   // which only reset idle_time().
-  std::optional<std::string> pump();
+  std::optional<std::string> receive();
   void send(std::string_view frame);  // requires trusted()
   void finish_sending();
 

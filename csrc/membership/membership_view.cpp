@@ -19,8 +19,8 @@ struct Notice {
     StatusRequest,
     StatusReply,
     Shrink,
-    Proposal,
-    Last = Proposal
+    StoreAddress,
+    Last = StoreAddress
   };
 
   Kind kind = Kind::LeaveNotice;
@@ -70,12 +70,12 @@ std::map<int, MembershipView::Ordered<PeerState>> MembershipView::peer_states() 
   return peer_states_;
 }
 
-void MembershipView::follow(GroupId group, CallCount calls) {
+void MembershipView::add_group(GroupId group, CallCount calls) {
   const std::scoped_lock lock(mutex_);
   groups_[group].calls = std::move(calls);
 }
 
-void MembershipView::forget(GroupId group) {
+void MembershipView::remove_group(GroupId group) {
   const std::scoped_lock lock(mutex_);
   groups_.erase(group);
 }
@@ -96,7 +96,7 @@ std::map<int, MembershipView::Ordered<LeaveNotice>> MembershipView::leave_notice
                                 : state->second.leave_notices;
 }
 
-void MembershipView::ask(GroupId group, const StatusRequest& request) {
+void MembershipView::request_status(GroupId group, const StatusRequest& request) {
   const std::scoped_lock lock(mutex_);
   if (open_query(group, groups_.at(group), request)) {
     detector_->publish(notice(Notice::Kind::StatusRequest, group, request));
@@ -123,11 +123,11 @@ std::optional<Failure> MembershipView::shrink_of(GroupId world) const {
   return found == shrinks_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void MembershipView::propose(const Proposal& proposal) {
-  detector_->publish(notice(Notice::Kind::Proposal, 0, proposal));
+void MembershipView::announce_store(const StoreAddress& proposal) {
+  detector_->publish(notice(Notice::Kind::StoreAddress, 0, proposal));
 }
 
-std::optional<Proposal> MembershipView::proposal_of(int job_rank) const {
+std::optional<StoreAddress> MembershipView::store_of(int job_rank) const {
   const std::scoped_lock lock(mutex_);
   const auto found = proposals_.find(job_rank);
   return found == proposals_.end() ? std::nullopt : std::optional(found->second);
@@ -146,8 +146,8 @@ void MembershipView::on_peer_state(int job_rank, const PeerState& peer_state) {
 void MembershipView::on_notice(int sender, std::string_view body) try {
   const auto received = decode<Notice>(body);
   const std::scoped_lock lock(mutex_);
-  if (received.kind == Notice::Kind::Proposal) {
-    proposals_[sender] = decode<Proposal>(received.body);
+  if (received.kind == Notice::Kind::StoreAddress) {
+    proposals_[sender] = decode<StoreAddress>(received.body);
     return;
   }
   if (received.kind == Notice::Kind::Shrink) {

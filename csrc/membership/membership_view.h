@@ -46,7 +46,7 @@ struct StatusRequest {
 };
 
 // Announces the port of the store for a job that is shrinking.
-struct Proposal {
+struct StoreAddress {
   std::uint64_t attempt = 0;  // hash of the survivors and the number of shrinks so far
   std::uint16_t port = 0;
 
@@ -84,21 +84,21 @@ class MembershipView : private FailureDetector::Observer {
   std::map<int, Ordered<PeerState>> peer_states() const;
 
   // A group's leave notices and status requests are ignored except between these two calls.
-  void follow(GroupId group, CallCount calls);
-  void forget(GroupId group);
+  void add_group(GroupId group, CallCount calls);
+  void remove_group(GroupId group);
 
   void announce_leave(GroupId group, const LeaveNotice& leave_notice);
   std::map<int, Ordered<LeaveNotice>> leave_notices(GroupId group) const;
 
-  void ask(GroupId group, const StatusRequest& request);
+  void request_status(GroupId group, const StatusRequest& request);
   std::map<int, StatusReply> replies(GroupId group, const StatusRequest& request) const;
 
   // Tells ranks that are creating a subgroup of `world` to stop waiting.
   void announce_shrink(GroupId world, const Failure& cause);
   std::optional<Failure> shrink_of(GroupId world) const;
 
-  void propose(const Proposal& proposal);
-  std::optional<Proposal> proposal_of(int job_rank) const;
+  void announce_store(const StoreAddress& proposal);
+  std::optional<StoreAddress> store_of(int job_rank) const;
 
  private:
   struct StatusQuery {
@@ -132,7 +132,7 @@ class MembershipView : private FailureDetector::Observer {
   mutable std::mutex mutex_;
   std::map<int, Ordered<PeerState>> peer_states_;
   std::map<GroupId, GroupState> groups_;
-  std::map<int, Proposal> proposals_;
+  std::map<int, StoreAddress> proposals_;
   std::map<GroupId, Failure> shrinks_;
 
   const std::shared_ptr<DetectorRef> detector_ref_ = std::make_shared<DetectorRef>();

@@ -112,7 +112,7 @@ std::string departure_remark() {
     return "";
   }
   const py::gil_scoped_acquire gil;
-  return py::module_::import("ucc_safe._endings").attr("departure_remark")().cast<std::string>();
+  return py::module_::import("ucc_safe._exit_hooks").attr("departure_remark")().cast<std::string>();
 }
 
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,

@@ -136,17 +136,17 @@ void bind_job(py::module_& module) {
              return gone;
            })
       .def("propose", [](const Job& job, std::uint64_t attempt,
-                         std::uint16_t port) { job.view().propose({attempt, port}); })
+                         std::uint16_t port) { job.view().announce_store({attempt, port}); })
       .def("proposed_port",
            [](const Job& job, int member, std::uint64_t attempt) {
-             const auto proposal = job.view().proposal_of(member);
+             const auto proposal = job.view().store_of(member);
              return proposal && proposal->attempt == attempt ? std::optional(proposal->port)
                                                              : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
 }
 
-void bind_endings(py::module_& module) {
+void bind_exit_hooks(py::module_& module) {
   // signal.getsignal() misses handlers that native code has set.
   module.def("is_signal_unused", [](int signal) {
     struct sigaction action{};
@@ -223,6 +223,6 @@ PYBIND11_MODULE(_C, module) {
   ucc_safe::python::register_error_translator();
   ucc_safe::bind_job(module);
   ucc_safe::bind_backend(module);
-  ucc_safe::bind_endings(module);
+  ucc_safe::bind_exit_hooks(module);
   ucc_safe::bind_diagnostics(module);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "diagnostics/crash.h"
+#include "engines/factory.h"
 #include "runtime/group.h"
 
 namespace ucc_safe {

@@ -25,10 +25,10 @@ GroupMembership::GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupI
       group_(group),
       group_info_(std::move(group_info)),
       members_(std::move(members)) {
-  job_->view().follow(group_, std::move(calls));
+  job_->view().add_group(group_, std::move(calls));
 }
 
-GroupMembership::~GroupMembership() { job_->view().forget(group_); }
+GroupMembership::~GroupMembership() { job_->view().remove_group(group_); }
 
 const std::vector<GroupMembership::PeerLoss>& GroupMembership::losses() {
   const MembershipView& view = job_->view();

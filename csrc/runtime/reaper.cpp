@@ -30,7 +30,7 @@ void Reaper::poll() {
   for (Entry& entry : entries_) {
     const bool lost = entry.membership->first_loss().has_value();
     if (!lost) {
-      std::ranges::for_each(entry.engines, &Drainable::poll_quietly);
+      std::ranges::for_each(entry.engines, &Drainable::poll_ignoring_errors);
     }
     entry.is_drained = lost || entry.membership->all_others_left();
     if (entry.is_drained && !reaping_) {

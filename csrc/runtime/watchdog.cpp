@@ -126,7 +126,7 @@ std::optional<Failure> Watchdog::query_peers(const Call& call) {
   if (!since_request_ || request != request_) {
     request_ = request;
     since_request_.emplace();
-    view.ask(membership_->group(), request);
+    view.request_status(membership_->group(), request);
   }
   std::map<int, StatusReply> replies;
   bool complete = true;

@@ -1,7 +1,7 @@
 // The one place that knows all CPU engines.
 #pragma once
 
-#include "engines/topology.h"
+#include "engines/factory.h"
 
 namespace ucc_safe {
 

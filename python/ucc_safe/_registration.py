@@ -44,8 +44,8 @@ def register_if_torch_will_not() -> None:
 
 def _create(options: Any, pg_options: object) -> object:
     global at_exit
-    from ucc_safe import _backend, _endings
+    from ucc_safe import _backend, _exit_hooks
 
-    _endings.install()
-    at_exit = _endings.at_exit
+    _exit_hooks.install()
+    at_exit = _exit_hooks.at_exit
     return _backend.create(options, pg_options)

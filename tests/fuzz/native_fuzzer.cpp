@@ -30,7 +30,7 @@ void fuzz_records(const std::string& bytes) {
   CHECK(decode_envelope(encode_envelope({1, 2, 3, 4, bytes})).payload == bytes);
   decode_or_refuse<StoreEnvelope>(bytes);
   decode_or_refuse<RoundReply>(bytes);
-  decode_or_refuse<Member>(bytes);
+  decode_or_refuse<ProcessInfo>(bytes);
   decode_or_refuse<std::vector<Probe>>(bytes);
 }
 
@@ -55,20 +55,20 @@ void fuzz_frames(const std::string& bytes) {
   CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   Link accepted({kToken, 0, 4}, UniqueFd([&] { return ends[0]; }));
   std::ignore = write(ends[1], bytes.data(), bytes.size());
-  CHECK(!accepted.pump() && !accepted.trusted());
+  CHECK(!accepted.receive() && !accepted.trusted());
   close(ends[1]);
 
   // From a member: as a frame and as a notice. The monitor hangs up when it has read both.
   Listener listener;
   const Endpoint endpoint{"127.0.0.1", listener.port()};
   MembershipView view(std::move(listener), {kToken, 0, 4}, {}, {[] {}, [] { return ""; }});
-  view.follow(0, std::make_shared<std::atomic<std::uint64_t>>(1));
+  view.add_group(0, std::make_shared<std::atomic<std::uint64_t>>(1));
   Link member({kToken, 1, 4}, 0, endpoint, Link::Purpose::Heartbeat);
   const auto pump_until = [&](auto done) {
     while (!done() && !member.closed()) {
       pollfd wanted = member.wanted();
       poll(&wanted, 1, 100);
-      while (member.pump()) {
+      while (member.receive()) {
       }
     }
   };

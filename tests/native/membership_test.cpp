@@ -79,7 +79,7 @@ void test_failure_detection(int size) {
   CHECK(all([&](MembershipView& view) { return view.detector().link_count() <= max_links; }));
 
   Link wrong_token({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Heartbeat);
-  CHECK(eventually([&] { return !wrong_token.pump() && wrong_token.closed(); }));
+  CHECK(eventually([&] { return !wrong_token.receive() && wrong_token.closed(); }));
   CHECK(!wrong_token.trusted());
   CHECK(all([](MembershipView& view) { return view.peer_states().empty(); }));
 

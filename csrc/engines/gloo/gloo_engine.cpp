@@ -124,7 +124,7 @@ EngineResult make_gloo_engine(const EngineSetup& setup) {
         [&] {
           setup.store_client.cancel_check()();
           if (waited.elapsed() > limit) {
-            throw SelfTestTimeout(cat("it did not connect within ", limit.count(), " s"));
+            throw SetupTimeout(cat("it did not connect within ", limit.count(), " s"));
           }
         }));
   } catch (...) {
@@ -133,7 +133,7 @@ EngineResult make_gloo_engine(const EngineSetup& setup) {
   }
   const std::vector<std::string> keys = store->close();
   setup.vote.agree();
-  setup.store_client.try_briefly([&] { setup.store_client.erase(keys); });
+  setup.store_client.best_effort([&] { setup.store_client.erase(keys); });
   return {std::move(engine), {}};
 }
 

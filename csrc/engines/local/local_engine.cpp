@@ -7,8 +7,8 @@ class LocalEngine final : public Engine, Channel {
  public:
   Traits traits() const override {
     Traits traits;
-    traits.max_peer_bytes = traits.max_shared_bytes = traits.one_shot = 4 * kMiB;
-    traits.notifies = traits.direct = true;
+    traits.max_peer_bytes = traits.max_shared_bytes = traits.one_shot_bytes = 4 * kMiB;
+    traits.notifies = traits.single_copy = true;
     return traits;
   }
 

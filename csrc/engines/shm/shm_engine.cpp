@@ -26,8 +26,8 @@ class ShmEngine final : public Engine {
     Traits traits;
     traits.max_peer_bytes = node_.layout.pair_buffer_bytes();
     traits.max_shared_bytes = node_.size() == 2 ? traits.max_peer_bytes : Slot::kBytes;
-    traits.one_shot = 32 * kKiB / node_.size();
-    traits.notifies = traits.direct = true;
+    traits.one_shot_bytes = 32 * kKiB / node_.size();
+    traits.notifies = traits.single_copy = true;
     return traits;
   }
 

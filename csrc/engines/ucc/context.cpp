@@ -121,7 +121,7 @@ Task Context::run(ucc_coll_args_t& args) {
   check(api_.ucc_collective_finalize(request), "ending a transfer");
 }
 
-void Context::poll_quietly() {
+void Context::poll_ignoring_errors() {
   Log ignored;  // peers that have finished reset their connections
   const LogScope scope(ignored);
   api_.ucc_context_progress(context_);

@@ -23,7 +23,7 @@ class Context {
   Task run(ucc_coll_args_t& args);
 
   const Log& log() const { return log_; }
-  void poll_quietly();
+  void poll_ignoring_errors();
   void release();  // blocks until the peers poll
 
  private:

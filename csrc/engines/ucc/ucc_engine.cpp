@@ -65,7 +65,7 @@ class UccTransport final : public Transport {
   }
 
   const ucc::Log& log() const { return context_.log(); }
-  void poll_quietly() override { context_.poll_quietly(); }
+  void poll_ignoring_errors() override { context_.poll_ignoring_errors(); }
   void release() override { context_.release(); }
 
  private:
@@ -98,9 +98,9 @@ class UccEngine final : public NetworkEngine {
     return " over " + config_.devices + transport_.log().quote();
   }
 
-  void poll_quietly() override {
-    transport_.poll_quietly();
-    channel_.worker().poll_quietly();
+  void poll_ignoring_errors() override {
+    transport_.poll_ignoring_errors();
+    channel_.worker().poll_ignoring_errors();
   }
 
   void release() override { transport_.release(); }
@@ -162,7 +162,7 @@ EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {
 }
 
 std::shared_ptr<Transport> make_ucc_transport(const EngineSetup& setup, bool is_cuda) {
-  const bool all_devices_failed = setup.job.recall("ucc", setup.members).has_value();
+  const bool all_devices_failed = setup.job.cached_refusal("ucc", setup.members).has_value();
   const ucc::Config& config =
       prepare(all_devices_failed ? ucc::Devices::ProbedTcp : ucc::Devices::All, setup);
   const ucc::TcpTuning tuning(setup.job.interface());

@@ -91,7 +91,7 @@ std::string Worker::describe_resources() const {
   return {text, size};
 }
 
-void Worker::poll_quietly() {
+void Worker::poll_ignoring_errors() {
   const std::scoped_lock lock(mutex_);
   Log ignored;
   const LogScope scope(ignored);

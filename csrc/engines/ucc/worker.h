@@ -28,7 +28,7 @@ class Worker {
 
   const std::string& address() const { return address_; }
   std::string describe_resources() const;  // as UCX prints them
-  void poll_quietly();
+  void poll_ignoring_errors();
 
  private:
   friend class WorkerChannel;
