@@ -1,4 +1,4 @@
-// The life of a backend, and the one path of its calls.
+// The backend's lifetime, and the path that all its calls take.
 #include "c10d/backend.h"
 
 #include <numeric>
@@ -69,8 +69,8 @@ void Backend::abort() {
   group_->abort();
 }
 
+// Also names the group, since torch sets the description only after creating it.
 Request Backend::request_for(Timing timing, int tag) {
-  // torch tells us the description only after the group is made.
   std::call_once(named_, [&] {
     if (!getGroupDesc().empty() && getGroupDesc() != "undefined") {
       group_->rename(getGroupDesc());
@@ -119,7 +119,7 @@ WorkPtr Backend::post_on_cpu(TensorOps ops, const Request& request) {
   return start_call(group_, call, request);
 }
 
-// Calls never wait for each other's posting, so a batch only collects them.
+// Posting a call never waits for another call, so a batch only collects their Works.
 void Backend::startCoalescing() {
   coalescing_ = true;
   device_.start_batch();
@@ -174,7 +174,7 @@ c10d::ErrorType Backend::getError() {
                                                  : c10d::ErrorType::COMM_ERROR;
 }
 
-// For a new group of some of this one's members, among them this rank.
+// Options for a new group of `ranks`, which must include this rank.
 GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* options) const {
   GroupOptions group_options;
   group_options.group_info.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
@@ -192,7 +192,7 @@ GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* 
   return group_options;
 }
 
-// torch connects a group that it makes itself to its `device_id`, but leaves that to us here.
+// torch connects the groups that it creates to `device_id`, but not those from a split or shrink.
 c10::intrusive_ptr<Backend> Backend::make_child(const StorePtr& store, GroupOptions group_options,
                                                 const c10::intrusive_ptr<Options>& options) {
   const bool is_for_vendor = options && options->backend == "nccl";

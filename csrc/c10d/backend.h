@@ -9,19 +9,18 @@
 
 namespace ucc_safe {
 
-// Every call is lowered to steps, and all take one path from there: post(). Any thread may call,
-// without the GIL.
+// Every call is lowered to TensorOps and goes through post(). Thread-safe; call without the GIL.
 class Backend final : public BackendBase {
  public:
   using TensorLists = std::vector<Tensors>;
 
-  // All members construct it together. The charter's store is taken from `store`.
+  // Collective over the group's ranks. `store` replaces `group_options.store`.
   Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options);
   ~Backend() override;
 
   Group& group() const { return *group_; }
   DeviceDispatch& device() { return device_; }
-  // torch's NCCL backend beneath this one, connected.
+  // The underlying NCCL or XCCL backend. Connects it first.
   c10::intrusive_ptr<c10d::Backend> vendor_backend();
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -87,7 +86,7 @@ class Backend final : public BackendBase {
                                            const c10::intrusive_ptr<Options>& options) override;
 
  private:
-  // A timeout that is not positive stands for the group's.
+  // A timeout of zero or less means the group's timeout.
   struct Timing {
     std::chrono::milliseconds timeout{};
     bool async = true;
@@ -115,7 +114,7 @@ class Backend final : public BackendBase {
   DeviceDispatch device_;
   std::once_flag named_;
   std::atomic<bool> coalescing_{false};
-  std::optional<c10::Device> eager_device_;  // torch sets it before anyone else has the backend
+  std::optional<c10::Device> eager_device_;  // set before another thread has the backend
 
   std::mutex mutex_;
   StorePtr store_;

@@ -1,4 +1,4 @@
-// The shapes in which c10d hands us its calls.
+// The c10d collectives. Each lowers its arguments and posts the result.
 #include "c10d/backend.h"
 #include "tensors/cpu_calls.h"
 #include "tensors/interpreter.h"
@@ -6,7 +6,7 @@
 namespace ucc_safe {
 namespace {
 
-// Of gather and scatter, where only the root has one.
+// For gather and scatter, where only the root passes a list.
 const Tensors& list_of_root(const Backend::TensorLists& lists, Argument argument) {
   static const Tensors kNone;
   return lists.empty() ? kNone : only(lists, argument);
@@ -25,7 +25,7 @@ TensorOps for_each_tensor(CallKind call, const Tensors& inputs, std::size_t outp
   return ops;
 }
 
-// Programs match Gloo's words for this, so they follow ours.
+// Programs match on Gloo's message for this failure, so it is appended to ours.
 std::string in_words_of_gloo(const Failure& failure, const GroupInfo& group_info,
                              bool wait_all_ranks) {
   if (group_info.rank != 0) {
@@ -87,7 +87,7 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
   return post(lower().all_gather(SplitArg::evenly(output), input), timing(options));
 }
 
-// Here the outer list goes by rank, and the inner ones by tensor.
+// The outer list is indexed by rank, and the inner ones by tensor.
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
   check_length(outputs.size(), {CallKind::AllGather, "output_tensor_lists"}, size_, "rank");
@@ -173,7 +173,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   return post(TensorOp(), timing(options));
 }
 
-// Every barrier of ours names who is missing.
+// Our ordinary barrier already names the missing ranks.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
   python::translate_errors([&] {
     if (options.timeout == 0ms) {

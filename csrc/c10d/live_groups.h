@@ -1,14 +1,14 @@
-// The groups of this process that may still need closing. Any thread may call.
+// The registry of this process's groups, for interrupts and exit. Thread-safe.
 #pragma once
 
 #include "runtime/group_builder.h"
 
 namespace ucc_safe {
 
-// Makes a group with all engines, and keeps track of it. Call it without the GIL.
+// Builds a group and registers it. Call without the GIL.
 std::shared_ptr<Group> open_group(GroupOptions group_options);
 
-// Tells every job of this process why it is ending.
+// Tells the other ranks of every job why this process is exiting.
 void publish_exit_reason(const std::string& words);
 
 // Before a shrink: fails all groups of `job` with the loss that prompted it.

@@ -6,8 +6,8 @@
 
 namespace ucc_safe {
 
-// Moves and reduces the data of one Op. The Guard compares the call in its first round, so it must
-// take one even if there is no data.
+// Moves and reduces the data of one Op. The ranks' calls are compared in its first round, so it
+// must run one round even if there is no data.
 using Algorithm = Task(const Op& op, Workspace& workspace);
 
 Algorithm reduce_one_shot, reduce_sharded, reduce_scatter, all_gather, broadcast_direct,

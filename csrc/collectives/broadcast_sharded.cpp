@@ -17,7 +17,7 @@ Task broadcast_sharded(const Op& op, Workspace& workspace) {
       rounds.send(member, workspace.inputs[member]);
     }
     co_await rounds.run();
-    // The root's tensor is an input, so what comes back to it lands elsewhere.
+    // The root's tensor is read-only, so the root receives the allgather into scratch memory.
     if (op.root == self) {
       std::byte* const sink = workspace.scratch.reserve(chunk);
       for (int member = 0; member < rounds.size(); ++member) {

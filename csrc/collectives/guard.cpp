@@ -49,8 +49,8 @@ Task Guard::explain_mismatch(const Op& op) {
   if (!same_call(header_.all)) {
     throw Error(different_calls(header_.all, group_info_.name, group_info_.ranks));
   }
-  // Only the sum is known to be wrong. Ranks tell each other their sizes, and then share the
-  // pairs that differ.
+  // The checksum over all sizes shows only that some pair of ranks disagrees. To find it, ranks
+  // exchange their sizes, and then allgather the pairs that differ.
   const int self = group_info_.rank;
   std::vector<std::uint64_t> sent(group_info_.size());
   std::vector<std::uint64_t> coming(group_info_.size());

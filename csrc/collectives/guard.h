@@ -6,8 +6,9 @@
 
 namespace ucc_safe {
 
-// The check compares the ranks' fingerprints before a byte is written, in the algorithm's first
-// round. The commit returns only if the data was right on all ranks. For one thread at a time.
+// The check compares the ranks' fingerprints in the algorithm's first round, before any output is
+// written. The commit completes only if all ranks received correct data. Used by one thread at a
+// time.
 class Guard {
  public:
   Guard(const GroupInfo& group_info, const Topology& topology, bool checks);

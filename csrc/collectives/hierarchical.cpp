@@ -3,7 +3,7 @@
 namespace ucc_safe {
 namespace {
 
-// How many bytes of partial results stand for `bytes` of scalars.
+// The size of the partial results for `bytes` of input. Half types are widened to float32.
 std::size_t widened(std::size_t bytes, const kernels::Reduction& reduction) {
   return bytes / kernels::scalar_size(reduction.scalar) * kernels::partial_size(reduction);
 }
@@ -23,7 +23,7 @@ HierarchicalShards::HierarchicalShards(Rounds& inter_node, Engine* intra_node, c
     : inter_node_(inter_node) {
   const int self = inter_node.rank();
   for (const std::vector<int>& node : nodes) {
-    // The island's own shares, and then all others in the order of ranks.
+    // The node's own shards first, and then all others in rank order.
     std::vector<int> owners = node;
     for (int member = 0; member < inter_node.size(); ++member) {
       if (!std::ranges::binary_search(node, member)) {

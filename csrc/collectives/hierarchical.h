@@ -1,4 +1,5 @@
-// Shares that cross the network once a host, not once a rank.
+// Reduces and gathers within each node first, so that data crosses the network once per node
+// instead of once per rank.
 #pragma once
 
 #include <optional>
@@ -10,13 +11,13 @@
 
 namespace ucc_safe {
 
-// On every island, each share has one proxy: its owner on the owner's island, and elsewhere the
-// island's members in turn. Proxies reduce their island's contributions and send the unrounded
-// result to the owner; on the way back they receive its share and pass it round. All ranks work,
-// and islands need not be equal.
+// Each shard has one proxy rank on every node: its owner on the owner's node, and elsewhere a rank
+// chosen round-robin. A proxy reduces its node's inputs and sends the unrounded result to the
+// owner. In the allgather, it receives the owner's shard and shares it within its node. All ranks
+// do part of the work, and nodes may differ in size.
 class HierarchicalShards final : public Shards {
  public:
-  // `near` serves this rank's island, and is null if the rank is alone there.
+  // `intra_node` is null if this rank is alone on its node.
   HierarchicalShards(Rounds& inter_node, Engine* intra_node, const Nodes& nodes);
 
   std::size_t reduce_limit(const kernels::Reduction& reduction) const override;
@@ -28,7 +29,8 @@ class HierarchicalShards final : public Shards {
  private:
   static constexpr int kNobody = -1;
 
-  // The share that each neighbour is the proxy of, or kNobody.
+  // Shards that a node handles in one round: for each local rank, the owner of the shard that it is
+  // the proxy for, or kNobody.
   using Wave = std::vector<int>;
 
   Task reduce_on_node(const Wave& wave, const std::vector<ConstBytes>& shards, std::byte* partial,
@@ -37,10 +39,11 @@ class HierarchicalShards final : public Shards {
 
   Rounds& inter_node_;
   std::optional<Rounds> intra_node_;
-  std::vector<int> neighbours_;  // this rank's island
-  int place_ = 0;                // this rank's, among them
-  std::vector<Wave> waves_;  // together they name every share once; the first is the island's own
-  std::vector<int> own_proxies_;  // of this rank's share, by island
+  std::vector<int> neighbours_;  // the ranks on this node
+  int place_ = 0;                // this rank's index in node_ranks_
+  // Each shard is in exactly one. The first holds the node's own shards.
+  std::vector<Wave> waves_;
+  std::vector<int> own_proxies_;  // the proxies for this rank's shard, by node
   Scratch partials_;
   std::vector<const std::byte*> sources_;
 };

@@ -1,4 +1,4 @@
-// A collective over contiguous buffers: all that is left of a torch call after lowering.
+// A collective over contiguous buffers, which is what an algorithm sees of a torch call.
 #pragma once
 
 #include <vector>
@@ -18,13 +18,13 @@ namespace ucc_safe {
 // | AllToAll, Gather, Scatter  | a part for each rank  | a part from each rank   |
 // | Barrier                    |                       |                         |
 //
-// An input and an output overlap only where this rank's own part is exactly the same in both.
+// An input may overlap an output only if both are exactly this rank's own part.
 struct Op {
   Signature signature;
   std::vector<ConstBytes> in;
   std::vector<Bytes> out;
   std::size_t element_size = 1;
-  int root = 0;  // in the group
+  int root = 0;  // group rank
   kernels::Reduction reduction;
   double factor = 1;  // this rank's, for PremulSum
 };

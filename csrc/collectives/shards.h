@@ -1,4 +1,5 @@
-// The two halves of a large collective. A piece of the data is cut into one share for each rank.
+// The two phases of a large collective, reduce-scatter and allgather, on a chunk that is split into
+// one shard per rank.
 #pragma once
 
 #include "engines/rounds.h"
@@ -6,12 +7,13 @@
 
 namespace ucc_safe {
 
-// How to reduce, once the opening round has told every rank's factor.
+// Applies a call's reduction. It reads each rank's PREMUL_SUM factor from the call's header.
 struct Reducer {
   kernels::Reduction reduction;
   const CallHeader* header = nullptr;
 
-  // Folds what the given members hold (all of them, if none is given) into `bytes` of scalars.
+  // Reduces `sources`, which come from `ranks` (all ranks, if that is empty), into `out`. `bytes`
+  // is measured in the tensor's dtype.
   void reduce(kernels::Stage stage, std::span<const std::byte* const> sources, std::byte* out,
               std::size_t bytes, std::span<const int> members = {}) const;
 };
@@ -20,14 +22,14 @@ class Shards {
  public:
   virtual ~Shards() = default;
 
-  // The most bytes in a share.
+  // The largest shard, in bytes, that each phase accepts.
   virtual std::size_t reduce_limit(const kernels::Reduction& reduction) const = 0;
   virtual std::size_t all_gather_limit() const = 0;
 
-  // `out` becomes the reduction of every rank's `shares[own rank]`. It may be that share itself.
+  // Reduces `shards[this rank]` of all ranks into `out`, which may be that shard itself.
   virtual Task reduce(const std::vector<ConstBytes>& shards, std::byte* out,
                       const Reducer& reducer) = 0;
-  // Each rank's `own` reaches its place in every rank's `shares`.
+  // Copies each rank's `own` into `shards[that rank]` on all ranks.
   virtual Task all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) = 0;
 };
 

@@ -1,4 +1,4 @@
-// What an algorithm works with. A group has one, which it reuses for every call.
+// The state and buffers that algorithms use. Each group has one, and reuses it for every call.
 #pragma once
 
 #include "collectives/hierarchical.h"
@@ -8,15 +8,15 @@ namespace ucc_safe {
 // Below this, another round costs more than the bytes that it saves.
 inline constexpr std::size_t kMinShardedBytes = 32 * kKiB;
 
-// For one thread at a time.
+// Used by one thread at a time.
 struct Workspace {
   Workspace(const GroupInfo& group_info, const Topology& topology);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
 
   Task barrier();
-  // Sets `shards` for a call of this size. The hierarchical ones start within a node, so the call
-  // is first compared in a round of its own.
+  // Sets `shards` for a call of this size. Hierarchical shards start with a round within the node,
+  // so the check first gets a round of its own among all ranks.
   Task choose_shards(std::size_t bytes);
   // Splits `chunk` into nearly equal shards, in `inputs` and `outputs`.
   void split(Bytes chunk);

@@ -1,4 +1,4 @@
-// One collective or message, from the moment it is made until it has settled.
+// One collective, send or recv, from its submission to its completion.
 #pragma once
 
 #include <atomic>
@@ -16,23 +16,24 @@ namespace ucc_safe {
 
 class Guard;
 
-// The caller fills in the first fields and submits it. From then on it belongs to whichever thread
-// drives its group, and others may read only done(), and the outcome once that is true.
+// The caller fills in the public fields and submits the call. After that only the thread that
+// drives the group may touch it. Other threads may read done(), and the result once that is true.
 class Call {
  public:
   static constexpr int kAnyPeer = -1;
 
-  // Of a send or a recv.
+  // The peer, tag and buffer of a send or recv.
   struct Envelope {
-    int peer = kAnyPeer;  // in the group; a recv from any peer gets the sender's here
+    int peer = kAnyPeer;  // group rank; a recv from any peer gets its sender's
     int tag = 0;
     Bytes data;
 
-    // The rest is for the DirectPath, which only messages with tag 0 take.
-    std::uint64_t device = 0;        // DirectPath::device(), if this end would like to take it
-    bool launched = false;           // this end has taken it already, so the other must follow
-    bool connects = false;           // no message, but a receiver's request to connect
-    std::vector<std::byte> relay{};  // stands in for a CPU tensor, which only the driver may touch
+    // The rest is for the DirectPath, which carries only messages with tag 0.
+    std::uint64_t device = 0;  // DirectPath::device(), or 0 to avoid that path
+    bool launched = false;     // already launched there, so the peer must use it too
+    bool connects = false;     // not a message, but a receiver's request to connect
+    // A copy of a CPU tensor's data, since only the driving thread may touch the tensor.
+    std::vector<std::byte> relay{};
   };
 
   virtual ~Call() = default;
@@ -43,32 +44,32 @@ class Call {
   std::uint64_t number() const { return number_; }
   const void* group() const { return group_; }  // only to tell groups apart
 
-  // A message may wait for its match without limit, until someone wants its outcome.
+  // Starts the timeout of a send or recv. Until something waits for it, it may stay unmatched.
   void demand() { demanded_.store(true, std::memory_order_relaxed); }
 
   Signature signature;
   Seconds timeout{};
   Envelope envelope;
-  bool moved = false;  // set by its driver on any progress, which restarts the timeout
-  bool polls = false;  // it waits for a device, which rings no Doorbell
-  // A message that the DirectPath has not launched yet. Any thread may clear it.
+  bool moved = false;  // set by the driving thread; restarts the timeout
+  bool polls = false;  // it waits for a device, which cannot ring the Doorbell
+  // True until the DirectPath has launched the message. Any thread may clear it.
   std::atomic<bool> held{false};
 
  protected:
   // The body of a collective.
   virtual Task run(Guard& /*guard*/) { co_return; }
-  // A launched recv has met a send of the right size.
+  // A recv that is already launched has matched a send of the right size.
   virtual void on_matched() {}
-  // A send's data is wanted in host memory. It may be told more than once.
+  // The receiver wants this send's data through host memory. May be called more than once.
   virtual void on_granted() {}
-  // Where that data is, or null while it is on its way there.
+  // A send's data in host memory, or null while it is being copied there.
   virtual const std::byte* payload() { return envelope.data.data(); }
   // A recv has all its data.
   virtual void on_received() {}
   // Just before done() turns true. Must not block.
   virtual void on_completing() noexcept {}
-  // After done() has turned true, with no lock held. Must not block on the progress thread, which
-  // includes dropping `self` if that can take the GIL.
+  // Called after done() turns true, with no lock held. Must not block the progress thread, so must
+  // not drop `self` there if that can take the GIL.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): it hands the call over
   virtual void on_completed(std::shared_ptr<Call> /*self*/) noexcept {}
 

@@ -11,7 +11,7 @@ namespace ucc_safe {
 namespace {
 
 constexpr Seconds kSpin = 2us;
-// Longer than a peer needs for one piece, so that a call in full flow never sleeps.
+// Longer than a peer needs for one chunk, so that a call that is moving data never sleeps.
 constexpr Seconds kYieldForRing = 500us;
 constexpr Seconds kYieldForPoll = 4ms;
 constexpr Seconds kYieldInBackground = 100us;
@@ -36,8 +36,8 @@ const Segment& Doorbell::own_segment() { return per_process<OwnSegment>().segmen
 
 Doorbell& Doorbell::own() { return in(own_segment()); }
 
-// A waiter counts itself and polls once more before it sleeps; a ringer publishes and then reads
-// the count. With a full fence in each, at least one of them sees the other.
+// A waiter increments sleepers_ and polls once more before it sleeps. ring() reads sleepers_ after
+// the change is visible. With a full fence in each, at least one of them sees the other.
 void Doorbell::ring() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   if (sleepers_.load(std::memory_order_relaxed) != 0) {

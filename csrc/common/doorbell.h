@@ -1,4 +1,4 @@
-// How waiting threads sleep, and how this process and its neighbours wake them.
+// Puts waiting threads to sleep, and lets any rank on the host wake them.
 #pragma once
 
 #include <atomic>
@@ -10,8 +10,8 @@
 
 namespace ucc_safe {
 
-// One futex for all waiters of a process, in memory that its neighbours map. Ringing costs a fence
-// and a load while nobody sleeps.
+// One futex for all waiters of a process, in memory that the host's other ranks map. While no
+// thread sleeps, ring() costs a fence and a load. Thread-safe.
 class Doorbell {
  public:
   static Doorbell& own();
@@ -43,9 +43,10 @@ class Backoff {
   Backoff& operator=(const Backoff&) = delete;
   ~Backoff() { reset(); }
 
-  // After a poll that advanced.
+  // Call after a poll that made progress.
   void reset();
-  // After one that did not. `will_ring` says that what is awaited rings the doorbell.
+  // Call after a poll that made none. `will_ring` means that the awaited event rings the Doorbell,
+  // so the thread can sleep longer.
   void pause(bool will_ring);
 
  private:
@@ -55,7 +56,8 @@ class Backoff {
   Clock::time_point idle_since_{};
 };
 
-// For what rings no doorbell, such as a device. Only `watch` sets a deadline.
+// Waits for an event that does not ring the Doorbell, such as a device's. There is no timeout, but
+// `cancel_check` may throw.
 void poll_until(const std::function<bool()>& done, const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

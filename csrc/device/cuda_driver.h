@@ -1,5 +1,5 @@
-// The few calls of CUDA's driver that c10 lacks. They are looked up at run time, so that the build
-// needs no toolkit.
+// The CUDA driver calls that c10 lacks. They are looked up at run time, so that the build needs no
+// toolkit.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -10,7 +10,7 @@ namespace ucc_safe {
 
 // Each returns 0 for success.
 struct CudaDriver {
-  // Null for any other make of device.
+  // Null unless `device` is a CUDA device.
   static const CudaDriver* of(c10::Device device);
 
   int (*map_host_memory)(std::uint64_t* on_device, void* on_host, unsigned flags);

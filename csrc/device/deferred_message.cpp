@@ -25,7 +25,7 @@ DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t devi
       start_(current_stream(context_->device())) {
   const c10::DeviceGuard guard(context_->device());
   const at::Tensor& bytes = flat_.out[0];
-  static std::byte nowhere;  // a send's data is asked for through payload()
+  static std::byte nowhere;  // a send provides its data through payload()
   envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : flat_.root, tag,
               Bytes(&nowhere, bytes.nbytes()), device};
   polls = sends();
@@ -40,8 +40,8 @@ DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t devi
   count_as_deferred(1);
 }
 
-// Freeing memory that a stream has used calls the device. On one that has been stopped, that would
-// end the process.
+// Freeing memory that a stream has used calls the device, which would end the process if the device
+// has been stopped.
 DeferredMessage::~DeferredMessage() {
   if (failure() || context_->has_failed) {
     leak(std::make_shared<std::pair<at::Tensor, FlatCall>>(host_, flat_));
@@ -128,7 +128,7 @@ bool DeferredMessage::has_finished_on_device() {
   return python::translate_errors([&] {
     raise_if_lost();
     const bool finished = context_->explain([&] {
-      // Until the data is there, the stream that copies it would hold up its other users.
+      // Wait for the data first, or the copy would block other users of the pooled stream.
       return start_.query() && (!work_ || work_->has_finished_on_device()) &&
              (sends() || finish_recv(pooled_stream(context_->device(), false)).query());
     });

@@ -1,4 +1,4 @@
-// A send or recv of a device tensor that is not launched when it is made.
+// A send or recv of a device tensor that cannot be launched at once.
 #pragma once
 
 #include "device/device_context.h"
@@ -6,20 +6,20 @@
 
 namespace ucc_safe {
 
-// It is done once it has been launched or its data has crossed host memory. A send works on a copy,
-// so the caller's stream may go on. A recv writes its tensor when someone first asks for the
-// result.
+// It is done once it has been launched, or its data has passed through host memory. A send works on
+// a copy, so the caller's stream need not wait. A recv writes its tensor when the result is first
+// requested.
 class DeferredMessage final : public TensorCall,
                               public std::enable_shared_from_this<DeferredMessage> {
  public:
-  // `device` is for the envelope.
+  // `device` becomes Envelope::device.
   DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t device,
                   std::shared_ptr<DeviceContext> context);
   DeferredMessage(const DeferredMessage&) = delete;
   DeferredMessage& operator=(const DeferredMessage&) = delete;
   ~DeferredMessage() override;
 
-  // For the pair's thread.
+  // Called on the pair's thread.
   void launch(PairCommunicator& pair);
 
   std::vector<c10::Device> devices() const override { return {context_->device()}; }
@@ -44,7 +44,8 @@ class DeferredMessage final : public TensorCall,
   const Event start_;
   at::Tensor host_;
 
-  // The pair's thread sets each of these once, before the flag that follows it, or before done().
+  // The pair's thread sets each of these once: work_ before done(), and the next two before
+  // has_flag_.
   PendingWorkPtr work_;
   const std::byte* host_data_ = nullptr;
   std::optional<StreamFlag> downloaded_;

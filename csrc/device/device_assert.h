@@ -1,15 +1,15 @@
-// The means to stop a GPU, so that nothing can be read from it any more.
+// Stops a GPU, so that no corrupt result can be read from it.
 #pragma once
 
 #include "device/streams.h"
 
 namespace ucc_safe {
 
-// A failed device-side assert ends every kernel of the process on that device, and makes all later
-// copies and synchronisations raise. Any thread may call.
+// A failed device-side assert ends all of the process's kernels on that device, and makes all later
+// copies and synchronisations raise. Thread-safe.
 class DeviceAssert {
  public:
-  // Loads the kernel and allocates now. Either could wait for ever behind a kernel that is stuck.
+  // Loads the kernel and allocates now, since either could hang later behind a stuck kernel.
   explicit DeviceAssert(c10::Device device);
 
   // These may block.

@@ -15,7 +15,7 @@ namespace {
 
 using Path = EngineSelection::Path;
 
-// Calls that NCCL serves with the same algorithm, and so over the same connections.
+// Calls with the same key use the same NCCL algorithm, and so the same connections.
 std::uint64_t kind_of(const TensorOps& ops) {
   std::uint64_t count = 0;
   for (const TensorOp& tensor_op : ops) {
@@ -31,7 +31,7 @@ bool is_sparse(const TensorOp& tensor_op) {
   return tensor_op.signature.kind == CallKind::SparseAllReduce;
 }
 
-// One collective, from the caller's first step to its last. Only one of a group exists at a time.
+// Launches one collective on the calling thread. It holds the group's launch mutex while it exists.
 class Launch {
  public:
   Launch(const ContextPtr& context, const Request& request)
@@ -71,7 +71,7 @@ class Launch {
                                 : through_host();
   }
 
-  // Returns the check that it took, or null if the engines were known.
+  // Chooses the engines. Returns the check that this took, or null if they were already chosen.
   std::shared_ptr<CheckCall> decide(const TensorOps& ops) {
     if (context_->engines().path() != Path::Undecided) {
       return nullptr;
@@ -104,8 +104,8 @@ class Launch {
     }
   }
 
-  // An async call runs on our stream. The caching allocator is not told of that: the tensors are
-  // held until the caller's stream is behind the call, so their memory can be reused at once.
+  // An async call runs on our stream. Instead of using record_stream(), we hold its tensors until
+  // the caller's stream waits for the call, so that their memory can then be reused at once.
   void choose_stream(bool is_async) {
     if (is_async) {
       tensors_ = std::make_unique<StorageGuard>(ops_);
@@ -126,14 +126,15 @@ class Launch {
     return end;
   }
 
-  // For work that waits for no other rank.
+  // For work that depends on no other rank, which the watchdog need not track.
   PendingWorkPtr finish_unwatched(const Call& call) {
     auto work = std::make_shared<PendingWork>(call, nullptr);
     work->set_end(record_end());
     return work;
   }
 
-  // A gate would keep a pair's thread from connecting, if both shared a queue of the hardware.
+  // A closed gate would keep a pair's thread from connecting, if their streams shared a hardware
+  // queue.
   bool may_use_device_gate() const {
     return context_->has_gates() && !context_->keeps_gpu() && !context_->has_failed &&
            PairCommunicator::launches_due() == 0;
@@ -201,8 +202,7 @@ class Launch {
     return finish_unwatched(*check);
   }
 
-  // Its rounds need the host to launch kernels, so no gate could stand for it, and the caller
-  // waits.
+  // The host launches kernels between UCC's rounds, so a gate cannot be used and the caller waits.
   PendingWorkPtr through_ucc() {
     choose_stream(false);
     Transfer transfer(context_->engines().transport(), context_->group_info(), ops_);
@@ -224,7 +224,7 @@ class Launch {
     return finish_unwatched(*check);
   }
 
-  // UCC may move data only while it is polled, so there is no pause during an exchange.
+  // UCC may move data only while it is polled, so do not sleep during an exchange.
   void drive(Transfer& transfer, CheckCall& check) const {
     if (check.is_transferred) {
       context_->engines()

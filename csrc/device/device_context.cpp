@@ -10,7 +10,7 @@
 namespace ucc_safe {
 namespace {
 
-// A rank may be gone with its part done, and a lost rank often shows first as an error of NCCL.
+// A rank may exit after doing its part, and a lost rank often shows first as an NCCL error.
 constexpr Seconds kGraceForKernels = 500ms;
 // After a mismatch, all ranks have launched the calls before it, so those should finish.
 constexpr Seconds kGraceAfterMismatch = 5s;
@@ -180,7 +180,8 @@ void DeviceContext::open_gates() {
   }
 }
 
-// A call that something depends on has its timeout. One that nothing does may never be matched.
+// A call that something depends on ends by its own timeout. Other calls may never be matched, so
+// they are abandoned after a while.
 void DeviceContext::drain(const CancelCheck& cancel_check) {
   Stopwatch waited;
   poll_until(

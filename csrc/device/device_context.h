@@ -1,4 +1,4 @@
-// What a group has for the one device on which this rank uses it.
+// A group's streams, engines and communicators on the one device that this rank uses it with.
 #pragma once
 
 #include <unordered_set>
@@ -12,11 +12,11 @@ namespace ucc_safe {
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using VendorOptions = c10::intrusive_ptr<c10d::Backend::Options>;  // NCCL's, or null
 
-// Any thread may call, without the GIL, unless a member says otherwise.
+// Thread-safe unless a method says otherwise. Call without the GIL.
 class DeviceContext {
  public:
-  // What a thread needs to launch a collective. It holds `mutex` from before it submits the check
-  // until the launch is over, so that kernels are in the order of their checks.
+  // The state for launching collectives. A thread holds `mutex` from before it submits the check
+  // until it has launched, so that kernels are in the same order as their checks.
   struct LaunchState {
     explicit LaunchState(bool has_gates) : gate(has_gates) {}
 
@@ -27,7 +27,7 @@ class DeviceContext {
     std::shared_ptr<const Event> last_end;
   };
 
-  // Involves no other rank.
+  // Does not communicate.
   DeviceContext(std::shared_ptr<Group> group, c10::Device device, const StorePtr& store,
                 VendorOptions options);
 
@@ -46,7 +46,8 @@ class DeviceContext {
   PendingQueue& pending() { return pending_; }
   // `kind` is this end's, Send or Recv.
   PairCommunicator& pair(CallKind kind, int peer);
-  // The two ends of a pair call it with the same `ranks`, the sender first. It is not connected.
+  // Creates a backend without connecting it. Both ends of a pair pass the same `ranks`, sender
+  // first.
   std::shared_ptr<VendorBackend> make_vendor(const std::vector<int>& ranks, bool is_pair);
 
   // These raise ValueError.
@@ -55,9 +56,10 @@ class DeviceContext {
 
   // Ctrl-C aborts the group.
   void wait_until(const std::function<bool()>& done);
-  // Fails the group with an error of the device, or with the loss behind it, which it returns.
+  // Fails the group with a device error, or with the lost rank that caused it. Returns the cause.
   Failure fail(const std::exception& error);
-  // Once the watchdog has stopped the device, all calls to it fail. This raises the reason instead.
+  // Runs `body`. Once the watchdog has stopped the device, every call to the device fails, and this
+  // throws the reason for the stop instead.
   template <typename Body>
   auto explain(Body body) {
     try {
@@ -70,24 +72,24 @@ class DeviceContext {
     }
   }
 
-  // Lets launched calls finish, and ends the communicators. It comes before the group's own close,
-  // after which nobody would notice a lost rank.
+  // Waits for launched calls, and closes the communicators. Call it before Group::close(), after
+  // which a lost rank would go unnoticed.
   void close(const CancelCheck& cancel_check);
 
   // For the DeviceWatchdog. poll() calls the device, and so may block.
   void poll();
   std::optional<Failure> find_failure();
-  // It is being closed, and nothing depends on its calls, none of which has started.
+  // True if close() gave up on calls that never started and that nothing depends on.
   bool is_abandoned() const { return is_abandoned_; }
   bool may_have_kernels() const { return !pending_.empty() || has_unseen_kernels; }
   void end_communicators(bool healthy);
   bool communicators_have_ended() const;
   void open_gates();
 
-  std::atomic<bool> has_failed{false};          // or has lost a rank, as the watchdog last saw it
-  std::atomic<bool> has_unseen_kernels{false};  // of a graph, or of a borrowed communicator
+  std::atomic<bool> has_failed{false};          // or has lost a rank; set by the watchdog
+  std::atomic<bool> has_unseen_kernels{false};  // from a graph or a borrowed communicator
   std::atomic<bool> is_watched{false};
-  std::atomic<int> deferred_messages{0};  // that may yet be launched
+  std::atomic<int> deferred_messages{0};  // those that may still be launched
   std::atomic<std::uint64_t> vendor_calls{0};
   std::atomic<std::uint64_t> ucc_calls{0};
 
@@ -104,7 +106,7 @@ class DeviceContext {
   const bool has_gates_;
   std::atomic<bool> is_abandoned_{false};
   std::atomic<bool> is_closed_{false};
-  std::optional<Stopwatch> since_failure_;  // for the watchdog's thread
+  std::optional<Stopwatch> since_failure_;  // used only by the watchdog's thread
 
   mutable std::mutex mutex_;
   std::shared_ptr<Store> store_;  // null once the communicators are ending

@@ -18,7 +18,7 @@ std::uint64_t identity_for_messages(DeviceContext& context) {
   return engines.vendor_takes_messages() ? engines.vendor().identity : 0;
 }
 
-// What the mailbox has of a message that is launched at once. Like a CheckCall, it holds no tensor.
+// Stands for a launched message in the P2PMatcher. Like a CheckCall, it holds no tensor.
 class MessageCheck final : public Call {
  public:
   MessageCheck(const TensorOp& tensor_op, std::uint64_t device, Seconds limit) {
@@ -35,8 +35,8 @@ class MessageCheck final : public Call {
   void on_matched() override { ticket.open(); }
 };
 
-// The sender's watchdog answers, whatever the sender itself is doing. A recv that is launched at
-// once is covered by every way of waiting, so this is worth blocking for.
+// Blocks briefly: the sender's DeviceWatchdog answers, whatever the sender is doing. That is worth
+// it, because only a recv that is launched at once is covered by every kind of synchronisation.
 void request_connection(DeviceContext& context, const TensorOp& recv, std::uint64_t device,
                         Seconds timeout) {
   const auto request = std::make_shared<MessageCheck>(recv, device, timeout);
@@ -86,7 +86,7 @@ PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair,
   return work;
 }
 
-// The peer has launched its end, so this one's CPU tensor takes the same way, through the GPU.
+// The peer has launched its end on a GPU, so this end's CPU tensor must go through the GPU too.
 void relay(DeviceContext& context, PairCommunicator& pair, Call& message) {
   const CallKind kind = message.signature.kind;
   std::vector<std::byte>& data = message.envelope.relay;
@@ -126,7 +126,7 @@ WorkPtr launch_message(const ContextPtr& context, TensorOp tensor_op, const Requ
     if (pair.connection() != nullptr) {
       const ProfiledLaunch profiled({tensor_op});
       if (auto work = launch_at_once(*context, pair, tensor_op, device, request.timeout)) {
-        // A first message is the likeliest to be wrong, and its own wait() should say so.
+        // A first message is the most likely to mismatch, so its wait() also waits for the check.
         return c10::make_intrusive<DeviceWork>(context, std::move(work), Tensors{tensor}, is_first);
       }
     }

@@ -5,18 +5,18 @@
 
 namespace ucc_safe {
 
-// The group's mailbox matches every message and compares its size. The data of one with tag 0
-// between two GPUs takes their PairCommunicator, and that of any other goes through host memory.
+// The group's P2PMatcher matches every message and checks its size. A message with tag 0 between
+// two GPUs uses their PairCommunicator. All others go through host memory.
 //
-// Once the pair is connected, a message is launched at once, a recv behind a gate that the match
-// opens. Otherwise, or if an earlier message is still undecided, it is deferred: the pair's thread
-// launches it after the match.
+// Once the pair is connected, a message is launched at once; a recv waits behind a gate that the
+// match opens. Before that, or if an earlier message is not launched yet, it is deferred: the
+// pair's thread launches it after the match.
 WorkPtr launch_message(const ContextPtr& context, TensorOp tensor_op, const Request& request);
 
-// For a graph: launches them as one on the group's communicator, without a check.
+// During graph capture: launches the messages as one batch on the group's communicator, unchecked.
 WorkPtr capture_messages(const ContextPtr& context, const TensorOps& ops);
 
-// The mailbox's way to the pairs of a context.
+// Lets the P2PMatcher launch messages on a context's PairCommunicators.
 class DeviceDirectPath final : public DirectPath {
  public:
   explicit DeviceDirectPath(ContextPtr context) : context_(std::move(context)) {}

@@ -15,7 +15,7 @@ using Contexts = std::vector<std::shared_ptr<DeviceContext>>;
 
 constexpr auto kTick = 10ms;
 constexpr Seconds kTimeToStop = 5s;
-// For a rank that has failed a group to stop its device, or to raise in its callers.
+// How long a rank whose group has failed may need to stop its device, or to raise in its callers.
 constexpr Seconds kTimeToReact = 1500ms;
 constexpr Seconds kPeerTimeout = 10s;
 constexpr Seconds kTimeToSetAbortFlags = 100ms;
@@ -26,7 +26,7 @@ void sleep_until(const std::function<bool()>& done, Seconds limit) {
   }
 }
 
-// Letting go of a group's calls may need the GIL, which a stuck caller can hold.
+// Dropping a group's calls may take the GIL, which a stuck caller can be holding.
 void fail_in_background(const std::shared_ptr<DeviceContext>& context, const Failure& cause) {
   run_in_pool([context, cause] {
     dedicate_thread_to(context->device());
@@ -154,7 +154,7 @@ void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const
   if (context->is_abandoned()) {
     return abort_in_background({context}, cause);
   }
-  // Garbage would cross from one group to the others.
+  // Fail all groups on the device, since corrupt results could pass from one to another.
   const c10::Device device = context->device();
   const Contexts contexts =
       take([&](const DeviceContext& one) { return one.device() == device && one.is_watched; });
@@ -189,7 +189,7 @@ void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const
   stop_device(contexts, cause);
 }
 
-// The communicators are left as they are: an abort would pass garbage to the peers.
+// The communicators are not aborted, since that would send corrupt data to the peers.
 void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause) {
   const c10::Device device = contexts[0]->device();
   const auto is_stopped = std::make_shared<std::atomic<bool>>(false);
@@ -208,7 +208,7 @@ void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause)
   }
   run_in_pool([contexts, device, is_stopped] {
     const auto is_over = [&] {
-      // A caller that is inside NCCL would wait there for ever.
+      // A thread that is inside NCCL would never return.
       return *is_stopped && std::ranges::none_of(
                                 contexts, [](auto& one) { return one->pending().is_launching(); });
     };

@@ -1,4 +1,4 @@
-// Watches the calls that have been launched, and keeps their garbage from the program if they fail.
+// Watches launched calls, and keeps the program from using corrupt results if they fail.
 #pragma once
 
 #include <condition_variable>
@@ -8,8 +8,8 @@
 
 namespace ucc_safe {
 
-// An aborted NCCL kernel ends normally and passes garbage on, also to other ranks. So when a group
-// fails, one of three things happens:
+// An aborted NCCL kernel ends normally with corrupt output, which also reaches other ranks. So when
+// a group fails, one of three things happens:
 //
 // - None of its kernels is unfinished: its communicators are aborted, and the device stays usable.
 // - By default, the device is stopped with an assert, so that nothing can be read from it. If that
@@ -17,20 +17,20 @@ namespace ucc_safe {
 // - With UCC_SAFE_KEEP_GPU, or after the user's own abort, the callers get an exception. Once the
 //   other ranks have had time for the same, all communicators on the device are aborted.
 //
-// One thread asks the devices what has landed, which can block. Another makes the decisions, and
-// calls neither a device nor Python. Any thread may call.
+// One thread polls the devices for finished calls, which can block. Another makes the decisions,
+// and never calls a device or takes the GIL. Thread-safe.
 class DeviceWatchdog {
  public:
   static DeviceWatchdog& instance() { return per_process<DeviceWatchdog>(); }
 
-  // Why the device has been stopped.
+  // Why the device was stopped, if it was.
   std::optional<Failure> stop_of(c10::Device device);
-  // Until it is closed or has failed.
+  // Watches `context` until it is closed or has failed.
   void add(const std::shared_ptr<DeviceContext>& context);
 
-  // For Ctrl-C in a wait of torch's own.
+  // For Ctrl-C while torch itself is waiting.
   void interrupt_busy_groups();
-  // At exit. After it, no thread of ours calls a device that works.
+  // At exit. After this, none of our threads calls a healthy device.
   void close_all(const CancelCheck& cancel_check);
 
  private:
@@ -43,7 +43,7 @@ class DeviceWatchdog {
 
   Contexts contexts();
   Contexts await_contexts();
-  // Takes those that match off the list.
+  // Removes and returns the contexts that match.
   Contexts take(const std::function<bool(const DeviceContext&)>& matches);
   void poll_devices();
   void run_watchdog();

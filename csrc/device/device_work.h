@@ -1,4 +1,4 @@
-// The handle of a call that is on a stream when it returns.
+// The Work of a call that is already enqueued on a stream.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -7,8 +7,8 @@
 
 namespace ucc_safe {
 
-// As with torch's NCCL backend, waiting orders the current stream and does not block the host, and
-// the future is complete from the start. Any thread may call.
+// As with torch's NCCL backend, wait() blocks the current stream and not the host, and the future
+// is complete from the start. Thread-safe.
 class DeviceWork final : public c10d::Work {
  public:
   // With `waits_for_check`, wait() also blocks the host until the peer has made a matching call.

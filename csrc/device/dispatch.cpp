@@ -64,7 +64,7 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
   return context_;
 }
 
-// The group fails the call, as it would any other, and so tells the other ranks.
+// Submits the call to the failed group, so that it raises as usual and the other ranks are told.
 void DeviceDispatch::refuse_after_failure(c10::Device device, const TensorOps& ops) {
   group_->refuse_if_forked();
   const auto cause =

@@ -1,12 +1,12 @@
-// A backend's way to its device.
+// The backend's entry point for device tensors.
 #pragma once
 
 #include "device/device_message.h"
 
 namespace ucc_safe {
 
-// Costs nothing until the first device tensor, which chooses the device. Any thread may call,
-// without the GIL.
+// Does nothing until the first device tensor, which fixes the device. Thread-safe; call without the
+// GIL.
 class DeviceDispatch {
  public:
   struct Status {
@@ -22,19 +22,19 @@ class DeviceDispatch {
   bool is_open() const { return is_open_ && !group_->forked(); }
   const VendorOptions& options() const { return options_; }
 
-  // A failure that is known by then is raised even from an async call, since the caller may wait
-  // with torch.cuda.synchronize(), which could not raise it.
+  // Raises a known failure even from an async call, since the caller may wait with
+  // torch.cuda.synchronize(), which cannot raise it.
   WorkPtr post(TensorOps ops, const Request& request);
   WorkPtr post_barrier(const Request& request);  // only if is_open()
-  // For `device_id=`. All members call it.
+  // For `device_id=`. All ranks must call it.
   void connect(c10::Device device, Seconds timeout);
 
-  // torch's own backend beneath this one, on the group's device or else the current one. If it
-  // `connects`, and the group has made no collective there, all members must call.
+  // The underlying torch backend, on the group's device or else the current one. If `connects` is
+  // set and the group has run no collective there, all ranks must call it.
   c10::intrusive_ptr<c10d::Backend> vendor_backend(bool connects, Seconds timeout);
-  // Null unless that is connected on this device.
+  // That backend, or null unless it is connected on this device.
   c10::intrusive_ptr<c10d::Backend> connected_backend(c10::DeviceIndex index) const;
-  // Others will launch kernels on its communicator.
+  // Notes that other code will launch kernels on the communicator.
   void lend_communicator() { context_->has_unseen_kernels = true; }
 
   // Captured messages must be launched together, or they can deadlock.
@@ -42,10 +42,11 @@ class DeviceDispatch {
   void start_batch();
   void end_batch();
 
-  // Adds to `status`. Nothing if no device is in use.
+  // Adds the device's counts and declined engines to `status`. Returns nullopt if no device is in
+  // use.
   std::optional<Status> describe(Group::Status& status) const;
 
-  // Before the group's own close.
+  // Call before Group::close().
   void close(const CancelCheck& cancel_check);
 
  private:
@@ -58,7 +59,7 @@ class DeviceDispatch {
 
   std::mutex mutex_;
   StorePtr store_;                             // null once closed
-  std::shared_ptr<VendorBackend> own_vendor_;  // of a group of one, which needs none for its calls
+  std::shared_ptr<VendorBackend> own_vendor_;  // only in a group of one, created on request
 
   // Set once, under the mutex.
   ContextPtr context_;

@@ -29,7 +29,7 @@ EngineSelection::EngineSelection(std::shared_ptr<Group> group, c10::Device devic
   }
 }
 
-// Members have told each other what they have when the job began.
+// Ranks exchanged their lists of device engines when the job started.
 void EngineSelection::list_candidates(const Job& job) {
   const std::string type = c10::DeviceTypeName(device_.type(), true);
   for (const std::string& name : job.settings().engines) {
@@ -127,7 +127,7 @@ void EngineSelection::announce(Path path) {
   std::vector<int> ranks;
   std::vector<std::string> causes;
   for (const auto& [name, refusal] : candidates_) {
-    // Most installations of UCC have no plugins for the device, and that is no news.
+    // Most UCC builds have no device plugins, so that is not worth a warning.
     if (refusal && (name != kUccName || !nobody_has_ucc_)) {
       ranks = refusal->ranks;
       causes.push_back(cat(name, " was declined by ", refusal->reason));

@@ -1,4 +1,4 @@
-// Which engine carries a group's collectives on a device.
+// Chooses the engine for a group's collectives on a device.
 #pragma once
 
 #include "device/engine_vote.h"
@@ -7,8 +7,8 @@
 
 namespace ucc_safe {
 
-// The first engine of UCC_SAFE_ENGINES that passes its test on all members, or else host memory and
-// the group's CPU engine. Any thread may call, unless a method says otherwise.
+// Takes the first engine in UCC_SAFE_ENGINES that passes its self-test on all ranks, or else host
+// memory and the group's CPU engine. Thread-safe unless a method says otherwise.
 class EngineSelection {
  public:
   enum class Path : std::uint8_t { Undecided, Vendor, Ucc, Host };
@@ -16,25 +16,25 @@ class EngineSelection {
   // This rank's NCCL or XCCL, not yet connected.
   struct Vendor {
     std::shared_ptr<VendorBackend> backend;  // null if it could not be made
-    std::string trouble;                     // and why
+    std::string trouble;                     // why it could not
     std::uint64_t identity = 0;              // of the physical device
   };
 
-  // `make_vendor` is called at once, unless a member is known to lack it.
+  // Calls `make_vendor` at once, unless a rank is known to lack that library.
   EngineSelection(std::shared_ptr<Group> group, c10::Device device,
                   const std::function<Vendor()>& make_vendor);
 
-  // For the thread that drives the group, in a collective.
+  // Call only from the body of a collective.
   Task decide(Guard& guard, const std::shared_ptr<Store>& store, Seconds timeout);
 
   Path path() const { return path_; }
   bool may_stage() const { return may_stage_; }
-  // It exists if the path is Ucc.
+  // Null unless the path is Ucc.
   const std::shared_ptr<Transport>& transport() const { return transport_; }
 
   const std::string& vendor_name() const { return vendor_name_; }
   const Vendor& vendor() const { return vendor_; }
-  // Behind UCC, the vendor's library still takes messages and captured calls.
+  // Even when UCC runs the collectives, the vendor's library carries messages and captured calls.
   bool vendor_is_connected() const { return vendor_is_connected_; }
   bool vendor_takes_messages() const {
     return vendor_.backend && (path_ == Path::Undecided || vendor_is_connected_);
@@ -63,7 +63,7 @@ class EngineSelection {
   std::string vendor_name_;
   Vendor vendor_;
 
-  // The driving thread's, until the path is decided.
+  // Only the driving thread uses these until the path is decided.
   std::vector<Candidate> candidates_;
   std::shared_ptr<Transport> transport_;
 

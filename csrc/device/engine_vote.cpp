@@ -9,7 +9,7 @@ namespace ucc_safe {
 namespace {
 
 constexpr Seconds kVoteInterval = 100ms;
-// After one member has refused, the tests of the others may never end.
+// After one rank has declined, the self-tests of the others may never finish.
 constexpr int kVotesAfterRefusal = 10;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How the members of a group agree whether an engine may serve their devices.
+// Lets the ranks of a group agree on whether to use an engine for their devices.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -7,8 +7,8 @@
 
 namespace ucc_safe {
 
-// The ballots travel on the group's CPU engine, inside a collective. After each step, all members
-// have the same refusal or none.
+// Ballots are allgathered on the group's CPU engine, inside a collective. After compare_devices()
+// or run(), refusal() is the same on all ranks.
 class EngineVote {
  public:
   struct Refusal {
@@ -16,26 +16,26 @@ class EngineVote {
     std::string reason;  // "ranks 1 and 2: ..."
   };
 
-  // It may block for ever, and throws if anything is wrong. The CancelCheck ends it once nobody
-  // waits.
+  // Throws on any failure, and may hang. The CancelCheck throws once the result is no longer
+  // wanted.
   using SelfTest = std::function<void(const CancelCheck&)>;
 
   EngineVote(Guard& guard, const GroupInfo& group_info, std::string engine);
 
-  // Of the members whose reason is not empty, those with the same as the first.
+  // The first non-empty reason, with all the ranks that gave it.
   static std::optional<Refusal> refusal_among(const GroupInfo& group_info,
                                               const std::vector<std::string>& reasons);
 
-  // Refuses if a member has `trouble`, or two have one `identity`.
+  // Refuses if any rank passes an `error`, or two ranks pass the same `identity`.
   Task compare_devices(std::uint64_t identity, const std::string& trouble);
-  // Runs it on a thread of its own. Slowness is no reason to refuse: at `timeout` the call fails.
+  // Runs `test` on a pool thread. A slow test is not a refusal: at `timeout` the call fails.
   Task run(c10::Device device, const SelfTest& test, Seconds timeout);
 
   const std::optional<Refusal>& refusal() const { return refusal_; }
 
  private:
   struct Ballot {
-    // Of the refusals, only those of the highest kind are quoted: a timeout says least.
+    // Only refusals of the highest kind are reported, since a timeout is the least specific.
     enum class Kind : std::uint8_t { Yes, Running, Overdue, TimedOut, No };
 
     void decline(Kind how, std::string_view why);

@@ -203,7 +203,7 @@ at::Tensor FlatCall::padded(const at::Tensor& tensor, std::int64_t length, bool 
                                   : link(tensor, at::empty({length}, tensor.options()), is_output);
 }
 
-// The start of `room` stands for `tensor`.
+// Stages `tensor` at the start of `buffer`.
 at::Tensor FlatCall::link(const at::Tensor& tensor, at::Tensor room, bool is_output) {
   const at::Tensor twin = room.narrow(0, 0, tensor.numel()).view(tensor.sizes());
   if (is_output) {
@@ -215,7 +215,7 @@ at::Tensor FlatCall::link(const at::Tensor& tensor, at::Tensor room, bool is_out
 }
 
 std::vector<FlatCall> flatten(const TensorOps& ops, int rank, bool premultiplies) {
-  // The steps run at the same time, so an output must not overlap an earlier input either.
+  // The ops run concurrently, so an output must not overlap an earlier input either.
   const bool copies =
       ops.size() > 1 && (are_entangled(ops) || are_entangled({ops.rbegin(), ops.rend()}));
   std::vector<FlatCall> calls;

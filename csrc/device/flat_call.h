@@ -1,4 +1,4 @@
-// A step on device tensors, in the form that a device's engines take.
+// A TensorOp on device tensors, in the form that NCCL, XCCL and UCC accept.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
@@ -7,27 +7,27 @@
 
 namespace ucc_safe {
 
-// All tensors are flat and contiguous, and hold bytes unless they are reduced. Parts are equal,
-// except in an all-to-all, and no input overlaps an output, except at this rank's own place. Where
-// that takes copies, they are enqueued on the current stream.
+// All tensors are 1-D and contiguous, and are viewed as bytes unless they are reduced. Parts are
+// equal in size, except in an all-to-all. No input overlaps an output, except at this rank's own
+// part. Any copies that this needs are enqueued on the current stream.
 class FlatCall {
  public:
-  // Whether the engines have this call, dtype and operator. That follows from agreed facts alone.
+  // Whether the engines support this call, dtype and operator. All ranks get the same answer.
   static bool can_express(const TensorOp& tensor_op);
 
   struct Options {
-    bool copies = false;         // of all tensors, even of those that could be used where they lie
+    bool copies = false;         // copy all tensors, even those usable in place
     bool premultiplies = false;  // the engine has PREMUL_SUM for float32 and float64
   };
 
   FlatCall(const TensorOp& tensor_op, int rank, Options options);
-  // A message, which is contiguous.
+  // For a send or recv of a contiguous tensor.
   FlatCall(CallKind kind, const at::Tensor& tensor, int peer);
-  // After the engine.
+  // Call after the engine's work is enqueued.
   void copy_back() const;
 
   CallKind kind;
-  int root;           // of a message, the peer
+  int root;           // for a send or recv, the peer
   c10d::ReduceOp op;  // SUM, AVG, PRODUCT, MIN, MAX or PREMUL_SUM
   // One tensor, or one for each rank in an all-to-all, a gather or a scatter. A call that works in
   // place has no `in`.
@@ -47,11 +47,12 @@ class FlatCall {
   at::Tensor link(const at::Tensor& tensor, at::Tensor room, bool is_output);
 
   bool copies_ = false;
-  double factor_ = 1;                                       // what the engine does not apply itself
-  std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;  // and the copy of each
+  double factor_ = 1;                                       // applied here, not by the engine
+  std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;  // each output and its copy
 };
 
-// The steps of one call. All read their inputs as they were before it, even if they overlap.
+// Flattens the ops of one call. Each reads its inputs as they were before the call, even if they
+// overlap.
 std::vector<FlatCall> flatten(const TensorOps& ops, int rank, bool premultiplies);
 
 }  // namespace ucc_safe

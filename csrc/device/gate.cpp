@@ -13,7 +13,7 @@ namespace {
 
 using Word = std::atomic<std::uint32_t>;
 
-// The memory is never freed, since a stream may look at a word long after its owner has gone.
+// The memory is never freed, since a stream may read a word long after its owner is destroyed.
 class WordPool {
  public:
   static WordPool& instance() { return per_process<WordPool>(); }
@@ -21,7 +21,8 @@ class WordPool {
   Word* take() {
     std::unique_lock lock(mutex_);
     if (free_.empty()) {
-      lock.unlock();  // pinning may wait for the device, and the progress thread gives words back
+      // Pinning may wait for the device, and give_back() must not block the progress thread.
+      lock.unlock();
       const BelowAutograd guard;
       const auto page = std::make_shared<at::Tensor>(
           at::empty({kWordsInPage}, at::dtype(at::kInt).pinned_memory(true)));
@@ -59,7 +60,7 @@ bool enqueue(auto CudaDriver::* operation, c10::Stream stream, Word* word, std::
   if (attempt()) {
     return true;
   }
-  const Event event(stream);  // a thread gets its context only from a call of the runtime
+  const Event event(stream);  // a runtime call gives this thread a CUDA context
   return attempt();
 }
 

@@ -1,5 +1,5 @@
-// Words of pinned memory through which the host and a stream wait for each other. The host's side
-// is a plain load or store, so the progress thread needs no call to the device, which could block.
+// Lets the host and a stream wait for each other through words of pinned memory. The host only
+// loads and stores, so the progress thread never makes a device call, which could block.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -10,8 +10,8 @@
 
 namespace ucc_safe {
 
-// Holds a stream back until the host opens it. A gate can only delay: what is behind it cannot be
-// cancelled. Its owner numbers the tickets under a lock of its own, and they open in that order.
+// Blocks a stream until the host opens it. The work behind a gate can be delayed, but not
+// cancelled. The owner issues tickets under its own lock, and they are opened in that order.
 class Gate {
  public:
   // It stays valid for the life of the process. Any thread may open it.
@@ -39,10 +39,10 @@ class Gate {
   std::uint32_t issued_ = 0;
 };
 
-// Tells the host that a stream has done all that it held when this was made. Any thread may call.
+// Set once a stream has finished the work enqueued before construction. Thread-safe.
 class StreamFlag {
  public:
-  // On a device without gates, it waits here, and calls `watch` meanwhile.
+  // On a device without gates, this waits for the stream, and calls `cancel_check` meanwhile.
   StreamFlag(c10::Stream stream, const std::function<void()>& cancel_check);
   StreamFlag(const StreamFlag&) = delete;
   StreamFlag& operator=(const StreamFlag&) = delete;

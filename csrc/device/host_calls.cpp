@@ -26,12 +26,13 @@ Task CheckCall::run(Guard& guard) {
     co_return;
   }
   is_compared = true;
-  // Waking for each bit of progress tells the group that this call has not stalled.
+  // Resuming on each change tells the watchdog that this call has not stalled.
   while (!is_transferred) {
     const std::uint64_t seen = transfer_progress;
     co_await until([&] { return is_transferred || transfer_progress != seen; });
   }
-  // UCC can report success with wrong data when a rank has failed, and that rank never confirms.
+  // Commit. UCC can report success with wrong data when a rank has failed, but that rank never
+  // joins this barrier.
   const Op barrier;
   co_await guard.run(barrier);
 }

@@ -1,4 +1,4 @@
-// The part of a device's collective that runs on the host, in the group's queue.
+// The host's part of a device collective, which runs in the group's queue.
 #pragma once
 
 #include "device/device_context.h"
@@ -6,16 +6,16 @@
 
 namespace ucc_safe {
 
-// Compares the call across ranks. It holds no tensor, so that the host may be far ahead of its
-// peers and still free memory as it would with NCCL.
+// Compares the call across ranks. It holds no tensor, so a host that runs far ahead of its peers
+// can still free memory, as it could with NCCL.
 class CheckCall final : public Call {
  public:
   CheckCall(const TensorOps& ops, Seconds timeout);
 
-  // What follows the comparison; all optional. They are set before the call is submitted.
-  DeviceContext* decides_for = nullptr;  // chooses its engines; the caller waits for that
-  Gate::Ticket ticket;                   // opens it
-  // For a transfer that the caller drives: waits for it, and then for all other ranks.
+  // Optional actions after the comparison. Set them before submitting.
+  DeviceContext* decides_for = nullptr;  // select its engines; the caller must wait
+  Gate::Ticket ticket;                   // open this ticket
+  // Wait for a Transfer that the caller drives, and then commit.
   bool commits_transfer = false;
 
   std::atomic<bool> is_compared{false};
@@ -33,7 +33,7 @@ class StagedCall final : public Call {
  public:
   StagedCall(TensorOps host_ops, const DeviceContext& context, c10::Stream stream, Seconds timeout);
 
-  Gate::Ticket ticket;  // to open at the end; set before the call is submitted
+  Gate::Ticket ticket;  // opened at the end; set it before submitting
 
  private:
   Task run(Guard& guard) override;
@@ -46,7 +46,7 @@ class StagedCall final : public Call {
   const StreamFlag downloaded_;
 };
 
-// A barrier that this rank joins once a stream has done all that it holds.
+// A barrier that this rank joins once a stream has finished its enqueued work.
 class DeviceBarrier final : public TensorCall {
  public:
   explicit DeviceBarrier(c10::Stream stream);

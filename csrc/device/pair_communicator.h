@@ -10,9 +10,9 @@
 
 namespace ucc_safe {
 
-// NCCL runs the kernels of a communicator one after another, and a large send ends only when it is
-// received. So each direction of a pair has its own, and sends and recvs can come in any order. The
-// sender is its rank 0.
+// NCCL runs a communicator's kernels in order, and a large send finishes only when it is received.
+// So each direction between two ranks has its own communicator, and sends and recvs may be issued
+// in any order. The sender is its rank 0.
 class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
  public:
   // What exists once it is connected.
@@ -21,14 +21,14 @@ class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
     Gate gate;
   };
 
-  // Runs `job` after the earlier ones, on a thread that lives while there are any. It is for what
-  // cannot be done when the call is made. Any thread may call, and it never blocks.
+  // Runs `job` after earlier jobs, on a pool thread ("the pair's thread"). It is for work that
+  // cannot be done when the call is issued. Thread-safe, and never blocks.
   void post(std::function<void()> job);
   bool is_idle() const;
-  // In this process: the jobs that are running, and the deferred sends that will need one.
+  // Counts, for the whole process, the pairs with running jobs and the deferred sends.
   static std::atomic<int>& launches_due() { return per_process<std::atomic<int>>(); }
 
-  // Null until it is set, by a job. Any thread may ask.
+  // Null until a job sets it. Thread-safe.
   Connection* connection() { return is_connected_ ? connection_.get() : nullptr; }
   void set_connection(std::shared_ptr<VendorBackend> vendor, Gate gate);
 

@@ -70,7 +70,7 @@ void PendingQueue::add(const PendingWorkPtr& work) {
 
 std::vector<PendingWorkPtr> PendingQueue::retire() {
   std::vector<PendingWorkPtr> finished;
-  bool collectives_are_stuck = false;  // they land in order
+  bool collectives_are_stuck = false;  // collectives finish in order
   for (PendingWorkPtr& work : contents()) {
     const bool is_collective = !is_message(work->kind());
     if (is_collective && collectives_are_stuck) {
@@ -84,7 +84,7 @@ std::vector<PendingWorkPtr> PendingQueue::retire() {
   }
   const std::scoped_lock lock(mutex_);
   if (failure_ || finished.empty()) {
-    return {};  // after an abort, every call seems to land
+    return {};  // after an abort, every call looks finished
   }
   since_progress_ = {};
   auto next = finished.begin();

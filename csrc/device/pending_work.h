@@ -1,4 +1,4 @@
-// Calls that are on a stream, and that the device has not finished.
+// Calls that are enqueued on a stream, and that the device has not finished.
 #pragma once
 
 #include <list>
@@ -10,24 +10,25 @@
 
 namespace ucc_safe {
 
-// One such call. Any thread may call.
+// One such call. Thread-safe.
 class PendingWork {
  public:
-  // Unless `call` is done, the kernel waits behind a gate that `call` will open.
+  // `unfinished_check` is null, or the host call that must succeed before this one counts as
+  // finished.
   PendingWork(const Call& call, CallPtr unfinished_check);
 
-  // One of these ends the launch. The methods that ask for the end need set_end().
+  // Every launch ends with one of these three. block() and has_finished_on_device() need set_end().
   void set_end(std::shared_ptr<const Event> event);
   void set_end(VendorBackend::WorkPtr work);
-  void give_up() { is_launched_ = true; }  // what it has left on the stream is unknown
+  void give_up() { is_launched_ = true; }  // the launch failed, perhaps halfway
 
-  // These two call the device. has_landed() throws if that or the communicator has failed.
+  // These two call the device. The first throws if the device or the communicator has failed.
   bool has_finished_on_device() const;
   void block(c10::Stream stream) const;
 
-  // The tensors of a call on one of our streams, until the caller's stream is behind it.
+  // Holds the tensors of a call on one of our streams, until the caller's stream waits for it.
   void hold(std::unique_ptr<StorageGuard> tensors);
-  // A message's tensor, which torch has recorded on a stream. It is kept only after a failure.
+  // Remembers a message's tensor, which torch has recorded on a stream, to leak it after a failure.
   void note(const at::Tensor& tensor) { recorded_ = tensor.storage().getWeakStorageImpl(); }
   void allow_resizing();
   void release_tensors();  // may take the GIL
@@ -39,7 +40,7 @@ class PendingWork {
   std::uint64_t number() const { return number_; }
   const CallPtr& check() const { return check_; }  // may be null
   bool is_checked() const { return !check_ || (check_->done() && !check_->failure()); }
-  // Why it will never land.
+  // Why it will never finish, if it has failed.
   std::optional<Failure> failure() const;
 
   // The caller's stream, or a future, depends on it.
@@ -65,21 +66,22 @@ class PendingWork {
 
 using PendingWorkPtr = std::shared_ptr<PendingWork>;
 
-// Those of one group. Any thread may call, and only retire() calls the device.
+// The PendingWork of one group. Thread-safe; only retire() calls the device.
 class PendingQueue {
  public:
   explicit PendingQueue(const GroupInfo& group_info) : group_info_(group_info) {}
 
-  // Before the launch. Throws Error once the queue has failed.
+  // Call before the launch. Throws Error once the queue has failed.
   void add(const PendingWorkPtr& work);
-  // Takes out and returns those that have landed. Throws what PendingWork::has_landed throws.
+  // Removes and returns the finished calls. Throws what has_finished_on_device() throws.
   std::vector<PendingWorkPtr> retire();
   std::vector<PendingWorkPtr> contents() const;
   bool empty() const;
-  // Whether a thread is still launching one of the calls, also of those that have failed.
+  // Whether a thread is still launching any of the calls, including failed ones.
   bool is_launching() const;
 
-  // Call it every few milliseconds. A call that waits for its check is the group's to time.
+  // Call every few milliseconds. A call that still waits for its check is timed by the group
+  // instead.
   std::optional<Failure> find_timeout(c10::Device device);
 
   // Fails all its calls, and all later ones. They stay in the queue, and keep their tensors.

@@ -7,8 +7,8 @@
 
 namespace ucc_safe {
 
-// It is recorded when it is made, since waiting on an event that is not yet recorded does nothing.
-// Any thread may call the const methods.
+// Recorded on construction, since waiting on an unrecorded event does nothing. The const methods
+// are thread-safe.
 class Event {
  public:
   explicit Event(c10::Stream stream);
@@ -26,8 +26,8 @@ class Event {
   c10::Event event_;
 };
 
-// A stream that nobody else uses. torch hands out the 32 streams of a pool in turn, so one of those
-// could make unrelated work wait behind a gate. Any thread may call.
+// A stream that nothing else uses. torch hands out the 32 streams of a pool round-robin, so a gate
+// on one of those could block unrelated work. Thread-safe.
 class PrivateStream {
  public:
   explicit PrivateStream(c10::Device device);
@@ -48,7 +48,8 @@ bool is_capturing(c10::Stream stream);
 // Keeps the caching allocator from reusing the tensor's memory before `stream` is done with it.
 void record_stream(const at::Tensor& tensor, c10::Stream stream);
 
-// For a thread of ours: it opens no other device, and does not disturb another's graph capture.
+// Binds one of our threads to `device`, so that it creates no context on another device and does
+// not invalidate another thread's graph capture.
 void dedicate_thread_to(c10::Device device) noexcept;
 
 }  // namespace ucc_safe

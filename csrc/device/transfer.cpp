@@ -16,7 +16,7 @@ Bytes memory_of(const at::Tensor& flat) {
   return flat.defined() ? Bytes(static_cast<std::byte*>(flat.data_ptr()), flat.nbytes()) : Bytes();
 }
 
-// Half types accumulate in float32, and NaN wins MIN and MAX.
+// Half types accumulate in float32, and MIN and MAX propagate NaN.
 void reduce_rows(const at::Tensor& rows, const c10d::ReduceOp& op, at::Tensor result) {
   const at::ScalarType dtype = result.scalar_type();
   switch (op) {
@@ -88,7 +88,7 @@ Task Transfer::reduce(const FlatCall& call) {
   co_await swap();
 }
 
-// Each member gets one share from the root, and passes it on.
+// The root sends one shard to each rank, which passes it on.
 Task Transfer::broadcast(const FlatCall& call) {
   const Tensors shards = call.out[0].tensor_split(size_);
   const bool is_root = rank_ == call.root;
@@ -102,7 +102,7 @@ Task Transfer::broadcast(const FlatCall& call) {
   co_await swap();
 }
 
-// The first share is the longest, so all members take the same number of rounds.
+// The first shard is the longest, so all ranks run the same number of rounds.
 Task Transfer::reduce_shards(const Tensors& shards, const at::Tensor& result,
                              const c10d::ReduceOp& op) {
   const std::int64_t length = static_cast<std::int64_t>(kScratch) / result.element_size() / size_;

@@ -7,22 +7,22 @@
 
 namespace ucc_safe {
 
-// As on the CPU, the engine only moves bytes. Each share is reduced once, on its owner's device,
-// by torch's kernels. A round is posted only when the stream has come to it, so a lost rank leaves
-// nothing waiting on the device. For one thread, with the same stream current at every call.
+// As on the CPU, the engine only moves bytes. Each shard is reduced once, on its owner's device, by
+// torch's kernels. A round is posted only when the stream has reached it, so a lost rank leaves
+// nothing blocked on the device. Used by one thread, with the same stream current at every call.
 class Transfer {
  public:
   Transfer(std::shared_ptr<Transport> transport, const GroupInfo& group_info, const TensorOps& ops);
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
-  // Unless it has finished, peers may still reach its buffers, so those are leaked.
+  // If it has not finished, peers may still access its buffers, so those are leaked.
   ~Transfer();
 
   // Returns whether all its work is finished or enqueued. Throws what the Transport throws.
   bool advance();
-  // Grows as long as it is not stuck.
+  // Increases whenever it makes progress.
   std::uint64_t progress() const { return progress_; }
-  // As opposed to waiting for the stream.
+  // True during a round, and false while it waits for the stream.
   bool exchanging() const { return exchanging_; }
 
  private:
@@ -42,7 +42,7 @@ class Transfer {
   const int rank_;
   const int size_;
   const std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
-  // What swap() sends to each member, and where it puts what each sends. Undefined means nothing.
+  // What exchange() sends to each rank and receives from it. An undefined tensor means no data.
   Tensors to_;
   Tensors from_;
   std::uint64_t progress_ = 0;
@@ -51,7 +51,7 @@ class Transfer {
   Task task_;
 };
 
-// Checks sums of two sizes. Throws SelfTestTimeout after some seconds, or EngineError.
+// Checks allreduces of two sizes. Throws SetupTimeout after some seconds, or EngineError.
 void self_test(const std::shared_ptr<Transport>& transport, const GroupInfo& group_info,
                c10::Device device, const CancelCheck& cancel_check);
 

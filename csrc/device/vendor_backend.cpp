@@ -107,7 +107,7 @@ VendorBackend::WorkPtr VendorBackend::launch_together(std::span<FlatCall> calls)
       launch_one(call);
     }
   } catch (...) {
-    backend_->endCoalescing();  // NCCL's group is the thread's, and would swallow all later calls
+    backend_->endCoalescing();  // or the thread's open NCCL group would absorb all later calls
     throw;
   }
   return backend_->endCoalescing();

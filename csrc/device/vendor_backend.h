@@ -1,4 +1,4 @@
-// Hands device tensors to torch's NCCL or XCCL backend.
+// Wraps torch's NCCL or XCCL backend.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -8,7 +8,7 @@
 
 namespace ucc_safe {
 
-// One communicator. One thread at a time connects and launches; any may call the rest.
+// One communicator. Only one thread at a time may connect or launch; the rest is thread-safe.
 class VendorBackend {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
@@ -19,22 +19,23 @@ class VendorBackend {
 
   const c10::intrusive_ptr<c10d::Backend>& torch_backend() const { return backend_; }
 
-  // These two block, and throw if anything is wrong. The first checks a sum. The second is for
+  // These two block, and throw on any failure. The first runs a test allreduce. The second sets up
   // messages from rank 0 to rank 1.
   void connect_for_collectives(c10::Device device);
   void connect_for_messages(c10::Device device);
 
   // On the current stream. The first call of each kind may block while the library connects.
   void launch_collectives(std::span<FlatCall> calls);
-  // On a stream of the library's own, behind the current one. The peers are the calls' roots.
+  // On the library's own stream, after the current stream's work. Each call's `root` is its peer.
   WorkPtr launch_messages(std::span<FlatCall> calls);
 
   // Throws if the communicator has failed. It may block.
   void check_health() const;
   bool has_ended() const { return has_ended_; }
 
-  // Shuts it down if it is `healthy`, and otherwise aborts it. Either may block, even on the end of
-  // another communicator, so each gets a thread. Only the first call counts.
+  // Shuts the communicator down if it is `healthy`, and otherwise aborts it. Either may block, even
+  // on another communicator's teardown, so each runs on its own pool thread. Later calls do
+  // nothing.
   friend void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device device,
                                 bool healthy);
 

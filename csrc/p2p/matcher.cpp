@@ -280,7 +280,8 @@ void P2PMatcher::collect_launched() {
   });
 }
 
-// A recv finishes only when its sender is sure to hear of it.
+// A recv finishes only once its Done frame is flushed, so the sender gets it even if this rank
+// exits.
 void P2PMatcher::collect_receipts() {
   std::erase_if(receipts_, [&](const Receipt& receipt) {
     const int peer = receipt.call->envelope.peer;

@@ -11,19 +11,19 @@
 
 namespace ucc_safe {
 
-// A sender offers its message, and a small one travels with the offer. A receiver that has matched
-// it grants room for the rest, a window at a time, and at last says that it is done. Only then does
-// the send finish, so a send that returned has been delivered. For one thread at a time.
+// The sender sends an Offer, with the data inline if it is small. After the match, the receiver
+// sends a Grant for each window of data, and finally Done. The send finishes only then, so a
+// finished send has been delivered. Used by one thread at a time.
 //
-// The data takes the DirectPath instead if both ends would like that, or either has launched there.
+// The data takes the DirectPath instead if both ends can use it, or either has already launched.
 class P2PMatcher {
  public:
   P2PMatcher(const GroupInfo& group_info, const Topology& topology);
 
   // These two throw Error on a mismatch.
   void post(CallPtr owned);
-  // Returns whether anything happened. A rank without a DirectPath may yet get one, so it declines
-  // to connect only if it has a message for the receiver, or is `stalled`.
+  // Returns whether it made progress. A rank without a DirectPath may get one later, so it declines
+  // a request to connect only if it has a message for that receiver, or is `stalled`.
   bool poll(bool stalled);
   std::vector<CallPtr> take_finished();
 
@@ -40,7 +40,7 @@ class P2PMatcher {
       LaunchedOffer,
       Grant,
       Data,
-      Direct,  // in place of a grant
+      Direct,  // instead of Grant: use the DirectPath
       Done,
       Connect,
       Accept,
@@ -49,14 +49,14 @@ class P2PMatcher {
 
     Kind kind = Kind::Offer;
     std::int32_t tag = 0;
-    std::uint64_t message = 0;  // its number on the rank that offered it, or asked to connect
-    std::uint64_t bytes = 0;    // Offer: in all; Grant: allowed so far; Data: before this frame
+    std::uint64_t message = 0;  // the call's number on the rank that sent Offer or Connect
+    std::uint64_t bytes = 0;    // Offer: total size; Grant: bytes allowed so far; Data: offset
     std::uint64_t count = 0;
     DtypeName dtype{};
     std::uint64_t device = 0;
   };
 
-  // One engine's channel, whose peers may be numbered differently.
+  // One engine's channel, with the group rank of each of its peers.
   struct ChannelMap final : Channel::Receiver {
     void on_frame(int peer, ConstBytes frame) override { owner->receive(members.at(peer), frame); }
 
@@ -67,7 +67,7 @@ class P2PMatcher {
 
   struct Peer {
     ChannelMap* line = nullptr;
-    int place = 0;  // on that line
+    int place = 0;  // the peer's index in that map
     std::uint64_t frames_sent = 0;
   };
 
@@ -95,7 +95,7 @@ class P2PMatcher {
 
   struct Receipt {
     Call* call = nullptr;
-    std::uint64_t frame = 0;  // its peer's frames_sent, once the Done was sent
+    std::uint64_t frame = 0;  // the peer's frames_sent just after Done was sent
   };
 
   void announce(Call& call, Header::Kind kind);
@@ -122,14 +122,14 @@ class P2PMatcher {
   ChannelMap inter_node_;
   ChannelMap intra_node_;
   std::vector<Peer> peers_;
-  std::map<std::uint64_t, CallPtr> pending_;  // by number; owns the calls named below
+  std::map<std::uint64_t, CallPtr> pending_;  // by number; owns the calls used below
   std::map<int, std::deque<Note>> notes_;     // to be sent, by peer
   std::list<Call*> unmatched_;
   std::list<Unexpected> unexpected_;
   std::map<std::uint64_t, Transfer> sending_;
   std::map<std::pair<int, std::uint64_t>, Transfer> receiving_;
   DirectPath* direct_path_ = nullptr;
-  std::list<Unexpected> requests_;  // to connect
+  std::list<Unexpected> requests_;  // requests to connect
   std::list<Held> held_;
   std::list<Receipt> receipts_;
   std::vector<CallPtr> finished_;

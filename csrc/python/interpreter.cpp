@@ -15,9 +15,10 @@ namespace ucc_safe::python {
 namespace {
 
 std::atomic<bool> has_retired{false};
-py::handle error_from_native;  // kept for good, since nothing can be imported while Python ends
+// Never released, since nothing can be imported while Python shuts down.
+py::handle error_from_native;
 
-// Unlike pybind11's own exception, torch's can be raised again and again, as a future's is.
+// Unlike pybind11's exception, torch's can be raised more than once, as a future's error is.
 struct Raised : python_error {};
 
 std::exception_ptr take_python_error() {
@@ -30,6 +31,7 @@ py::object new_error(const Failure& failure) {
   return error_from_native(error_name(failure.kind), py::bytes(failure.message), failure.ranks);
 }
 
+// A thread that raise_in_callers() may have to interrupt.
 struct Caller {
   const unsigned long thread = PyThread_get_thread_ident();
   std::atomic<bool> is_unaware{false};
@@ -77,7 +79,7 @@ void register_error_translator() {
 
 std::exception_ptr make_error(const Failure& failure) {
   const py::gil_scoped_acquire gil;
-  // A second error would be raised in the handler of this one.
+  // Cancel any asynchronous exception, or it would be raised inside the handler of this one.
   Caller& caller = own_caller();
   caller.is_unaware = false;
   if (std::exchange(caller.has_pending_error, false)) {

@@ -22,7 +22,7 @@ std::atomic<bool> call_is_pending{false};
 std::atomic<bool> main_thread_ran{false};
 
 void on_interrupt(int number) {
-  // The pending call must be there first, or the main thread could handle the signal and miss it.
+  // Wait for the pending call to be queued, or the main thread could handle the signal without it.
   const int pending_error = errno;
   call_is_pending = false;
   sem_post(&interrupts);
@@ -38,7 +38,7 @@ int note_main_thread(void* /*unused*/) {
   return 0;
 }
 
-// Another native handler may be chaining to ours, and is left alone.
+// Whether to wrap this handler. Any other native handler is left alone, since it may call ours.
 bool is_unchained(const struct sigaction& action) {
   const auto handler = action.sa_handler;
   return (action.sa_flags & SA_SIGINFO) == 0 && handler != SIG_DFL && handler != SIG_IGN &&
@@ -51,7 +51,8 @@ struct sigaction current_action() {
   return action;
 }
 
-// signal.signal() drops our handler. The GIL keeps it from doing so in the middle of this.
+// signal.signal() replaces our handler. Holding the GIL keeps it from doing so during this
+// function.
 void chain_handler() {
   if (!is_unchained(current_action())) {
     return;
@@ -72,7 +73,7 @@ bool await_interrupt() {
   return sem_timedwait(&interrupts, &deadline) == 0;
 }
 
-// As opposed to computing, or waiting for a core.
+// False while it computes or waits for a core.
 bool main_thread_sleeps() {
   std::string status;
   std::getline(std::ifstream("/proc/self/stat"), status);
@@ -80,7 +81,7 @@ bool main_thread_sleeps() {
   return end_of_name == std::string::npos || status.compare(end_of_name, 3, ") S") == 0;
 }
 
-// A long computation ends by itself, but may lead into a wait before any Python runs.
+// A long computation is not stuck, but it may enter a wait before any Python code runs.
 bool main_thread_is_stuck() {
   for (Stopwatch asleep; !main_thread_ran && !retired();) {
     std::this_thread::sleep_for(kLookInterval);
@@ -102,7 +103,7 @@ void await_interrupts() {
     main_thread_ran = false;
     Py_AddPendingCall(note_main_thread, nullptr);
     call_is_pending = true;
-    // If it only slept for want of the GIL, it may have run by the time that we get that.
+    // If it was only waiting for the GIL, it may have run by the time sigint_raises() returns.
     if (main_thread_is_stuck() && sigint_raises() && !main_thread_ran) {
       interrupt_busy_groups();
     }

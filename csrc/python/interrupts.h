@@ -3,8 +3,8 @@
 
 namespace ucc_safe::python {
 
-// torch's futures do not look for signals. So this chains Python's handler of SIGINT, and if a
-// KeyboardInterrupt is due and the main thread sleeps through it, aborts the groups that are busy.
+// torch's futures do not check for signals. So this wraps Python's SIGINT handler, and aborts the
+// busy groups if the main thread stays asleep while a KeyboardInterrupt is pending.
 void watch_for_interrupts();
 
 }  // namespace ucc_safe::python

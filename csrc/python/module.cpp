@@ -195,7 +195,7 @@ void bind_diagnostics(py::module_& module) {
     return all;
   });
 
-  // One round for each payload. It needs no network but the store's.
+  // Runs one allgather per payload, through the store alone.
   module.def(
       "allgather",
       [](StorePtr store, int rank, int size, const std::vector<std::string>& payloads,

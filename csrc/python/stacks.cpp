@@ -60,7 +60,7 @@ std::string_view dump_stacks(std::span<char> buffer) {
     return {};
   }
   printer.load()(printer_signal);
-  // If it does not all fit, the end is kept: the main thread is there.
+  // If the dump does not fit, keep its end, which has the main thread.
   const off_t start = std::max<off_t>(lseek(fd, 0, SEEK_CUR) - std::ssize(buffer), 0);
   return {buffer.data(), static_cast<std::size_t>(
                              std::max<ssize_t>(pread(fd, buffer.data(), buffer.size(), start), 0))};

@@ -9,7 +9,7 @@ namespace {
 
 constexpr auto kWatchdogInterval = 10ms;
 constexpr Seconds kCloseTimeout = 5s;
-// After so long, the rank that this one waits for may itself be waiting to connect to it.
+// After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
 
 Failure aborted_by(const GroupInfo& group_info, std::string_view deed) {
@@ -70,7 +70,7 @@ void Group::add_to_inbox(const CallPtr& call) {
 }
 
 void Group::submit(const CallPtr& call, bool eager) {
-  // A group of one finishes most calls here, and may have no job, which would have started it.
+  // A group of one may have no job, and so no progress thread yet. Most of its calls need none.
   if (group_info_.size() == 1 && (call->is_message() || call->polls || busy())) {
     Progress::instance().start();
   }
@@ -103,10 +103,10 @@ bool Group::submit_launched(const CallPtr& message) {
 
 void Group::start(const Call& call, bool eager) {
   if (driven()) {
-    Doorbell::own().ring();  // its driver may be asleep
+    Doorbell::own().ring();  // the driving thread may be asleep
   }
   eager = eager || group_info_.size() == 1;
-  // A message gets its first step here, since its maker usually waits for it at once.
+  // Start a send or recv on this thread, since the caller usually waits for it at once.
   const bool steps = eager || call.is_message();
   if (steps && (incomplete_ == 1 || group_info_.size() == 1)) {
     while (poll() && eager && !call.done()) {
@@ -155,7 +155,7 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
     explicit Turn(Group& group) : group(group) { ++group.drivers_; }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    // NOLINTNEXTLINE(bugprone-exception-escape): calls that nobody drives would hang for ever
+    // NOLINTNEXTLINE(bugprone-exception-escape): calls that no thread drives would hang
     ~Turn() {
       if (--group.drivers_ == 0 && group.busy()) {
         Progress::instance().schedule(group.shared_from_this(), false);
@@ -232,7 +232,8 @@ bool Group::advance() try {
     advanced = true;
     for (CallPtr& call : matcher.take_finished()) {
       ++(matcher.is_on_same_node(call->envelope.peer) ? intra_node_calls_ : inter_node_calls_);
-      arrivals_.push_back(std::move(call));  // where a failure would find it
+      // Kept here so that end_calls() finds it if on_received() throws.
+      arrivals_.push_back(std::move(call));
     }
     for (; !arrivals_.empty(); arrivals_.pop_front()) {
       arrivals_.front()->on_received();
@@ -319,7 +320,7 @@ void Group::run_watchdog() {
 
 void Group::end_calls(const Failure& cause, bool tell_others) {
   failure_ = cause;
-  if (tell_others && membership_) {  // before they see its engine vanish
+  if (tell_others && membership_) {  // before they see this rank's engine close
     membership_->announce_leave({calls_finished_, true, cause});
   }
   std::vector<CallPtr> ended(queue_.begin(), queue_.end());
@@ -416,7 +417,7 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
     const std::scoped_lock inbox_lock(inbox_mutex_);
     job_.reset();
   }
-  poll();  // hands on what has settled
+  poll();  // runs on_completed() for the calls that ended above
   if (topology.inter_node.engine && topology.inter_node.engine->traits().needs_drain) {
     topology.drainables.push_back(std::move(topology.inter_node.engine));
   }

@@ -1,4 +1,4 @@
-// A process group: its queue of calls, and what becomes of them.
+// A process group: queues its calls, runs them, and fails them.
 #pragma once
 
 #include <deque>
@@ -11,9 +11,9 @@
 
 namespace ucc_safe {
 
-// Collectives run one at a time, in the order in which they were submitted; messages run beside
-// them. Any thread may call, and any may drive: a thread that waits does the work itself, and the
-// progress thread does it while nobody waits. The first failure ends the group for good.
+// Collectives run one at a time, in submission order; sends and recvs run concurrently with them. A
+// thread that waits for a call drives the group, and the progress thread drives it while no thread
+// waits. The first failure is permanent. Thread-safe.
 class Group : public std::enable_shared_from_this<Group> {
  public:
   using CallCount = std::shared_ptr<std::atomic<std::uint64_t>>;
@@ -25,67 +25,68 @@ class Group : public std::enable_shared_from_this<Group> {
     std::optional<Failure> failure;
   };
 
-  // A group of one has no attendance.
+  // `membership` is null for a group of one.
   Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
         CallCount calls);
 
   const GroupInfo& group_info() const { return group_info_; }
   void rename(std::string name) { group_info_.name = std::move(name); }  // before the first call
   std::uint64_t calls_made() const { return *calls_made_; }
-  GroupId id() const { return id_; }  // the same on all members; 0 for a group of one
+  GroupId id() const { return id_; }  // the same on all ranks; 0 for a group of one
   bool forked() const { return fork_guard_.forked(); }
   void refuse_if_forked() const;
 
-  // Starts the call in the background. An `eager` one is cheap, and goes as far as it can at once.
+  // Starts the call in the background. An `eager` call is cheap, so it first runs on this thread
+  // for as long as it makes progress.
   void submit(const CallPtr& call, bool eager = false);
-  // The same for a message that is about to be launched. Returns false, and does nothing, if it
-  // would overtake one that has not been.
+  // Submits a message that the caller is about to launch on a device. Returns false and does
+  // nothing if it would overtake a message that is not launched yet.
   bool submit_launched(const CallPtr& message);
-  // An eager call may get its next step a millisecond late. This drives it for up to `spin`, and
-  // then wakes the progress thread.
+  // The progress thread may pick up an eager call a millisecond late. This drives the call for up
+  // to `spin`, and then wakes that thread.
   void hurry(const Call& call, Seconds spin = 0s);
-  // Submits it and waits, without waking another thread.
+  // Submits the call and waits for it, without waking another thread.
   void run(const CallPtr& call, const CancelCheck& cancel_check);
-  // Returns false if `limit` passes first, and the call goes on. If `watch` throws, the group
-  // fails.
+  // Returns false if `limit` passes first; the call keeps running. If `cancel_check` throws
+  // Interrupted, the group fails.
   bool wait(Call& call, Seconds limit, const CancelCheck& cancel_check);
 
-  // When it returns, no call is in progress.
+  // Fails the group. No call is in progress when this returns.
   void fail(const Failure& cause);
-  void abort();  // for the user
+  void abort();  // requested by the user
   bool was_aborted() const { return was_aborted_; }
   Failure destroyed() const;  // what calls fail with after close()
   void interrupt();           // aborts because of a signal
-  // Lets calls finish while they advance, and tells the others how far this rank got. `remark`
-  // continues the sentence "rank 2 left the group after call 7".
+  // Waits for calls as long as they make progress, and tells the other ranks that this one has
+  // left. `remark` is appended to their message "rank 2 left the group after call 7".
   void close(const std::string& remark, const CancelCheck& cancel_check);
 
   Status status();
-  // Whether every other member has failed the group, left it or been lost.
+  // Whether every other rank has failed the group, left it or been lost.
   bool others_are_absent();
   // Null for a group of one, and once closed.
   std::shared_ptr<Job> job() const;
   const std::vector<int>& members() const { return members_; }
 
-  // For the body of a collective: `engine` is released along with the group's own.
+  // `engine` will be released with the group's own. Call only from the body of a collective.
   void adopt(std::shared_ptr<Drainable> engine) {
     active_->topology.drainables.push_back(std::move(engine));
   }
 
   // `path` must live until it is replaced.
   void set_direct_path(DirectPath* path);
-  // Answers the receivers that ask to connect, even if this rank has no call in progress.
-  // A rank that `is_stalled` declines if it cannot accept yet.
+  // Answers receivers' requests to connect, even if this rank has no call in progress. If
+  // `is_stalled`, it declines those that it cannot accept yet.
   void poll_requests(bool is_stalled);
 
   // For the progress thread.
-  bool poll();  // returns whether anything advanced
+  bool poll();  // returns whether it made progress
   bool busy() const { return incomplete_.load() > 0; }
   bool driven() const { return drivers_.load() > 0; }
   bool will_ring() const { return will_ring_ && polling_ == 0; }
 
  private:
-  // All that a failure throws away at once.
+  // The state that is discarded when the group fails.
   struct ActiveState {
     ActiveState(const GroupInfo& group_info, Topology topology, bool checks);
 
@@ -116,28 +117,29 @@ class Group : public std::enable_shared_from_this<Group> {
   const CallCount calls_made_;
   const bool will_ring_;
   std::atomic<std::size_t> incomplete_{0};
-  std::atomic<std::size_t> polling_{0};  // of those, the ones that poll a device
+  std::atomic<std::size_t> polling_{0};  // incomplete calls that poll a device
   std::atomic<bool> request_poll_due_{false};
   std::atomic<bool> declines_requests_{false};
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
   std::atomic<bool> was_aborted_{false};
-  std::atomic<Seconds> quiet_for_{};  // how long calls have been pending with no advance
+  std::atomic<Seconds> quiet_for_{};  // how long calls have made no progress
 
-  mutable std::mutex
-      inbox_mutex_;  // never held for long, so that submitting does not wait for a step
+  // Guards the members of this block. Held only briefly, so that submitting never waits for a poll.
+  mutable std::mutex inbox_mutex_;
   std::vector<CallPtr> inbox_;
   std::optional<Failure> ordered_failure_;
   std::uint64_t messages_made_ = 0;
   std::shared_ptr<Job> job_;
   std::atomic<bool> has_input_{false};
 
+  // Held by the thread that is polling, and guards all members below. Take it before inbox_mutex_.
   std::mutex drive_mutex_;
   std::unique_ptr<GroupMembership> membership_;
   Watchdog watchdog_;
   std::unique_ptr<ActiveState> active_;  // null once failure_ is set
   std::deque<CallPtr> queue_;
-  std::deque<CallPtr> arrivals_;  // out of the inbox, and not yet in the queue or the mailbox
+  std::deque<CallPtr> arrivals_;  // calls on their way to queue_, the matcher or completion
   std::vector<CallPtr> completed_;
   std::optional<Failure> failure_;
   std::uint64_t calls_finished_ = 0;

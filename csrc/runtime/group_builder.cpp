@@ -9,7 +9,7 @@
 namespace ucc_safe {
 namespace {
 
-// Lets the error that a departing rank left in the store arrive before its departure is blamed.
+// A rank that leaves may have written its error to the store. This gives that time to be read.
 constexpr Seconds kDepartureGrace = 200ms;
 
 void configure_process(const GroupOptions& group_options, const Settings& settings,
@@ -96,7 +96,7 @@ class GroupBuilder {
                                                     options_.members, calls_);
   }
 
-  // With its links up, this rank cannot leave or die unnoticed.
+  // Once the failure detector is connected, other ranks will notice if this one leaves or dies.
   void await_links() {
     const FailureDetector& detector = options_.job->view().detector();
     store_client_.wait_until(
@@ -131,7 +131,7 @@ class GroupBuilder {
       }
       obstacle = membership_->leaver_of_job();
     }
-    // The member may only have followed a rank outside this group.
+    // The root cause may be the loss of a rank outside this group.
     const auto first = obstacle ? job.first_loss() : std::nullopt;
     if (first && !contains(options_.group_info.ranks, first->ranks[0]) &&
         !contains(obstacle->ranks, first->ranks[0])) {
@@ -142,8 +142,8 @@ class GroupBuilder {
     return obstacle;
   }
 
-  // A store that hangs explains more than the ranks that wait for it. The rank that holds it up
-  // need not be a member.
+  // Throws if a lost rank explains why the store hangs, which is more useful than a timeout. That
+  // rank may be outside this group.
   void blame_store(Seconds silence) const {
     if (!options_.job) {
       return;
@@ -171,17 +171,18 @@ class GroupBuilder {
         }
       } else if (rank == 0 && is_unreachable) {
         throw blame(", and so has the store");
-      } else if (rank == 0 && silence > peer_timeout) {  // no monitor watches one that has left
+      } else if (rank == 0 && silence > peer_timeout) {  // it left, so the detector ignores it
         throw blame("\n  The store, which it usually hosts, does not answer.");
       } else if (starts_job_ && is_unreachable && silence > peer_timeout / 2) {
-        // A rank that still waits for the store has no links yet, and only seems silent.
+        // A rank that still waits for the store has not connected yet, so it only seems
+        // unreachable.
         throw Error(store_client_.failure(
             {0}, "the store does not answer (rank 0 or its launcher usually hosts it)"));
       }
     }
   }
 
-  // Some members may have their group already.
+  // Reports the failure through both the store and the job, since some ranks may have finished.
   void abandon(const Failure& failure) {
     if (rendezvous_) {
       rendezvous_->abandon(failure);

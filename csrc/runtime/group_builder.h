@@ -1,4 +1,4 @@
-// Making a group.
+// Creates a group: rendezvous, failure detector, choice of engines.
 #pragma once
 
 #include "diagnostics/crash.h"
@@ -14,23 +14,23 @@ struct GroupOptions {
   bool is_world = false;
   int world_size = 1;
 
-  // The job to join and the party's numbers in it. Without one, the group starts its own.
+  // The job to join, and the job rank of each group rank. Without a job, the group starts one.
   std::shared_ptr<Job> job;
   std::vector<int> members;
-  std::vector<DeviceEngine> device_engines;  // for a job of its own
+  std::vector<DeviceEngine> device_engines;  // used only when starting a job
 };
 
-// What the core needs from the layers that know Python and the engines.
+// Hooks that the higher layers provide, since this one knows neither Python nor Gloo.
 struct HostCallbacks {
   CancelCheck cancel_check;
   std::function<std::string()> python_stacks;
   StackDumper dump_stacks = nullptr;
   std::function<std::vector<EngineFactory>(const Settings&)> factories;
   std::function<std::unique_ptr<Engine>()> make_local_engine;
-  std::function<void()> start_threads = [] {};  // the long-lived ones
+  std::function<void()> start_threads = [] {};  // starts their long-lived threads
 };
 
-// All members call it together. A group of one touches neither the store nor the network.
+// Collective over the group's ranks. A group of one uses neither the store nor the network.
 std::shared_ptr<Group> build_group(GroupOptions group_options, const HostCallbacks& host);
 
 }  // namespace ucc_safe

@@ -9,7 +9,7 @@ const Value* find_in(const std::map<int, Value>& map, int key) {
   return found == map.end() ? nullptr : &found->second;
 }
 
-// To those who have the group, a member that failed to make it is a lost peer.
+// Once this rank has the group, another rank's failure to create it counts as a lost peer.
 std::optional<Failure> after_start(std::optional<Failure> failure) {
   if (failure && failure->kind == Failure::Kind::Bootstrap) {
     failure->kind = Failure::Kind::Peer;
@@ -37,7 +37,7 @@ const std::vector<GroupMembership::PeerLoss>& GroupMembership::losses() {
   }
   const auto peer_states = view.peer_states();
   const auto leave_notices = view.leave_notices(group_);
-  // Losses from before the last shrink are no part of this story.
+  // Ignore losses from before the last shrink.
   std::uint64_t first_loss = UINT64_MAX;
   for (const int member : job_->world()) {
     if (const auto* peer_state = find_in(peer_states, member);
@@ -80,7 +80,7 @@ GroupMembership::PeerLoss GroupMembership::assess(
       (end == PeerState::Kind::Failed && peer_state->order < leave_notice->order)) {
     return peer_loss;
   }
-  // What became of a rank after it left matters only if it explains why it left.
+  // The rank left the group, so its later state matters only if it explains why.
   const LeaveNotice& notice = leave_notice->value;
   peer_loss.order = leave_notice->order;
   peer_loss.calls = notice.calls;
@@ -160,7 +160,7 @@ std::optional<Failure> GroupMembership::obstacle(const Call& call) {
 }
 
 std::optional<Failure> GroupMembership::obstacle_to_start() {
-  // One that has the group, and has left it again, has done its part.
+  // Ignore a rank that created the group and has already left it.
   const auto leave_notices = job_->view().leave_notices(group_);
   return blame([&](const PeerLoss& peer_loss) {
     return peer_loss.kind != PeerLoss::Kind::Left ||

@@ -1,4 +1,4 @@
-// Which members of one group are gone, and which calls that dooms.
+// Tracks which ranks of a group have died or left, and which calls cannot finish as a result.
 #pragma once
 
 #include "bootstrap/job.h"
@@ -6,10 +6,10 @@
 
 namespace ucc_safe {
 
-// A group's page on its job's board. For one thread at a time.
+// Registers the group with its job's MembershipView while it exists. Used by one thread at a time.
 class GroupMembership {
  public:
-  // `members` are the party's numbers in the job; `calls` counts this rank's collectives.
+  // `job_ranks` has the job rank of each group rank; `calls` counts this rank's collectives.
   GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
                   std::vector<int> members, MembershipView::CallCount calls);
   GroupMembership(const GroupMembership&) = delete;
@@ -27,29 +27,29 @@ class GroupMembership {
 
   bool is_absent(int rank);
   bool all_others_left();
-  // The earliest absence that is no clean departure.
+  // The first loss of a rank, not counting ranks that left cleanly.
   std::optional<Failure> first_loss();
-  // Why `call` cannot finish, if someone that it needs is gone.
+  // Why `call` cannot finish, if a rank that it needs is gone.
   std::optional<Failure> obstacle(const Call& call);
-  // The same for a group that is still being made.
+  // The same for the creation of the group.
   std::optional<Failure> obstacle_to_start();
-  // A member that has destroyed the default group will not come, even if its monitor still runs.
+  // A rank that has destroyed the default group will never join, even if its process lives on.
   std::optional<Failure> leaver_of_job() const;
-  // The earliest absence of any kind.
+  // Like first_loss(), but counts ranks that left cleanly too.
   std::optional<Failure> first_absence();
 
  private:
   struct PeerLoss {
     enum class Kind : std::uint8_t {
-      Left,    // cleanly, after so many calls
-      Died,    // perhaps with its work done: messages between the others go on
-      Broken,  // anything else; it ends all calls
+      Left,    // cleanly, after `calls` collectives
+      Died,    // perhaps after doing its part, so messages between other ranks go on
+      Broken,  // anything else; fails all calls
     };
 
     int rank = 0;
     Kind kind = Kind::Left;
     std::uint64_t calls = 0;
-    bool is_root_cause = false;  // as opposed to a mere departure or another's error passed on
+    bool is_root_cause = false;  // false for a plain leave, or for another rank's error passed on
     std::uint64_t order = 0;
     Failure cause;
   };
@@ -64,7 +64,7 @@ class GroupMembership {
   const GroupInfo group_info_;
   const std::vector<int> members_;
   std::uint64_t version_ = 0;
-  std::vector<PeerLoss> losses_;  // the most telling first
+  std::vector<PeerLoss> losses_;  // root causes first, then by arrival
 };
 
 }  // namespace ucc_safe

@@ -71,7 +71,7 @@ void Progress::run() {
     }
     {
       std::unique_lock lock(mutex_);
-      // A waiter hands its group back when it leaves.
+      // A waiting thread schedules its group again when it stops waiting.
       std::erase_if(groups_, [](const auto& group) { return !group->busy() || group->driven(); });
       groups = groups_;
       if (groups.empty()) {

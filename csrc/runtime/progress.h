@@ -1,4 +1,4 @@
-// The one thread of a process that drives calls while nobody waits for them.
+// The progress thread, one per process. It drives groups while no thread waits for their calls.
 #pragma once
 
 #include <condition_variable>
@@ -11,8 +11,8 @@ namespace ucc_safe {
 
 class Group;
 
-// It takes one bounded step of each group in turn, so no group can block another, and it never
-// takes the GIL. Any thread may call.
+// It polls each group in turn for a bounded time, so no group can block another. It never takes the
+// GIL. Thread-safe.
 class Progress {
  public:
   static Progress& instance() { return per_process<Progress>(); }
@@ -20,18 +20,18 @@ class Progress {
   // Does nothing if the thread is running. Throws std::system_error.
   void start();
 
-  // Drives `group` until it is idle or someone waits on it. Unless `urgent`, that may start a
+  // Drives `group` until it is idle or a thread waits on it. Unless `urgent`, that may start a
   // millisecond late, which saves a wake-up when the caller is about to wait.
   void schedule(std::shared_ptr<Group> group, bool urgent);
 
-  // A receiver may be waiting to connect to this rank in any group, while this rank waits for it in
-  // another. This has all groups answer.
+  // Makes all groups answer their requests to connect. This breaks the deadlock in which a receiver
+  // waits for this rank in one group while this rank waits for it in another.
   void decline_requests();
 
   // Keeps polling the engines of a group that this rank has left.
   void drain(Drainables engines, std::unique_ptr<GroupMembership> membership);
 
-  // At exit: gives lingering engines a moment, and leaves no thread inside their libraries.
+  // At exit: waits briefly for engines to drain, and then stops calling into their libraries.
   void stop_draining() { reaper_.stop(); }
 
  private:

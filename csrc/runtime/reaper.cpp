@@ -5,7 +5,7 @@
 namespace ucc_safe {
 namespace {
 
-// A card may still be sending this rank's last bytes.
+// The NIC may still be sending this rank's last bytes.
 constexpr Seconds kDrainAtExit = 1s;
 constexpr Seconds kReapAtExit = 2s;
 
@@ -21,7 +21,8 @@ bool Reaper::empty() const {
   return entries_.empty() || stopped_;
 }
 
-// Ripe entries are polled as well: ranks release in different orders, and each waits for the other.
+// Drained entries are polled too: ranks release engines in different orders, and a release waits
+// for its peers to poll.
 void Reaper::poll() {
   const std::scoped_lock lock(mutex_);
   if (stopped_) {

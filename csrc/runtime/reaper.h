@@ -1,4 +1,4 @@
-// The end of an engine whose teardown needs its peers.
+// Releases engines whose teardown needs their peers.
 #pragma once
 
 #include <list>
@@ -9,9 +9,9 @@
 
 namespace ucc_safe {
 
-// An engine is polled until all members have left its group, and then released on a thread of its
-// own, since that blocks until they poll too. If a member is lost instead, it is dropped
-// unreleased. Any thread may call.
+// An engine is polled until all ranks have left its group. It is then released on a pool thread,
+// because that blocks until the peers poll too. If a rank is lost instead, the engine is dropped
+// without release(). Thread-safe.
 class Reaper {
  public:
   void add(Drainables engines, std::unique_ptr<GroupMembership> membership);

@@ -5,8 +5,8 @@
 namespace ucc_safe {
 namespace {
 
-// A rank that has done its part may be gone before its last bytes arrive, and the root cause of a
-// departure may be a moment behind it.
+// A rank that has done its part may exit before its last bytes arrive, and the reason why a rank
+// left may arrive just after the news that it did.
 constexpr Seconds kGrace = 200ms;
 constexpr Seconds kAnswerTime = 1s;
 constexpr std::size_t kRanksDetailed = 3;
@@ -48,7 +48,7 @@ std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
   if (since_trouble_->elapsed() < kDiagnosisTime) {
     return std::nullopt;
   }
-  // One that has done its part of a collective can still take its last bytes with it.
+  // Even a rank that finished the collective and left cleanly may have lost its last bytes.
   const bool needs_all = membership_ != nullptr && !std::ranges::all_of(calls, &Call::is_message);
   if (auto peer_loss = needs_all ? membership_->first_absence() : std::nullopt) {
     peer_loss->message += cat("\n  Then the engine failed: ", engine_trouble_);
@@ -67,7 +67,7 @@ std::optional<Failure> Watchdog::find_obstacle(const std::vector<Call*>& calls) 
     auto obstacle = membership_->obstacle(*call);
     obstacle = !obstacle && suspects() ? membership_->first_loss() : obstacle;
     if (obstacle) {
-      // Each call gets its own grace.
+      // The grace period restarts for each call.
       if (std::exchange(obstructed_, call->ticket_) != call->ticket_) {
         since_obstacle_ = {};
       }

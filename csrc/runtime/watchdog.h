@@ -1,30 +1,31 @@
-// Decides when a call that is not moving has failed, and who is to blame.
+// Decides when a call that makes no progress has failed, and which ranks caused that.
 #pragma once
 
 #include "runtime/group_membership.h"
 
 namespace ucc_safe {
 
-// A lost rank often shows first as an engine's error, so that waits this long for the monitor.
+// A lost rank often shows first as an engine error. Such an error waits this long for the failure
+// detector to name the rank.
 inline constexpr Seconds kDiagnosisTime = 700ms;
 
-// For the thread that drives the group.
+// Used only by the thread that drives the group.
 class Watchdog {
  public:
-  // A group of one has no attendance.
+  // `membership` is null for a group of one.
   Watchdog(const GroupInfo& group_info, GroupMembership* membership);
 
-  // Call every few milliseconds with the calls in progress. Gives the cause if the group must fail.
+  // Call every few milliseconds with the calls in progress. Returns a cause if the group must fail.
   std::optional<Failure> inspect(const std::vector<Call*>& calls);
 
-  // Nothing is polled after this, and inspect() soon ends the group.
+  // After this the group polls no engine, and inspect() soon fails it.
   void suspect(std::string engine_trouble);
   bool suspects() const { return since_trouble_.has_value(); }
 
  private:
   std::optional<Failure> find_obstacle(const std::vector<Call*>& calls);
   std::optional<Failure> find_stall(const std::vector<Call*>& calls);
-  // Nothing until the other ranks have answered, or have had their time to.
+  // Returns nullopt until the other ranks have replied or their time is up.
   std::optional<Failure> query_peers(const Call& call);
   Failure explain_stall(const Call& call, const std::map<int, StatusReply>& replies) const;
   std::vector<int> awaited_by(const Call& call) const;
@@ -47,7 +48,7 @@ inline std::string name_call(const Call& call, const GroupInfo& group_info) {
   return name_call(call.signature.kind, call.number(), group_info);
 }
 
-// A mismatch or a timeout describes its own call. Other causes are told for the `call` at hand.
+// Prefixes `cause` with the name of `call`. A mismatch or a timeout already names its own call.
 Failure failure_of(const std::string& call, Failure cause);
 
 }  // namespace ucc_safe

@@ -1,11 +1,11 @@
-// The handle of a batch of calls.
+// The Work of a batch of calls.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 namespace ucc_safe {
 
-// Of the calls between startCoalescing() and endCoalescing(). Any thread may call.
+// Covers the calls between startCoalescing() and endCoalescing(). Thread-safe.
 class BatchWork final : public c10d::Work {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;

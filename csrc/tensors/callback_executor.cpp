@@ -8,8 +8,8 @@ namespace ucc_safe {
 namespace {
 
 constexpr auto kHeldUp = 100ms;
-// Overtaking within a group may change the order of its calls, so it is only a way out of a
-// deadlock.
+// Overtaking a callback of the same group may reorder that group's calls, so it is allowed only
+// late, to break a deadlock.
 constexpr auto kHeldUpInGroup = 3s;
 constexpr Seconds kExitTimeout = 2s;
 
@@ -35,7 +35,7 @@ void CallbackExecutor::start() {
   }
 }
 
-// If no thread can be had, the job waits for the first one.
+// If no thread can be started, the job waits for the permanent thread.
 void CallbackExecutor::keep_one_idle() {
   if (idle_threads_ == 0 && !jobs_.empty() && !stopped_ &&
       try_run_in_pool([this] { work(false); })) {

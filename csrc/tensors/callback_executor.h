@@ -11,19 +11,19 @@
 
 namespace ucc_safe {
 
-// A callback may make a collective and wait for it, as PowerSGD's do. So that all ranks make those
-// in one order, jobs run one after another. Only a job that a running callback has caused, or one
-// that has been held up for long, gets a thread beside it. Any thread may call.
+// A callback may issue a collective and wait for it, as PowerSGD's do. Jobs run one at a time, so
+// that all ranks issue those in the same order. A job runs on an extra thread only if a running
+// callback caused it, or if it has waited too long. Thread-safe.
 class CallbackExecutor {
  public:
   static CallbackExecutor& instance() { return per_process<CallbackExecutor>(); }
-  // How many callbacks deep this thread is.
+  // The nesting depth of the callback that this thread is running, or 0.
   static int depth();
 
   // Does nothing if the thread is running. Throws std::system_error.
   void start();
   void post(std::function<void()> job, int depth, const void* group);
-  // At exit: lets the jobs finish, so that none wants the GIL of an interpreter that is gone.
+  // At exit: waits briefly for the jobs, so that none takes the GIL after the interpreter is gone.
   void stop();
 
  private:

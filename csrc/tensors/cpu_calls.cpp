@@ -15,7 +15,7 @@ class CpuCollective final : public TensorCall {
       : TensorCall(std::move(ops)), rank_(rank), size_(size) {}
 
  private:
-  // Inputs are read only now, when earlier calls have written them.
+  // Inputs are staged only here, after earlier calls have written them.
   Task run(Guard& guard) override {
     if (ops().size() > 1) {  // no tensor may be written before all have been compared
       for (const TensorOp& tensor_op : ops()) {

@@ -5,7 +5,7 @@
 
 namespace ucc_safe {
 
-// `rank` and `size` are the caller's in its group, and the group's.
+// `rank` is this process's group rank, and `size` the group's size.
 TensorCallPtr make_cpu_collective(TensorOps ops, int rank, int size);
 TensorCallPtr make_cpu_message(TensorOp tensor_op, int tag);
 

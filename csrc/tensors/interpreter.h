@@ -1,5 +1,5 @@
-// All that the C++ code asks of the interpreter, which python/ provides. Each function takes the
-// GIL as it needs it.
+// What the C++ code needs from the Python interpreter; python/ implements it. Each function takes
+// the GIL itself if it needs it.
 #pragma once
 
 #include <span>
@@ -14,7 +14,7 @@ namespace ucc_safe::python {
 // Our Python exception, in a form that passes unchanged through torch's C++ code and its futures.
 std::exception_ptr make_error(const Failure& failure);
 
-// Lets a KeyboardInterrupt that is due take the place of the error that it has caused.
+// Makes a pending KeyboardInterrupt replace the error that it caused.
 void register_error_translator();
 
 // Turns an Error or Interrupted from `body` into the Python exception.
@@ -29,20 +29,19 @@ auto translate_errors(Body body) {
   }
 }
 
-// A Watch. On the main thread it runs Python's signal handlers.
+// A CancelCheck. On the main thread it runs Python's signal handlers.
 void check_signals();
 
-// Whether Ctrl-C means KeyboardInterrupt, and not some handler of the user's.
+// Whether Ctrl-C raises KeyboardInterrupt, rather than calling a handler of the user's.
 bool sigint_raises();
 
-// How a departure notice goes on, if this thread is handling an exception.
+// The remark for Group::close(), if this thread is handling an exception.
 std::string departure_remark();
 
 // The Python stacks of all threads. Async-signal-safe; in faulthandler's format.
 std::string_view dump_stacks(std::span<char> buffer);
 
-// For a rank that others wait for: shortened, with the main thread first. It waits a moment for the
-// GIL.
+// Shortened stacks, main thread first, for a stall report. Waits briefly for the GIL.
 std::string describe_stacks();
 
 struct VendorSpec {
@@ -58,17 +57,17 @@ struct VendorSpec {
 // torch's own backend for the device. These two throw EngineError.
 c10::intrusive_ptr<c10d::Backend> make_vendor_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                       const VendorSpec& spec);
-// What tells the device from the host's others.
+// An id that differs between the physical devices of a host.
 std::string identify_device(c10::Device device);
 bool wants_high_priority(const c10::intrusive_ptr<c10d::Backend::Options>& options);
 
-// Raises the failure, at their next line of Python, in the threads that have made a call on a
-// device and have not learnt of a failure since. The first two need no GIL.
+// raise_in_callers() raises the failure, at their next line of Python, in all threads that have
+// called note_device_call() and seen no failure since. The first two functions do not take the GIL.
 void note_device_call();
 void note_failure_known();
 void raise_in_callers(const Failure& failure);
 
-// At exit. From then on, threads other than the main one leave the interpreter alone.
+// Called at exit. After it, only the main thread uses the interpreter.
 void retire();
 bool retired();
 

@@ -64,7 +64,7 @@ std::uint64_t digest(c10::ArrayRef<std::int64_t> values) {
   return state | 1;  // 0 stands for none
 }
 
-// A step for tensors like this one.
+// A TensorOp with the dtype, device and size of `model`.
 TensorOp start(CallKind kind, const at::Tensor& model) {
   TensorOp tensor_op;
   tensor_op.dtype = model.scalar_type();

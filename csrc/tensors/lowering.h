@@ -1,4 +1,4 @@
-// From the shapes of torch's calls to steps. Nothing here sends or changes anything.
+// Validates the arguments of torch's calls and turns them into TensorOps. Has no side effects.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>

@@ -10,7 +10,7 @@ namespace {
 using c10::ThreadLocalDebugInfo;
 using torch::profiler::impl::ProfilerStateBase;
 
-// Nothing public tells whether a given profile still records.
+// torch has no public way to ask whether a given profile is still recording.
 struct Recording : ProfilerStateBase {
   static bool has_stopped(const ProfilerStateBase& profile) {
     return profile.*(&Recording::handle_) == 0;
@@ -64,7 +64,7 @@ std::function<void()> outliving_its_profile(std::function<void()> end) {
     return nullptr;
   }
   if (all_threads_are_profiled()) {
-    end();  // such a profile cannot be held on to
+    end();  // a global profile cannot be kept alive
     return nullptr;
   }
   const auto* profile = dynamic_cast<const ProfilerStateBase*>(
@@ -74,7 +74,7 @@ std::function<void()> outliving_its_profile(std::function<void()> end) {
       end();
       return;
     }
-    // Dropping the event ends it too, but harmlessly while the thread has no profile.
+    // Destroying the event also ends it, which is harmless while the thread has no profile.
     auto info = ThreadLocalDebugInfo::current();
     ThreadLocalDebugInfo::_forceCurrentDebugInfo(nullptr);
     end = nullptr;

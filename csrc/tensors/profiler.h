@@ -27,8 +27,8 @@ class ProfiledLaunch {
   std::optional<at::RecordFunction> record_;
 };
 
-// A profile frees its events when it stops, and torch's `end` would still write to its own. The
-// function returned looks first, which leaves only the instant in which the profile stops. Make it
+// A profile frees its events when it stops, but torch's `end` callback would still write to its
+// event. The returned wrapper checks first, so only a race with the stop itself remains. Call this
 // on the thread that began the event.
 std::function<void()> outliving_its_profile(std::function<void()> end);
 

@@ -14,7 +14,8 @@ struct Entries {
   at::Tensor values;
 };
 
-// Custody cannot cover it, since the result goes into the caller's own tensor.
+// A StorageGuard cannot protect a sparse tensor, since the result goes into the caller's own
+// tensor.
 const at::Tensor& unchanged_tensor(const TensorOp& tensor_op) {
   const at::Tensor& tensor = tensor_op.out.tensors[0];
   TORCH_CHECK(tensor.scalar_type() == tensor_op.dtype &&

@@ -1,4 +1,4 @@
-// From a step over CPU tensors of any layout to an Op over plain memory, and back.
+// Turns a TensorOp on CPU tensors of any layout into an Op on contiguous memory, and copies back.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -8,9 +8,8 @@
 
 namespace ucc_safe {
 
-// Our copies are no part of the user's computation. They run on any thread, and may write to a leaf
-// that requires grad or to a tensor made in inference mode.
-// No dispatch mode of the thread that happens to drive sees them.
+// Hides our copies from autograd and from the current thread's dispatch modes. They run on any
+// thread, and may write to a leaf that requires grad or to a tensor made in inference mode.
 struct BelowAutograd {
   at::AutoDispatchBelowADInplaceOrView autograd;
   c10::impl::ExcludeDispatchKeyGuard modes{c10::python_ks};
@@ -25,14 +24,14 @@ inline bool is_plain(const at::Tensor& tensor) {
 // An Op with the right sizes and no memory, for Guard::compare.
 Op outline_of(const TensorOp& tensor_op);
 
-// Whether a step may use memory that an earlier one writes, as with tied weights.
+// Whether an op may use memory that an earlier one writes, as with tied weights.
 bool are_entangled(const TensorOps& ops);
 
-// Contiguous tensors are used where they lie. Others, and inputs that an output would overwrite
-// too early, go through copies.
+// Contiguous tensors are used in place. Other tensors are copied, and so are inputs that an output
+// would overwrite too early.
 class Staging {
  public:
-  // With `snapshot`, all that the step reads is copied now.
+  // With `snapshot`, everything that the op reads is copied now.
   Staging(const TensorOp& tensor_op, int rank, bool snapshot = false);
 
   const Op& op() const { return op_; }
@@ -46,7 +45,7 @@ class Staging {
   bool snapshot_;
   Op op_;
   std::vector<at::Tensor> copies_;
-  std::vector<std::pair<const at::Tensor*, at::Tensor>> outputs_;  // and the copy of each
+  std::vector<std::pair<const at::Tensor*, at::Tensor>> outputs_;  // each output and its copy
 };
 
 }  // namespace ucc_safe

@@ -9,13 +9,13 @@
 namespace ucc_safe {
 namespace {
 
-// The storages that would be resizable, and how many tensors in custody lie in each.
+// The storages that we have made non-resizable, and the number of guarded tensors in each.
 struct FixedStorages {
   std::mutex mutex;
   std::unordered_map<const c10::StorageImpl*, std::size_t> users;
 };
 
-// Returns false for one that cannot be resized anyway.
+// Returns false if the storage was not resizable to begin with.
 bool fix(c10::StorageImpl* storage) {
   auto& all = per_process<FixedStorages>();
   const std::scoped_lock lock(all.mutex);
@@ -30,7 +30,7 @@ bool fix(c10::StorageImpl* storage) {
 void unfix(c10::StorageImpl* storage) {
   auto& all = per_process<FixedStorages>();
   const std::scoped_lock lock(all.mutex);
-  // A forked child finds none.
+  // In a forked child, the map is empty.
   if (const auto found = all.users.find(storage);
       found != all.users.end() && --found->second == 0) {
     all.users.erase(found);

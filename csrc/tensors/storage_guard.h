@@ -1,25 +1,26 @@
-// Keeps the memory of a call's tensors in place while the caller runs on.
+// Keeps the memory of an async call's tensors valid until the call ends.
 #pragma once
 
 #include "tensors/tensor_op.h"
 
 namespace ucc_safe {
 
-// Holding a tensor is not enough: `x.data = y` gives it other memory and another size, and a resize
-// frees its memory. So the call gets views of its own, and torch refuses to resize their storage.
-// For one thread at a time.
+// Holding a tensor is not enough: `x.data = y` replaces its memory and size, and a resize frees its
+// memory. So the call gets its own views, and their storage is marked non-resizable. Used by one
+// thread at a time.
 class StorageGuard {
  public:
-  // Puts those views in the place of the steps' dense tensors.
+  // Replaces the dense tensors in `ops` with those views.
   explicit StorageGuard(TensorOps& ops);
   StorageGuard(const StorageGuard&) = delete;
   StorageGuard& operator=(const StorageGuard&) = delete;
   ~StorageGuard() { end(); }
 
-  // Allows resizing again. It lets go of no tensor, so it never takes the GIL.
+  // Allows resizing again. It releases no tensor, so it never takes the GIL.
   void end() noexcept;
 
-  // With the caller's own tensors. Autograd would reuse the memory of one that nobody else held.
+  // The ops with the caller's tensors. Autograd would reuse the memory of a tensor that has no
+  // other reference.
   const TensorOps& given() const { return given_; }
 
  private:

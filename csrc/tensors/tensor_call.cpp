@@ -52,7 +52,8 @@ void TensorCall::publish() {
   if (!future || future->completed()) {
     return;
   }
-  // These may take the GIL, so they come before the claim: whoever loses that may hold it.
+  // These may take the GIL, so they come before the claim: the thread that loses the claim may hold
+  // the GIL while it waits.
   const std::exception_ptr raised = error();
   c10::IValue value(results());
   lock.lock();
@@ -67,7 +68,7 @@ void TensorCall::publish() {
   }
 }
 
-// Even letting go of a tensor may take the GIL, which the progress thread must not wait for.
+// Even dropping a tensor may take the GIL, which the progress thread must never wait for.
 void TensorCall::on_completed(std::shared_ptr<Call> self) noexcept {
   std::unique_lock lock(mutex_);
   const bool awaited = future_ || profiler_end_;

@@ -10,7 +10,7 @@
 
 namespace ucc_safe {
 
-// Any thread may call the public methods.
+// The public methods are thread-safe.
 class TensorCall : public Call {
  public:
   explicit TensorCall(TensorOps ops);
@@ -20,7 +20,7 @@ class TensorCall : public Call {
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future();
-  // These two come before the call is submitted.
+  // Call these two before submitting.
   void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
     storage_guard_ = std::move(storage_guard);
   }
@@ -31,17 +31,17 @@ class TensorCall : public Call {
   // Once done(): what wait() raises, or null.
   std::exception_ptr error() const;
 
-  // Of a call on a device. The last two need done() without failure, and raise if the device has
-  // failed the call since.
+  // For calls on a device. The last two require done() without a failure, and raise if the call has
+  // since failed on the device.
   virtual std::vector<c10::Device> devices() const { return {}; }
-  virtual void order_stream() {}  // puts the current stream behind the call
+  virtual void order_stream() {}  // makes the current stream wait for the call
   virtual bool has_finished_on_device() { return true; }
 
  protected:
   void on_completing() noexcept override;
 
  private:
-  // For a thread of ours that is about to complete the future, or to let go of the call.
+  // Called on our own thread before it completes the future or drops the call.
   virtual void prepare_thread() const noexcept {}
   virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
     future.markCompleted(std::move(value));

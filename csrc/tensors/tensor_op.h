@@ -1,4 +1,4 @@
-// A validated torch call, in terms of the few primitives.
+// A validated torch call, reduced to one of the few kinds in CallKind.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,32 +12,32 @@ namespace ucc_safe {
 
 using Tensors = std::vector<at::Tensor>;
 
-// The inputs or the outputs of a step. Tensors may have any strides; their elements count in
-// row-major order.
+// The inputs or the outputs of a TensorOp. Tensors may have any strides; their elements are taken
+// in row-major order.
 struct TensorArgs {
   c10::SmallVector<at::Tensor, 1> tensors;
-  // The elements for or from each rank: in a tensor each, or one after another in a single tensor.
-  // Empty if the side is not divided among ranks.
+  // The number of elements for or from each rank, held in one tensor per rank or back to back in a
+  // single tensor. Empty if the argument is not split among ranks.
   std::vector<std::int64_t> counts;
 };
 
-// The sides are those of an Op. A call that works in place has only `out`.
+// `in` and `out` are laid out as in Op. An in-place call has only `out`.
 struct TensorOp {
   Signature signature;
   TensorArgs in;
   TensorArgs out;
   bool reads_out = false;
   bool writes_out = true;
-  int root = 0;  // in the group; of a message, the peer
+  int root = 0;  // group rank; for a send or recv, the peer
   at::ScalarType dtype = at::kByte;
   kernels::Reduction reduction;
   double factor = 1;
 };
 
-// A coalesced call has several steps.
+// A coalesced call has several ops.
 using TensorOps = c10::SmallVector<TensorOp, 1>;
 
-// Of a call in place, these are its tensors.
+// For an in-place call, these are also its inputs.
 inline Tensors outputs_of(const TensorOps& ops) {
   Tensors outputs;
   for (const TensorOp& tensor_op : ops) {

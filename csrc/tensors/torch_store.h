@@ -1,4 +1,4 @@
-// A torch store as bootstrap wants it.
+// Adapts a c10d::Store to the Store interface of bootstrap/.
 #pragma once
 
 #include <atomic>
@@ -11,7 +11,7 @@
 namespace ucc_safe {
 
 // It never calls wait(), which would stall other threads on a TCPStore. A store written in Python
-// may lack check() and deleteKey(), so each key has a counter that says it is there.
+// may lack check() and deleteKey(), so each key also has a counter that marks it as set.
 class TorchStore final : public Store {
  public:
   explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
@@ -51,7 +51,7 @@ class TorchStore final : public Store {
         return store_->check({key});
       }
     } catch (const std::exception& error) {
-      log(Level::Debug, error.what());  // a store that is lost fails below as well
+      log(Level::Debug, error.what());  // if the store is lost, add() below fails too
       can_check_ = false;
     }
     return store_->add(flag(key), 0) > 0;

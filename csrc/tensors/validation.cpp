@@ -36,7 +36,7 @@ bool overlaps_itself(const at::Tensor& tensor) {
   if (nested || reach < tensor.numel() - 1) {
     return !nested;
   }
-  // Interleaved strides: only the offsets themselves can tell.
+  // The strides interleave, so compare the offsets of all elements.
   at::Tensor offsets = at::zeros({1}, at::kLong);
   for (const auto& [stride, size] : dimensions) {
     offsets = (offsets.unsqueeze(1) + at::arange(size, at::kLong) * stride).flatten();

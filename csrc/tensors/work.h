@@ -1,4 +1,4 @@
-// The handle of a call that is over when its group has finished it.
+// The Work of a call that completes when its group finishes it.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -10,14 +10,14 @@ namespace ucc_safe {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-// How the caller wants a call made.
+// The caller's options for one call.
 struct Request {
   Seconds timeout{};
   bool async = true;
   int tag = 0;
 };
 
-// The call goes on whether or not it is kept. Any thread may call.
+// Dropping a Work does not cancel its call. Thread-safe.
 class Work final : public c10d::Work {
  public:
   // For a call that is about to be submitted. It starts the profiler's event.
@@ -36,14 +36,14 @@ class Work final : public c10d::Work {
   std::uint64_t getSequencenumber() const override { return call_->number(); }
 
  private:
-  bool is_done();  // on the host; a device may still be at work
+  bool is_done();  // on the host; the device may still be running it
 
   const std::shared_ptr<Group> group_;
   const TensorCallPtr call_;
 };
 
-// A call that is not async returns null, as on NCCL, which saves a microsecond in Python. In one
-// mode torch would wait on that.
+// A blocking call returns no Work, as on NCCL, which saves a microsecond in Python. The exception
+// is allow_inflight_collective_as_graph_input(), under which torch waits on the Work.
 bool needs_work(bool async);
 
 // Submits the call, and waits for it unless it is async. Throws Error or Interrupted.

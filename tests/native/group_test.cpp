@@ -85,7 +85,7 @@ void expect_failure(Group& group, std::size_t count, Failure::Kind kind) {
         call->failure()->ranks == std::vector{1});
 }
 
-// Rank 2 has left a group in good order when the engine of rank 0 fails.
+// Rank 2 has already left the group cleanly when the engine of rank 0 fails.
 void test_blame_for_engine_trouble(Group& world) {
   const GroupInfo& group_info = world.group_info();
   GroupMembership membership(world.job(), world.id() + 1, group_info, world.members(),
