@@ -187,7 +187,7 @@ GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* 
     TORCH_CHECK_VALUE(rank >= 0 && rank < size_ && std::ranges::count(ranks, rank) == 1, "rank ",
                       rank, " is named twice, or is out of range for a group of ", size_);
     group_options.group_info.ranks.push_back(group_->group_info().ranks[rank]);
-    group_options.members.push_back(group_options.job ? group_->members()[rank] : 0);
+    group_options.job_ranks.push_back(group_options.job ? group_->job_ranks()[rank] : 0);
   }
   return group_options;
 }
@@ -247,7 +247,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
     group_options.is_world = true;
     group_options.world_size = group_options.group_info.size();
     std::iota(group_options.group_info.ranks.begin(), group_options.group_info.ranks.end(), 0);
-    group_options.job->set_world(group_options.members);
+    group_options.job->set_world(group_options.job_ranks);
   }
   std::unique_lock lock(mutex_);
   auto store = c10::make_intrusive<c10d::PrefixStore>("shrunk", store_);
@@ -256,7 +256,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
     return make_child(store, group_options, options);
   } catch (...) {
     if (group_options.is_world) {
-      group_options.job->set_world(group_->members());
+      group_options.job->set_world(group_->job_ranks());
     }
     throw;
   }

@@ -26,8 +26,7 @@ TensorOps for_each_tensor(CallKind call, const Tensors& inputs, std::size_t outp
 }
 
 // Programs match on Gloo's message for this failure, so it is appended to ours.
-std::string in_words_of_gloo(const Failure& failure, const GroupInfo& group_info,
-                             bool wait_all_ranks) {
+std::string gloo_message(const Failure& failure, const GroupInfo& group_info, bool wait_all_ranks) {
   if (group_info.rank != 0) {
     return cat("Rank ", group_info.rank,
                " successfully reached monitoredBarrier, but received errors "
@@ -57,10 +56,10 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
-  const auto tensor_op = [&](std::size_t i) {
+  const auto lower_one = [&](std::size_t i) {
     return lower().all_reduce(tensors[i], options.reduceOp);
   };
-  return post(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), tensor_op),
+  return post(for_each_tensor(CallKind::AllReduce, tensors, tensors.size(), lower_one),
               timing(options));
 }
 
@@ -91,7 +90,7 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
   check_length(outputs.size(), {CallKind::AllGather, "output_tensor_lists"}, size_, "rank");
-  const auto tensor_op = [&](std::size_t i) {
+  const auto lower_one = [&](std::size_t i) {
     Tensors parts;
     for (const Tensors& of_rank : outputs) {
       check_length(of_rank.size(), {CallKind::AllGather, "each of output_tensor_lists"},
@@ -100,16 +99,16 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
     }
     return lower().all_gather(SplitArg::list(parts), inputs[i]);
   };
-  return post(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), tensor_op),
+  return post(for_each_tensor(CallKind::AllGather, inputs, inputs.size(), lower_one),
               timing(options));
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
-  const auto tensor_op = [&](std::size_t i) {
+  const auto lower_one = [&](std::size_t i) {
     return lower().all_gather(SplitArg::evenly(outputs[i]), inputs[i]);
   };
-  return post(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), tensor_op),
+  return post(for_each_tensor(CallKind::AllGather, inputs, outputs.size(), lower_one),
               timing(options));
 }
 
@@ -149,10 +148,10 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
-  const auto tensor_op = [&](std::size_t i) {
+  const auto lower_one = [&](std::size_t i) {
     return lower().reduce_scatter(outputs[i], SplitArg::evenly(inputs[i]), options.reduceOp);
   };
-  return post(for_each_tensor(CallKind::ReduceScatter, inputs, outputs.size(), tensor_op),
+  return post(for_each_tensor(CallKind::ReduceScatter, inputs, outputs.size(), lower_one),
               timing(options));
 }
 
@@ -184,7 +183,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_al
     start_call(group_, call, request_for({options.timeout, true}, 0));
     group_->wait(*call, kForever, python::check_signals);
     if (auto failure = call->failure()) {
-      failure->message += "\n" + in_words_of_gloo(*failure, group_->group_info(), wait_all_ranks);
+      failure->message += "\n" + gloo_message(*failure, group_->group_info(), wait_all_ranks);
       throw Error(*failure);
     }
   });

@@ -27,10 +27,10 @@ std::shared_ptr<Group> open_group(GroupOptions group_options) {
   return group;
 }
 
-void publish_exit_reason(const std::string& words) {
+void publish_exit_reason(const std::string& reason) {
   for (const auto& group : live_groups()) {
     if (const auto job = group->job()) {
-      job->view().detector().publish_exit_reason(words);
+      job->view().detector().publish_exit_reason(reason);
     }
   }
 }

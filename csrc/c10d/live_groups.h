@@ -9,7 +9,7 @@ namespace ucc_safe {
 std::shared_ptr<Group> open_group(GroupOptions group_options);
 
 // Tells the other ranks of every job why this process is exiting.
-void publish_exit_reason(const std::string& words);
+void publish_exit_reason(const std::string& reason);
 
 // Before a shrink: fails all groups of `job` with the loss that prompted it.
 void fail_groups(const std::shared_ptr<Job>& job);

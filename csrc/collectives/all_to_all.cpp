@@ -6,18 +6,19 @@ namespace ucc_safe {
 Task all_to_all(const Op& op, Workspace& workspace) {
   Rounds& rounds = workspace.rounds;
   const int self = rounds.rank();
-  const std::size_t step = rounds.traits().max_peer_bytes;
-  std::size_t most = 0;
-  for (std::size_t offset = 0; offset == 0 || offset < most; offset += step) {
+  const std::size_t chunk_size = rounds.traits().max_peer_bytes;
+  std::size_t longest_size = 0;
+  for (std::size_t offset = 0; offset == 0 || offset < longest_size; offset += chunk_size) {
     rounds.per_peer();
-    for (int member = 0; member < rounds.size(); ++member) {
-      rounds.send(member, window(op.in[member], offset, step));
-      rounds.expect(member, window(op.out[member], offset, step));
+    for (int rank = 0; rank < rounds.size(); ++rank) {
+      rounds.send(rank, window(op.in[rank], offset, chunk_size));
+      rounds.expect(rank, window(op.out[rank], offset, chunk_size));
     }
     co_await rounds.run();
-    const Bytes kept = window(op.out[self], offset, step);
+    const Bytes kept = window(op.out[self], offset, chunk_size);
     copy_bytes(kept.data(), window(op.in[self], offset, kept.size()));
-    most = std::ranges::max(workspace.header.all, {}, &Fingerprint::longest_part).longest_part;
+    longest_size =
+        std::ranges::max(workspace.header.all, {}, &Fingerprint::longest_part).longest_part;
   }
 }
 

@@ -33,11 +33,11 @@ Task Guard::guarded(const Op& op, bool moves_data) {
 void Guard::prepare_header(const Op& op) {
   header_.own = {op.signature, call_, 0, 0, op.factor};
   const bool pairwise = is_pairwise(op.signature.kind);
-  for (int member = 0; pairwise && member < group_info_.size(); ++member) {
-    header_.own.balance += pair_digest(group_info_.rank, member, op.in[member].size()) -
-                           pair_digest(member, group_info_.rank, op.out[member].size());
+  for (int rank = 0; pairwise && rank < group_info_.size(); ++rank) {
+    header_.own.balance += pair_digest(group_info_.rank, rank, op.in[rank].size()) -
+                           pair_digest(rank, group_info_.rank, op.out[rank].size());
     header_.own.longest_part =
-        std::max<std::uint64_t>(header_.own.longest_part, op.in[member].size());
+        std::max<std::uint64_t>(header_.own.longest_part, op.in[rank].size());
   }
   header_.compare = checks_;
   header_.needed = checks_ || pairwise || op.reduction.op == Operator::PremulSum;
@@ -53,30 +53,30 @@ Task Guard::explain_mismatch(const Op& op) {
   // exchange their sizes, and then allgather the pairs that differ.
   const int self = group_info_.rank;
   std::vector<std::uint64_t> sent(group_info_.size());
-  std::vector<std::uint64_t> coming(group_info_.size());
+  std::vector<std::uint64_t> incoming(group_info_.size());
   rounds_.per_peer();
-  for (int member = 0; member < group_info_.size(); ++member) {
-    sent[member] = op.in[member].size() / op.element_size;
-    rounds_.send(member, bytes_of(sent[member]));
-    rounds_.expect(member, std::as_writable_bytes(std::span(&coming[member], 1)));
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    sent[rank] = op.in[rank].size() / op.element_size;
+    rounds_.send(rank, bytes_of(sent[rank]));
+    rounds_.expect(rank, std::as_writable_bytes(std::span(&incoming[rank], 1)));
   }
   co_await rounds_.run();
-  coming[self] = sent[self];
+  incoming[self] = sent[self];
 
   // Two pairs per rank are enough to tell a wrong receiver from a wrong sender.
   std::vector<BadPair> pairs(2 * group_info_.ranks.size());
-  const auto found_by = [&](int member) {
-    return std::span(pairs).subspan(std::size_t{2} * member, 2);
+  const auto found_by = [&](int rank) {
+    return std::span(pairs).subspan(std::size_t{2} * rank, 2);
   };
-  for (int member = 0; member < group_info_.size(); ++member) {
-    if (const std::size_t expected = op.out[member].size() / op.element_size;
-        expected != coming[member]) {
-      found_by(self)[found_by(self)[0].from < 0 ? 0 : 1] = {member, self, coming[member], expected};
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    if (const std::size_t expected = op.out[rank].size() / op.element_size;
+        expected != incoming[rank]) {
+      found_by(self)[found_by(self)[0].from < 0 ? 0 : 1] = {rank, self, incoming[rank], expected};
     }
   }
   rounds_.shared(std::as_bytes(found_by(self)));
-  for (int member = 0; member < group_info_.size(); ++member) {
-    rounds_.expect(member, std::as_writable_bytes(found_by(member)));
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    rounds_.expect(rank, std::as_writable_bytes(found_by(rank)));
   }
   co_await rounds_.run();
   throw Error(different_sizes(header_.own, pairs, group_info_.name, group_info_.ranks));

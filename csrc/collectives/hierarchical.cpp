@@ -9,9 +9,9 @@ std::size_t widened(std::size_t bytes, const kernels::Reduction& reduction) {
 }
 
 template <typename Shard>
-std::size_t longest_in(const std::vector<int>& wave, const std::vector<Shard>& shards) {
+std::size_t longest_in(const std::vector<int>& batch, const std::vector<Shard>& shards) {
   std::size_t longest = 0;
-  for (const int owner : wave) {
+  for (const int owner : batch) {
     longest = std::max(longest, owner < 0 ? 0 : shards[owner].size());
   }
   return longest;
@@ -25,24 +25,24 @@ HierarchicalShards::HierarchicalShards(Rounds& inter_node, Engine* intra_node, c
   for (const std::vector<int>& node : nodes) {
     // The node's own shards first, and then all others in rank order.
     std::vector<int> owners = node;
-    for (int member = 0; member < inter_node.size(); ++member) {
-      if (!std::ranges::binary_search(node, member)) {
-        owners.push_back(member);
+    for (int rank = 0; rank < inter_node.size(); ++rank) {
+      if (!std::ranges::binary_search(node, rank)) {
+        owners.push_back(rank);
       }
     }
-    const std::size_t turn = std::ranges::find(owners, self) - owners.begin();
-    own_proxies_.push_back(node[turn % node.size()]);
-    if (turn < node.size()) {
-      neighbours_ = node;
-      place_ = static_cast<int>(turn);
+    const std::size_t index = std::ranges::find(owners, self) - owners.begin();
+    own_proxies_.push_back(node[index % node.size()]);
+    if (index < node.size()) {
+      node_ranks_ = node;
+      local_rank_ = static_cast<int>(index);
       owners.resize(round_up(owners.size(), node.size()), kNobody);
       for (auto first = owners.begin(); first != owners.end(); first += std::ssize(node)) {
-        waves_.emplace_back(first, first + std::ssize(node));
+        batches_.emplace_back(first, first + std::ssize(node));
       }
     }
   }
   if (intra_node != nullptr) {
-    intra_node_.emplace(*intra_node, place_, static_cast<int>(neighbours_.size()));
+    intra_node_.emplace(*intra_node, local_rank_, static_cast<int>(node_ranks_.size()));
   }
 }
 
@@ -55,12 +55,12 @@ std::size_t HierarchicalShards::reduce_limit(const kernels::Reduction& reduction
 Task HierarchicalShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
                                 const Reducer& reducer) {
   const std::size_t stride = inter_node_.traits().max_peer_bytes;
-  std::byte* const partials = partials_.reserve(stride * waves_.size());
+  std::byte* const partials = partials_.reserve(stride * batches_.size());
   inter_node_.per_peer();
-  for (std::size_t i = 0; i < waves_.size(); ++i) {
+  for (std::size_t i = 0; i < batches_.size(); ++i) {
     std::byte* const partial = partials + i * stride;
-    co_await reduce_on_node(waves_[i], shards, partial, reducer);
-    if (const int owner = waves_[i][place_]; owner != kNobody) {
+    co_await reduce_on_node(batches_[i], shards, partial, reducer);
+    if (const int owner = batches_[i][local_rank_]; owner != kNobody) {
       inter_node_.send(owner, {partial, widened(shards[owner].size(), reducer.reduction)});
     }
   }
@@ -76,27 +76,27 @@ Task HierarchicalShards::reduce(const std::vector<ConstBytes>& shards, std::byte
   reducer.reduce(kernels::Stage::Last, sources_, out, own_size);
 }
 
-Task HierarchicalShards::reduce_on_node(const Wave& wave, const std::vector<ConstBytes>& shards,
+Task HierarchicalShards::reduce_on_node(const Batch& batch, const std::vector<ConstBytes>& shards,
                                         std::byte* partial, const Reducer& reducer) {
-  const auto shard_of = [&](int place) {
-    return wave[place] == kNobody ? ConstBytes() : shards[wave[place]];
+  const auto shard_of = [&](int local_rank) {
+    return batch[local_rank] == kNobody ? ConstBytes() : shards[batch[local_rank]];
   };
   if (!intra_node_) {
     const std::byte* const only = shard_of(0).data();
-    reducer.reduce(kernels::Stage::First, {&only, 1}, partial, shard_of(0).size(), neighbours_);
+    reducer.reduce(kernels::Stage::First, {&only, 1}, partial, shard_of(0).size(), node_ranks_);
     co_return;
   }
-  const std::size_t cell = intra_node_->traits().max_peer_bytes;
-  for (std::size_t offset = 0; offset < longest_in(wave, shards); offset += cell) {
-    const ConstBytes own = window(shard_of(place_), offset, cell);
+  const std::size_t chunk_size = intra_node_->traits().max_peer_bytes;
+  for (std::size_t offset = 0; offset < longest_in(batch, shards); offset += chunk_size) {
+    const ConstBytes own = window(shard_of(local_rank_), offset, chunk_size);
     intra_node_->per_peer();
     intra_node_->expect_from_all(own.size());
-    for (int place = 0; place < intra_node_->size(); ++place) {
-      intra_node_->send(place, window(shard_of(place), offset, cell));
+    for (int local_rank = 0; local_rank < intra_node_->size(); ++local_rank) {
+      intra_node_->send(local_rank, window(shard_of(local_rank), offset, chunk_size));
     }
     co_await intra_node_->run();
     reducer.reduce(kernels::Stage::First, intra_node_->sources(own.data()),
-                   partial + widened(offset, reducer.reduction), own.size(), neighbours_);
+                   partial + widened(offset, reducer.reduction), own.size(), node_ranks_);
   }
 }
 
@@ -105,30 +105,31 @@ Task HierarchicalShards::all_gather_shards(ConstBytes own, const std::vector<Byt
   for (const int proxy : own_proxies_) {
     inter_node_.send(proxy, own);
   }
-  for (const Wave& wave : waves_) {
-    if (const int owner = wave[place_]; owner != kNobody) {
+  for (const Batch& batch : batches_) {
+    if (const int owner = batch[local_rank_]; owner != kNobody) {
       inter_node_.expect(owner, shards[owner]);
     }
   }
   co_await inter_node_.run();
   copy_bytes(shards[inter_node_.rank()].data(), own);
-  for (const Wave& wave : waves_) {
-    co_await all_gather_on_node(wave, shards);
+  for (const Batch& batch : batches_) {
+    co_await all_gather_on_node(batch, shards);
   }
 }
 
-Task HierarchicalShards::all_gather_on_node(const Wave& wave, const std::vector<Bytes>& shards) {
+Task HierarchicalShards::all_gather_on_node(const Batch& batch, const std::vector<Bytes>& shards) {
   if (!intra_node_) {
     co_return;
   }
-  const std::size_t block = intra_node_->traits().max_shared_bytes;
-  for (std::size_t offset = 0; offset < longest_in(wave, shards); offset += block) {
-    const auto part_of = [&](int place) {
-      return wave[place] == kNobody ? Bytes() : window(shards[wave[place]], offset, block);
+  const std::size_t chunk_size = intra_node_->traits().max_shared_bytes;
+  for (std::size_t offset = 0; offset < longest_in(batch, shards); offset += chunk_size) {
+    const auto part_of = [&](int local_rank) {
+      return batch[local_rank] == kNobody ? Bytes()
+                                          : window(shards[batch[local_rank]], offset, chunk_size);
     };
-    intra_node_->shared(part_of(place_));
-    for (int place = 0; place < intra_node_->size(); ++place) {
-      intra_node_->expect(place, part_of(place));
+    intra_node_->shared(part_of(local_rank_));
+    for (int local_rank = 0; local_rank < intra_node_->size(); ++local_rank) {
+      intra_node_->expect(local_rank, part_of(local_rank));
     }
     co_await intra_node_->run();
   }

@@ -31,18 +31,18 @@ class HierarchicalShards final : public Shards {
 
   // Shards that a node handles in one round: for each local rank, the owner of the shard that it is
   // the proxy for, or kNobody.
-  using Wave = std::vector<int>;
+  using Batch = std::vector<int>;
 
-  Task reduce_on_node(const Wave& wave, const std::vector<ConstBytes>& shards, std::byte* partial,
+  Task reduce_on_node(const Batch& batch, const std::vector<ConstBytes>& shards, std::byte* partial,
                       const Reducer& reducer);
-  Task all_gather_on_node(const Wave& wave, const std::vector<Bytes>& shards);
+  Task all_gather_on_node(const Batch& batch, const std::vector<Bytes>& shards);
 
   Rounds& inter_node_;
   std::optional<Rounds> intra_node_;
-  std::vector<int> neighbours_;  // the ranks on this node
-  int place_ = 0;                // this rank's index in node_ranks_
+  std::vector<int> node_ranks_;  // the ranks on this node
+  int local_rank_ = 0;           // this rank's index in node_ranks_
   // Each shard is in exactly one. The first holds the node's own shards.
-  std::vector<Wave> waves_;
+  std::vector<Batch> batches_;
   std::vector<int> own_proxies_;  // the proxies for this rank's shard, by node
   Scratch partials_;
   std::vector<const std::byte*> sources_;

@@ -12,9 +12,9 @@ Task reduce_sharded(const Op& op, Workspace& workspace) {
   co_await workspace.choose_shards(data.size());
   const std::size_t shard_limit =
       std::min(workspace.shards->reduce_limit(op.reduction), workspace.shards->all_gather_limit());
-  const std::size_t chunk = shard_limit * rounds.size();
-  for (std::size_t offset = 0; offset < data.size(); offset += chunk) {
-    workspace.split(window(data, offset, chunk));
+  const std::size_t chunk_size = shard_limit * rounds.size();
+  for (std::size_t offset = 0; offset < data.size(); offset += chunk_size) {
+    workspace.split(window(data, offset, chunk_size));
     // A rank that gets no result must not reduce into its input.
     const Bytes reduced = for_all || op.root == self ? workspace.outputs[self]
                                                      : Bytes(workspace.scratch.reserve(shard_limit),
@@ -26,8 +26,8 @@ Task reduce_sharded(const Op& op, Workspace& workspace) {
     }
     rounds.per_peer();
     rounds.send(op.root, reduced);
-    for (int member = 0; op.root == self && member < rounds.size(); ++member) {
-      rounds.expect(member, workspace.outputs[member]);
+    for (int rank = 0; op.root == self && rank < rounds.size(); ++rank) {
+      rounds.expect(rank, workspace.outputs[rank]);
     }
     co_await rounds.run();
   }

@@ -3,11 +3,11 @@
 namespace ucc_safe {
 
 void Reducer::reduce(kernels::Stage stage, std::span<const std::byte* const> sources,
-                     std::byte* out, std::size_t bytes, std::span<const int> members) const {
+                     std::byte* out, std::size_t bytes, std::span<const int> ranks) const {
   std::vector<double> factors;
   if (reduction.op == Operator::PremulSum && stage != kernels::Stage::Last) {
     for (std::size_t i = 0; i < sources.size(); ++i) {
-      factors.push_back(header->all[members.empty() ? i : members[i]].factor);
+      factors.push_back(header->all[ranks.empty() ? i : ranks[i]].factor);
     }
   }
   if (bytes > 0) {
@@ -21,8 +21,8 @@ Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
   const ConstBytes own = shards[rounds_.rank()];
   rounds_.per_peer();
   rounds_.expect_from_all(own.size());
-  for (int member = 0; member < rounds_.size(); ++member) {
-    rounds_.send(member, shards[member]);
+  for (int rank = 0; rank < rounds_.size(); ++rank) {
+    rounds_.send(rank, shards[rank]);
   }
   co_await rounds_.run();
   reducer.reduce(kernels::Stage::Whole, rounds_.sources(own.data()), out, own.size());
@@ -30,8 +30,8 @@ Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
 
 Task FlatShards::all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) {
   rounds_.shared(own);
-  for (int member = 0; member < rounds_.size(); ++member) {
-    rounds_.expect(member, shards[member]);
+  for (int rank = 0; rank < rounds_.size(); ++rank) {
+    rounds_.expect(rank, shards[rank]);
   }
   co_await rounds_.run();
   copy_bytes(shards[rounds_.rank()].data(), own);

@@ -15,7 +15,7 @@ struct Reducer {
   // Reduces `sources`, which come from `ranks` (all ranks, if that is empty), into `out`. `bytes`
   // is measured in the tensor's dtype.
   void reduce(kernels::Stage stage, std::span<const std::byte* const> sources, std::byte* out,
-              std::size_t bytes, std::span<const int> members = {}) const;
+              std::size_t bytes, std::span<const int> ranks = {}) const;
 };
 
 class Shards {

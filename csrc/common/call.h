@@ -50,10 +50,10 @@ class Call {
   Signature signature;
   Seconds timeout{};
   Envelope envelope;
-  bool moved = false;  // set by the driving thread; restarts the timeout
-  bool polls = false;  // it waits for a device, which cannot ring the Doorbell
+  bool made_progress = false;  // set by the driving thread; restarts the timeout
+  bool polls = false;          // it waits for a device, which cannot ring the Doorbell
   // True until the DirectPath has launched the message. Any thread may clear it.
-  std::atomic<bool> held{false};
+  std::atomic<bool> awaits_launch{false};
 
  protected:
   // The body of a collective.

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "common/doorbell.h"
 #include "device/pair_launch.h"
 #include "tensors/interpreter.h"
 #include "tensors/staging.h"
@@ -25,9 +24,9 @@ DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t devi
       start_(current_stream(context_->device())) {
   const c10::DeviceGuard guard(context_->device());
   const at::Tensor& bytes = flat_.out[0];
-  static std::byte nowhere;  // a send provides its data through payload()
+  static std::byte placeholder;  // a send provides its data through payload()
   envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : flat_.root, tag,
-              Bytes(&nowhere, bytes.nbytes()), device};
+              Bytes(&placeholder, bytes.nbytes()), device};
   polls = sends();
   if (!sends()) {
     // Memory that is not pinned costs nothing until it is used.
@@ -56,7 +55,7 @@ void DeferredMessage::on_completing() noexcept {
 void DeferredMessage::count_as_deferred(int change) const {
   if (envelope.device != 0) {
     context_->deferred_messages += change;
-    PairCommunicator::launches_due() += sends() ? change : 0;
+    PairCommunicator::pending_launches() += sends() ? change : 0;
   }
 }
 
@@ -119,7 +118,7 @@ void DeferredMessage::order_stream() {
     raise_if_lost();
     if (!sends()) {
       const c10::Stream stream = current_stream(context_->device());
-      context_->explain([&] { finish_recv(stream).block(stream); });
+      context_->with_stop_reason([&] { finish_recv(stream).block(stream); });
     }
   });
 }
@@ -127,7 +126,7 @@ void DeferredMessage::order_stream() {
 bool DeferredMessage::has_finished_on_device() {
   return python::translate_errors([&] {
     raise_if_lost();
-    const bool finished = context_->explain([&] {
+    const bool finished = context_->with_stop_reason([&] {
       // Wait for the data first, or the copy would block other users of the pooled stream.
       return start_.query() && (!work_ || work_->has_finished_on_device()) &&
              (sends() || finish_recv(pooled_stream(context_->device(), false)).query());

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "common/doorbell.h"
 #include "device/device_work.h"
 #include "device/host_calls.h"
 #include "device/host_copy.h"
@@ -16,7 +15,7 @@ namespace {
 using Path = EngineSelection::Path;
 
 // Calls with the same key use the same NCCL algorithm, and so the same connections.
-std::uint64_t kind_of(const TensorOps& ops) {
+std::uint64_t algorithm_key(const TensorOps& ops) {
   std::uint64_t count = 0;
   for (const TensorOp& tensor_op : ops) {
     count += tensor_op.signature.count;
@@ -60,12 +59,12 @@ class Launch {
     if (context_->group_info().size() == 1 && std::ranges::none_of(ops_, is_sparse)) {
       return copy_to_self();
     }
-    const bool suits_engines = std::ranges::all_of(ops_, FlatCall::can_express);
+    const bool is_supported = std::ranges::all_of(ops_, FlatCall::can_express);
     if (is_captured_) {
-      return capture(suits_engines);
+      return capture(is_supported);
     }
-    const std::shared_ptr<CheckCall> checked = suits_engines ? decide(ops_) : nullptr;
-    const Path path = suits_engines ? context_->engines().path() : Path::Host;
+    const std::shared_ptr<CheckCall> checked = is_supported ? decide(ops_) : nullptr;
+    const Path path = is_supported ? context_->engines().path() : Path::Host;
     return path == Path::Vendor ? through_vendor(checked)
            : path == Path::Ucc  ? through_ucc()
                                 : through_host();
@@ -77,7 +76,7 @@ class Launch {
       return nullptr;
     }
     auto check = std::make_shared<CheckCall>(ops, request_.timeout);
-    check->decides_for = context_.get();
+    check->selects_engines_for = context_.get();
     run_on_host(check);
     return check;
   }
@@ -127,7 +126,7 @@ class Launch {
   }
 
   // For work that depends on no other rank, which the watchdog need not track.
-  PendingWorkPtr finish_unwatched(const Call& call) {
+  PendingWorkPtr finish_untracked(const Call& call) {
     auto work = std::make_shared<PendingWork>(call, nullptr);
     work->set_end(record_end());
     return work;
@@ -137,7 +136,7 @@ class Launch {
   // queue.
   bool may_use_device_gate() const {
     return context_->has_gates() && !context_->keeps_gpu() && !context_->has_failed &&
-           PairCommunicator::launches_due() == 0;
+           PairCommunicator::pending_launches() == 0;
   }
 
   // Enqueues `kernels` so that they run only if `call`, which has been submitted, succeeds.
@@ -167,7 +166,7 @@ class Launch {
     choose_stream(request_.async);
     std::vector<FlatCall> calls = flatten_for_vendor();
     // NCCL connects when it first uses an algorithm, and blocks the host until all ranks do.
-    const bool is_new = state_.kinds_seen.insert(kind_of(ops_)).second;
+    const bool is_new = state_.algorithms_seen.insert(algorithm_key(ops_)).second;
     if (!check) {
       check = std::make_shared<CheckCall>(ops_, request_.timeout);
       if (!is_new && may_use_device_gate()) {
@@ -190,16 +189,16 @@ class Launch {
     ++context_->vendor_calls;
   }
 
-  PendingWorkPtr capture(bool suits_engines) {
+  PendingWorkPtr capture(bool is_supported) {
     context_->check_may_capture(ops_.front().signature.kind);
-    TORCH_CHECK_VALUE(suits_engines, call_name(ops_.front().signature.kind),
+    TORCH_CHECK_VALUE(is_supported, call_name(ops_.front().signature.kind),
                       " cannot be captured in a graph: this call needs the host");
     std::vector<FlatCall> calls = flatten_for_vendor();
     const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
     run_on_host(check);
-    context_->has_unseen_kernels = true;
+    context_->has_untracked_kernels = true;
     launch_on_vendor(calls);
-    return finish_unwatched(*check);
+    return finish_untracked(*check);
   }
 
   // The host launches kernels between UCC's rounds, so a gate cannot be used and the caller waits.
@@ -216,12 +215,13 @@ class Launch {
         return check->done();
       });
     } catch (const std::exception& error) {
-      const std::runtime_error trouble(cat("ucc on ", context_->device(), ": ", first_line(error)));
-      throw Error(failure_of(name_call(*check, context_->group_info()), context_->fail(trouble)));
+      const std::runtime_error ucc_error(
+          cat("ucc on ", context_->device(), ": ", first_line(error)));
+      throw Error(failure_of(name_call(*check, context_->group_info()), context_->fail(ucc_error)));
     }
     raise_if_failed(*check);
     ++context_->ucc_calls;
-    return finish_unwatched(*check);
+    return finish_untracked(*check);
   }
 
   // UCC may move data only while it is polled, so do not sleep during an exchange.
@@ -264,7 +264,7 @@ class Launch {
     }
     run_on_host(call);
     upload();
-    return finish_unwatched(*call);
+    return finish_untracked(*call);
   }
 
   PendingWorkPtr copy_to_self() {
@@ -274,13 +274,12 @@ class Launch {
       choose_stream(false);
     }
     const BelowAutograd guard;
-    const bool entangled = ops_.size() > 1 && are_entangled(ops_);
+    const bool overlaps = ops_.size() > 1 && ops_overlap(ops_);
     Tensors inputs;
     for (const TensorOp& tensor_op : ops_) {
       const at::Tensor& output = tensor_op.out.tensors[0];
       const at::Tensor& input = tensor_op.in.tensors.empty() ? output : tensor_op.in.tensors[0];
-      const bool is_overwritten =
-          entangled || (!input.is_same(output) && input.is_alias_of(output));
+      const bool is_overwritten = overlaps || (!input.is_same(output) && input.is_alias_of(output));
       inputs.push_back(is_overwritten ? input.clone() : input);
     }
     for (std::size_t i = 0; i < ops_.size(); ++i) {
@@ -292,7 +291,7 @@ class Launch {
         output.mul_(ops_[i].factor);
       }
     }
-    return finish_unwatched(*check);
+    return finish_untracked(*check);
   }
 
   const ContextPtr& context_;

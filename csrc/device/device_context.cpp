@@ -195,8 +195,8 @@ void DeviceContext::drain(const CancelCheck& cancel_check) {
           is_abandoned_ = true;
           group_->fail(group_->destroyed());
         }
-        const bool is_settled = works.empty() && (deferred_messages == 0 || is_overdue);
-        return !is_watched || (is_settled && !group_->status().failure);
+        const bool is_drained = works.empty() && (deferred_messages == 0 || is_overdue);
+        return !is_watched || (is_drained && !group_->status().failure);
       },
       cancel_check);
 }
@@ -215,7 +215,7 @@ void DeviceContext::close(const CancelCheck& cancel_check) {
   }
   group_->set_direct_path(nullptr);
   if (!pending_.failure()) {
-    has_unseen_kernels = false;
+    has_untracked_kernels = false;
     pending_.fail(group_->destroyed());
     end_communicators(true);
   }

@@ -23,7 +23,7 @@ class DeviceContext {
     std::mutex mutex;
     std::atomic<std::thread::id> owner;
     Gate gate;
-    std::unordered_set<std::uint64_t> kinds_seen;
+    std::unordered_set<std::uint64_t> algorithms_seen;
     std::shared_ptr<const Event> last_end;
   };
 
@@ -61,7 +61,7 @@ class DeviceContext {
   // Runs `body`. Once the watchdog has stopped the device, every call to the device fails, and this
   // throws the reason for the stop instead.
   template <typename Body>
-  auto explain(Body body) {
+  auto with_stop_reason(Body body) {
     try {
       return body();
     } catch (const c10::Error&) {
@@ -81,13 +81,13 @@ class DeviceContext {
   std::optional<Failure> find_failure();
   // True if close() gave up on calls that never started and that nothing depends on.
   bool is_abandoned() const { return is_abandoned_; }
-  bool may_have_kernels() const { return !pending_.empty() || has_unseen_kernels; }
+  bool may_have_kernels() const { return !pending_.empty() || has_untracked_kernels; }
   void end_communicators(bool healthy);
   bool communicators_have_ended() const;
   void open_gates();
 
-  std::atomic<bool> has_failed{false};          // or has lost a rank; set by the watchdog
-  std::atomic<bool> has_unseen_kernels{false};  // from a graph or a borrowed communicator
+  std::atomic<bool> has_failed{false};             // or has lost a rank; set by the watchdog
+  std::atomic<bool> has_untracked_kernels{false};  // from a graph or a borrowed communicator
   std::atomic<bool> is_watched{false};
   std::atomic<int> deferred_messages{0};  // those that may still be launched
   std::atomic<std::uint64_t> vendor_calls{0};

@@ -22,10 +22,10 @@ std::uint64_t identity_for_messages(DeviceContext& context) {
 class MessageCheck final : public Call {
  public:
   MessageCheck(const TensorOp& tensor_op, std::uint64_t device, Seconds limit) {
-    static std::byte nowhere;
+    static std::byte placeholder;
     signature = tensor_op.signature;
     timeout = limit;
-    envelope = {tensor_op.root, 0, Bytes(&nowhere, tensor_op.out.tensors[0].nbytes()), device};
+    envelope = {tensor_op.root, 0, Bytes(&placeholder, tensor_op.out.tensors[0].nbytes()), device};
     demand();  // the device waits for it from now on
   }
 
@@ -146,7 +146,7 @@ WorkPtr capture_messages(const ContextPtr& context, const TensorOps& ops) {
   }
   {
     const std::scoped_lock lock(context->launch_state().mutex);
-    context->has_unseen_kernels = true;
+    context->has_untracked_kernels = true;
     context->engines().vendor().backend->launch_messages(calls)->synchronize();
   }
   std::ranges::for_each(calls, &FlatCall::copy_back);
@@ -180,7 +180,7 @@ void DeviceDirectPath::carry(CallPtr message) {
         } else if (!message->envelope.connects) {
           relay(*context, pair, *message);
         }
-        message->held = false;
+        message->awaits_launch = false;
         Doorbell::own().ring();
       });
 }

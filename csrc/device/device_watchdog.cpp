@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "common/blocking_pool.h"
-#include "common/doorbell.h"
 #include "common/log.h"
 #include "diagnostics/report.h"
 #include "tensors/interpreter.h"

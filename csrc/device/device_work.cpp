@@ -1,6 +1,5 @@
 #include "device/device_work.h"
 
-#include "common/doorbell.h"
 #include "tensors/interpreter.h"
 #include "tensors/profiler.h"
 
@@ -24,8 +23,8 @@ void DeviceWork::raise_if_failed() const {
 
 bool DeviceWork::has_finished_on_device() const {
   raise_if_failed();
-  const bool finished =
-      work_->is_checked() && context_->explain([&] { return work_->has_finished_on_device(); });
+  const bool finished = work_->is_checked() &&
+                        context_->with_stop_reason([&] { return work_->has_finished_on_device(); });
   raise_if_failed();  // an abort ends the kernel too
   return finished;
 }
@@ -73,7 +72,7 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
     }
     raise_if_failed();
     work_->is_awaited = true;
-    context_->explain([&] { work_->block(current_stream(context_->device())); });
+    context_->with_stop_reason([&] { work_->block(current_stream(context_->device())); });
   });
   work_->release_tensors();
   c10d::Work::synchronize();  // takes it off torch's list of unwaited functional collectives

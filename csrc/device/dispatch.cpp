@@ -80,7 +80,7 @@ WorkPtr DeviceDispatch::post(TensorOps ops, const Request& request) {
   refuse_after_failure(device, ops);
   const ContextPtr& context = open(device, call_name(ops.front().signature.kind));
   python::note_device_call();
-  return context->explain([&] { return launch(context, std::move(ops), request); });
+  return context->with_stop_reason([&] { return launch(context, std::move(ops), request); });
 }
 
 WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const Request& request) {
@@ -105,7 +105,7 @@ WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const R
 
 WorkPtr DeviceDispatch::post_barrier(const Request& request) {
   refuse_after_failure(context_->device(), TensorOps(1));
-  return context_->explain([&] { return launch_barrier(context_, request); });
+  return context_->with_stop_reason([&] { return launch_barrier(context_, request); });
 }
 
 void DeviceDispatch::connect(c10::Device device, Seconds timeout) {

@@ -35,7 +35,7 @@ class DeviceDispatch {
   // That backend, or null unless it is connected on this device.
   c10::intrusive_ptr<c10d::Backend> connected_backend(c10::DeviceIndex index) const;
   // Notes that other code will launch kernels on the communicator.
-  void lend_communicator() { context_->has_unseen_kernels = true; }
+  void lend_communicator() { context_->has_untracked_kernels = true; }
 
   // Captured messages must be launched together, or they can deadlock.
   bool is_capturing() const;

@@ -35,8 +35,8 @@ void EngineSelection::list_candidates(const Job& job) {
   for (const std::string& name : job.settings().engines) {
     std::vector<std::string> reasons;
     bool is_for_this_type = false;
-    for (const int member : group_->members()) {
-      const auto& engines = job.device_engines_of(member);
+    for (const int job_rank : group_->job_ranks()) {
+      const auto& engines = job.device_engines_of(job_rank);
       const auto found = std::ranges::find_if(engines, [&](const DeviceEngine& engine) {
         return engine.device_type == type && engine.name == name;
       });
@@ -86,7 +86,7 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
     Vote setup(rendezvous);
     setup.run([&] {
       const auto transport = make_ucc_transport(
-          {setup, store_client, group->group_info(), group->id(), *job, group->members()},
+          {setup, store_client, group->group_info(), group->id(), *job, group->job_ranks()},
           device.is_cuda());
       self_test(transport, group->group_info(), device, cancel_check);
       tested = transport;
@@ -103,7 +103,7 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
 }
 
 Task EngineSelection::try_vendor(EngineVote& vote, Seconds timeout) {
-  co_await vote.compare_devices(vendor_.identity, vendor_.trouble);
+  co_await vote.compare_devices(vendor_.identity, vendor_.error);
   if (!vote.refusal()) {
     const EngineVote::SelfTest test = [backend = vendor_.backend,
                                        device = device_](const CancelCheck&) {

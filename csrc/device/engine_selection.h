@@ -16,7 +16,7 @@ class EngineSelection {
   // This rank's NCCL or XCCL, not yet connected.
   struct Vendor {
     std::shared_ptr<VendorBackend> backend;  // null if it could not be made
-    std::string trouble;                     // why it could not
+    std::string error;                       // why it could not
     std::uint64_t identity = 0;              // of the physical device
   };
 

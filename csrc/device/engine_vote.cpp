@@ -29,33 +29,33 @@ std::optional<EngineVote::Refusal> EngineVote::refusal_among(
     return std::nullopt;
   }
   std::vector<int> ranks;
-  for (int member = 0; member < group_info.size(); ++member) {
-    if (reasons[member] == *first) {
-      ranks.push_back(group_info.ranks[member]);
+  for (int rank = 0; rank < group_info.size(); ++rank) {
+    if (reasons[rank] == *first) {
+      ranks.push_back(group_info.ranks[rank]);
     }
   }
   return Refusal{ranks, cat(name_ranks(ranks), ": ", *first)};
 }
 
-Task EngineVote::compare_devices(std::uint64_t identity, const std::string& trouble) {
+Task EngineVote::compare_devices(std::uint64_t identity, const std::string& error) {
   own_.identity = identity;
-  if (!trouble.empty()) {
-    own_.decline(Ballot::Kind::No, trouble);
+  if (!error.empty()) {
+    own_.decline(Ballot::Kind::No, error);
   }
   co_await vote();
   std::map<std::uint64_t, int> users;
-  for (int member = 0; member < group_info_.size(); ++member) {
-    const auto [first, is_new] = users.emplace(all_[member].identity, member);
-    if (!is_new && all_[member].kind == Ballot::Kind::Yes) {
-      all_[member].decline(Ballot::Kind::No, cat("it shares its device with rank ",
-                                                 group_info_.ranks[first->second]));
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    const auto [first, is_new] = users.emplace(all_[rank].identity, rank);
+    if (!is_new && all_[rank].kind == Ballot::Kind::Yes) {
+      all_[rank].decline(Ballot::Kind::No,
+                         cat("it shares its device with rank ", group_info_.ranks[first->second]));
     }
   }
   count();
 }
 
-EngineVote::Ballot EngineVote::ballot_after(c10::Device device, const SelfTest& test,
-                                            const CancelCheck& cancel_check) {
+EngineVote::Ballot EngineVote::run_self_test(c10::Device device, const SelfTest& test,
+                                             const CancelCheck& cancel_check) {
   Ballot ballot;
   try {
     dedicate_thread_to(device);
@@ -80,7 +80,7 @@ Task EngineVote::run(c10::Device device, const SelfTest& test, Seconds timeout) 
   };
   const auto outcome = std::make_shared<Outcome>();
   run_in_pool([awaited = std::weak_ptr(outcome), device, test] {
-    const Ballot ballot = ballot_after(device, test, [&] {
+    const Ballot ballot = run_self_test(device, test, [&] {
       if (awaited.expired()) {
         throw Error(Failure::Kind::Aborted, {}, "the test was given up");
       }
@@ -131,9 +131,9 @@ EngineVote::Ballot::Kind EngineVote::worst() const {
 
 std::vector<int> EngineVote::ranks_still_running() const {
   std::vector<int> ranks;
-  for (int member = 0; member < group_info_.size(); ++member) {
-    if (all_[member].kind == Ballot::Kind::Running || all_[member].kind == Ballot::Kind::Overdue) {
-      ranks.push_back(group_info_.ranks[member]);
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    if (all_[rank].kind == Ballot::Kind::Running || all_[rank].kind == Ballot::Kind::Overdue) {
+      ranks.push_back(group_info_.ranks[rank]);
     }
   }
   return ranks;

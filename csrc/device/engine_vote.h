@@ -27,7 +27,7 @@ class EngineVote {
                                               const std::vector<std::string>& reasons);
 
   // Refuses if any rank passes an `error`, or two ranks pass the same `identity`.
-  Task compare_devices(std::uint64_t identity, const std::string& trouble);
+  Task compare_devices(std::uint64_t identity, const std::string& error);
   // Runs `test` on a pool thread. A slow test is not a refusal: at `timeout` the call fails.
   Task run(c10::Device device, const SelfTest& test, Seconds timeout);
 
@@ -45,8 +45,8 @@ class EngineVote {
     std::array<char, 247> text{};
   };
 
-  static Ballot ballot_after(c10::Device device, const SelfTest& test,
-                             const CancelCheck& cancel_check);
+  static Ballot run_self_test(c10::Device device, const SelfTest& test,
+                              const CancelCheck& cancel_check);
   Task vote();
   Ballot::Kind worst() const;
   std::vector<int> ranks_still_running() const;

@@ -192,32 +192,33 @@ at::Tensor FlatCall::joined(const TensorArgs& args, bool is_output) {
   const std::int64_t most = std::ranges::max(args.counts);
   at::Tensor whole = at::empty({most * std::ssize(args.counts)}, args.tensors[0].options());
   for (std::int64_t rank = 0; rank < std::ssize(args.counts); ++rank) {
-    link(args.tensors[rank], whole.narrow(0, rank * most, most), is_output);
+    stage_in(args.tensors[rank], whole.narrow(0, rank * most, most), is_output);
   }
   return whole;
 }
 
 // This rank's part, as long as the longest.
 at::Tensor FlatCall::padded(const at::Tensor& tensor, std::int64_t length, bool is_output) {
-  return tensor.numel() == length ? flat(tensor, !is_output, is_output)
-                                  : link(tensor, at::empty({length}, tensor.options()), is_output);
+  return tensor.numel() == length
+             ? flat(tensor, !is_output, is_output)
+             : stage_in(tensor, at::empty({length}, tensor.options()), is_output);
 }
 
 // Stages `tensor` at the start of `buffer`.
-at::Tensor FlatCall::link(const at::Tensor& tensor, at::Tensor room, bool is_output) {
-  const at::Tensor twin = room.narrow(0, 0, tensor.numel()).view(tensor.sizes());
+at::Tensor FlatCall::stage_in(const at::Tensor& tensor, at::Tensor buffer, bool is_output) {
+  const at::Tensor staged = buffer.narrow(0, 0, tensor.numel()).view(tensor.sizes());
   if (is_output) {
-    outputs_.emplace_back(tensor, twin);
+    outputs_.emplace_back(tensor, staged);
   } else {
-    twin.copy_(tensor);
+    staged.copy_(tensor);
   }
-  return room;
+  return buffer;
 }
 
 std::vector<FlatCall> flatten(const TensorOps& ops, int rank, bool premultiplies) {
   // The ops run concurrently, so an output must not overlap an earlier input either.
   const bool copies =
-      ops.size() > 1 && (are_entangled(ops) || are_entangled({ops.rbegin(), ops.rend()}));
+      ops.size() > 1 && (ops_overlap(ops) || ops_overlap({ops.rbegin(), ops.rend()}));
   std::vector<FlatCall> calls;
   calls.reserve(ops.size());
   for (const TensorOp& tensor_op : ops) {

@@ -44,7 +44,7 @@ class FlatCall {
   Tensors parts(const TensorArgs& args, bool is_output, const at::TensorOptions& options);
   at::Tensor joined(const TensorArgs& args, bool is_output);
   at::Tensor padded(const at::Tensor& tensor, std::int64_t length, bool is_output);
-  at::Tensor link(const at::Tensor& tensor, at::Tensor room, bool is_output);
+  at::Tensor stage_in(const at::Tensor& tensor, at::Tensor buffer, bool is_output);
 
   bool copies_ = false;
   double factor_ = 1;                                       // applied here, not by the engine

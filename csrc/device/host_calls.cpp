@@ -10,17 +10,17 @@ namespace ucc_safe {
 CheckCall::CheckCall(const TensorOps& ops, Seconds limit) {
   signature = ops.front().signature;
   timeout = limit;
-  std::ranges::transform(ops, std::back_inserter(outlines_), outline_of);
+  std::ranges::transform(ops, std::back_inserter(ops_), sizes_only);
 }
 
 Task CheckCall::run(Guard& guard) {
-  for (const Op& outline : outlines_) {
-    co_await guard.compare(outline);
+  for (const Op& sizes : ops_) {
+    co_await guard.compare(sizes);
   }
   ticket.open();
-  if (decides_for != nullptr) {
-    const std::shared_ptr<Store> store = decides_for->store();
-    co_await decides_for->engines().decide(guard, store, timeout);
+  if (selects_engines_for != nullptr) {
+    const std::shared_ptr<Store> store = selects_engines_for->store();
+    co_await selects_engines_for->engines().decide(guard, store, timeout);
   }
   if (!commits_transfer) {
     co_return;

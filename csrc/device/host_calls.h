@@ -13,8 +13,8 @@ class CheckCall final : public Call {
   CheckCall(const TensorOps& ops, Seconds timeout);
 
   // Optional actions after the comparison. Set them before submitting.
-  DeviceContext* decides_for = nullptr;  // select its engines; the caller must wait
-  Gate::Ticket ticket;                   // open this ticket
+  DeviceContext* selects_engines_for = nullptr;  // select its engines; the caller must wait
+  Gate::Ticket ticket;                           // open this ticket
   // Wait for a Transfer that the caller drives, and then commit.
   bool commits_transfer = false;
 
@@ -25,7 +25,7 @@ class CheckCall final : public Call {
  private:
   Task run(Guard& guard) override;
 
-  c10::SmallVector<Op, 1> outlines_;
+  c10::SmallVector<Op, 1> ops_;
 };
 
 // Runs the collective on copies in host memory, once a stream has made them.

@@ -9,7 +9,7 @@ void PairCommunicator::post(std::function<void()> job) {
   if (!is_running_) {
     run_in_pool([self = shared_from_this()] { self->run_jobs(); });
     is_running_ = true;
-    ++launches_due();
+    ++pending_launches();
   }
   jobs_.push_back(std::move(job));
 }
@@ -24,7 +24,7 @@ void PairCommunicator::run_jobs() {
     lock.lock();
   }
   is_running_ = false;
-  --launches_due();
+  --pending_launches();
 }
 
 bool PairCommunicator::is_idle() const {

@@ -26,7 +26,7 @@ class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
   void post(std::function<void()> job);
   bool is_idle() const;
   // Counts, for the whole process, the pairs with running jobs and the deferred sends.
-  static std::atomic<int>& launches_due() { return per_process<std::atomic<int>>(); }
+  static std::atomic<int>& pending_launches() { return per_process<std::atomic<int>>(); }
 
   // Null until a job sets it. Thread-safe.
   Connection* connection() { return is_connected_ ? connection_.get() : nullptr; }

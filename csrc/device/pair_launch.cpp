@@ -37,7 +37,7 @@ void connect_pair(DeviceContext& context, PairCommunicator& pair, CallKind kind,
 
 void launch_on_pair(DeviceContext& context, PairCommunicator& pair, FlatCall flat,
                     const PendingWorkPtr& work, Gate::Ticket ticket) {
-  work->note(flat.out[0]);
+  work->remember_storage(flat.out[0]);
   context.pending().add(work);
   try {
     if (ticket.word != nullptr) {

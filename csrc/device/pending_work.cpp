@@ -89,9 +89,9 @@ std::vector<PendingWorkPtr> PendingQueue::retire() {
   since_progress_ = {};
   auto next = finished.begin();
   works_.remove_if([&](const PendingWorkPtr& work) {
-    const bool has_finished_on_device = next != finished.end() && *next == work;
-    next += has_finished_on_device ? 1 : 0;
-    return has_finished_on_device;
+    const bool is_finished = next != finished.end() && *next == work;
+    next += is_finished ? 1 : 0;
+    return is_finished;
   });
   return finished;
 }

@@ -29,7 +29,9 @@ class PendingWork {
   // Holds the tensors of a call on one of our streams, until the caller's stream waits for it.
   void hold(std::unique_ptr<StorageGuard> tensors);
   // Remembers a message's tensor, which torch has recorded on a stream, to leak it after a failure.
-  void note(const at::Tensor& tensor) { recorded_ = tensor.storage().getWeakStorageImpl(); }
+  void remember_storage(const at::Tensor& tensor) {
+    recorded_ = tensor.storage().getWeakStorageImpl();
+  }
   void allow_resizing();
   void release_tensors();  // may take the GIL
 

@@ -16,7 +16,6 @@ class Event {
   Event& operator=(const Event&) = delete;
   ~Event();
 
-  c10::Stream stream() const { return stream_; }
   bool query() const;
   // Later work on `stream` runs after this event. The host does not wait.
   void block(c10::Stream stream) const;

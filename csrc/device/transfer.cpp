@@ -67,7 +67,7 @@ Task Transfer::run() {
       const bool gathers = call.kind == CallKind::AllGather;
       to_ = gathers ? Tensors(size_, call.in[0]) : call.in;
       from_ = gathers ? call.out[0].tensor_split(size_) : call.out;
-      co_await swap();
+      co_await exchange();
     }
     call.copy_back();
   }
@@ -75,17 +75,15 @@ Task Transfer::run() {
 }
 
 Task Transfer::reduce(const FlatCall& call) {
-  const auto wants = [&](int member) {
-    return call.kind != CallKind::Reduce || member == call.root;
-  };
+  const auto wants = [&](int rank) { return call.kind != CallKind::Reduce || rank == call.root; };
   const Tensors shards = call.out[0].tensor_split(size_);
   buffers_->result = wants(rank_) ? shards[rank_] : at::empty_like(shards[rank_]);
   co_await reduce_shards(shards, buffers_->result, call.op);
-  for (int member = 0; member < size_; ++member) {
-    to_[member] = wants(member) ? buffers_->result : at::Tensor();
-    from_[member] = wants(rank_) ? shards[member] : at::Tensor();
+  for (int rank = 0; rank < size_; ++rank) {
+    to_[rank] = wants(rank) ? buffers_->result : at::Tensor();
+    from_[rank] = wants(rank_) ? shards[rank] : at::Tensor();
   }
-  co_await swap();
+  co_await exchange();
 }
 
 // The root sends one shard to each rank, which passes it on.
@@ -95,11 +93,11 @@ Task Transfer::broadcast(const FlatCall& call) {
   to_ = is_root ? shards : Tensors(size_);
   from_ = Tensors(size_);
   from_[call.root] = shards[rank_];
-  co_await swap();
+  co_await exchange();
   to_ = Tensors(size_, shards[rank_]);
   to_[call.root].reset();
   from_ = is_root ? Tensors(size_) : shards;
-  co_await swap();
+  co_await exchange();
 }
 
 // The first shard is the longest, so all ranks run the same number of rounds.
@@ -118,23 +116,23 @@ Task Transfer::reduce_shards(const Tensors& shards, const at::Tensor& result,
     buffers_->rows = at::empty({size_, chunk.numel()}, chunk.options());
     std::ranges::transform(shards, to_.begin(), chunk_of);
     from_ = buffers_->rows.unbind();
-    co_await swap();
+    co_await exchange();
     if (chunk.numel() > 0) {
       reduce_rows(buffers_->rows, op, chunk);
     }
   }
 }
 
-Task Transfer::swap() {
+Task Transfer::exchange() {
   const Event ready(current_stream(buffers_->calls[0].out[0].device()));
   if (const Bytes own = memory_of(from_[rank_]);
       !own.empty() && own.data() != memory_of(to_[rank_]).data()) {
     from_[rank_].copy_(to_[rank_]);
   }
   Round round;
-  for (int member = 0; member < size_; ++member) {
-    const Bytes into = member == rank_ ? Bytes() : memory_of(from_[member]);
-    round.out.emplace_back(member == rank_ ? Bytes() : memory_of(to_[member]));
+  for (int rank = 0; rank < size_; ++rank) {
+    const Bytes into = rank == rank_ ? Bytes() : memory_of(from_[rank]);
+    round.out.emplace_back(rank == rank_ ? Bytes() : memory_of(to_[rank]));
     round.in.push_back({into.size(), into.data()});
   }
   co_await until([&] { return ready.query(); });

@@ -36,7 +36,7 @@ class Transfer {
   Task reduce(const FlatCall& call);
   Task broadcast(const FlatCall& call);
   Task reduce_shards(const Tensors& shards, const at::Tensor& result, const c10d::ReduceOp& op);
-  Task swap();
+  Task exchange();
 
   const std::shared_ptr<Transport> transport_;
   const int rank_;

@@ -5,7 +5,7 @@
 
 namespace ucc_safe {
 
-// Start a round with personal() (separate data for each peer) or shared() (the same for all), add
+// Start a round with per_peer() (separate data for each peer) or shared() (the same for all), add
 // send() and expect() calls, then co_await run().
 class Rounds {
  public:

@@ -5,7 +5,7 @@
 namespace ucc_safe {
 namespace {
 
-constexpr std::size_t kWithOffer = 32 * kKiB;
+constexpr std::size_t kMaxInlineBytes = 32 * kKiB;
 constexpr std::size_t kWindow = 4 * kMiB;
 constexpr std::size_t kChunkForSelf = 256 * kKiB;
 
@@ -28,12 +28,12 @@ void require(bool condition) {
 
 P2PMatcher::P2PMatcher(const GroupInfo& group_info, const Topology& topology)
     : group_info_(group_info), peers_(group_info.size()) {
-  const auto connect = [&](ChannelMap& line, Engine& engine, std::vector<int> members) {
-    line.owner = this;
-    line.channel = &engine.channel();
-    line.members = std::move(members);
-    for (int place = 0; place < std::ssize(line.members); ++place) {
-      peers_[line.members[place]] = {&line, place};
+  const auto connect = [&](ChannelMap& map, Engine& engine, std::vector<int> ranks) {
+    map.owner = this;
+    map.channel = &engine.channel();
+    map.ranks = std::move(ranks);
+    for (int index = 0; index < std::ssize(map.ranks); ++index) {
+      peers_[map.ranks[index]] = {&map, index};
     }
   };
   std::vector<int> everyone(group_info.size());
@@ -49,11 +49,11 @@ void P2PMatcher::post(CallPtr owned) {
   Call& call = *owned;
   pending_.emplace(call.number(), std::move(owned));
   if (call.signature.kind == CallKind::Send) {
-    return announce(call,
-                    call.envelope.launched ? Header::Kind::LaunchedOffer : Header::Kind::Offer);
+    return queue_request(
+        call, call.envelope.launched ? Header::Kind::LaunchedOffer : Header::Kind::Offer);
   }
   if (call.envelope.connects) {
-    return announce(call, Header::Kind::Connect);
+    return queue_request(call, Header::Kind::Connect);
   }
   const auto offer = std::ranges::find_if(
       unexpected_, [&](const Unexpected& one) { return matches(call, one.peer, one.header.tag); });
@@ -65,11 +65,12 @@ void P2PMatcher::post(CallPtr owned) {
   }
 }
 
-void P2PMatcher::announce(Call& call, Header::Kind kind) {
+void P2PMatcher::queue_request(Call& call, Header::Kind kind) {
   const Call::Envelope& envelope = call.envelope;
-  notes_[envelope.peer].push_back({{kind, envelope.tag, call.number(), envelope.data.size(),
-                                    call.signature.count, call.signature.dtype, envelope.device},
-                                   &call});
+  control_frames_[envelope.peer].push_back(
+      {{kind, envelope.tag, call.number(), envelope.data.size(), call.signature.count,
+        call.signature.dtype, envelope.device},
+       &call});
 }
 
 bool P2PMatcher::poll(bool stalled) {
@@ -77,9 +78,9 @@ bool P2PMatcher::poll(bool stalled) {
   advanced |= intra_node_.channel != nullptr && intra_node_.channel->poll(intra_node_);
   answer_requests(stalled);
   collect_launched();
-  advanced |= send_notes();
+  advanced |= send_control_frames();
   advanced |= send_data();
-  collect_receipts();
+  collect_acks();
   return advanced || !finished_.empty();
 }
 
@@ -89,18 +90,18 @@ void P2PMatcher::receive(int peer, ConstBytes frame) {
   Header header;
   require(frame.size() >= sizeof header);
   std::memcpy(&header, frame.data(), sizeof header);
-  absorb(peer, header, frame.subspan(sizeof header));
+  dispatch(peer, header, frame.subspan(sizeof header));
 }
 
-void P2PMatcher::absorb(int peer, const Header& header, ConstBytes body) {
+void P2PMatcher::dispatch(int peer, const Header& header, ConstBytes body) {
   switch (header.kind) {
     case Header::Kind::Offer:
     case Header::Kind::LaunchedOffer: break;
-    case Header::Kind::Data: return hear_sender(peer, header, body);
+    case Header::Kind::Data: return on_data(peer, header, body);
     case Header::Kind::Connect: return requests_.push_back({peer, header, {}});
     case Header::Kind::Accept:
-    case Header::Kind::Decline: return hear_answer(peer, header);
-    default: return hear_receiver(peer, header);
+    case Header::Kind::Decline: return on_connect_reply(peer, header);
+    default: return on_receiver_frame(peer, header);
   }
   const auto recv = std::ranges::find_if(
       unmatched_, [&](Call* call) { return matches(*call, peer, header.tag); });
@@ -120,47 +121,47 @@ void P2PMatcher::match(Call& recv, int peer, const Header& offer, ConstBytes bod
   if (offer.kind != Header::Kind::LaunchedOffer) {
     if (!recv.envelope.launched && !can_connect(recv.envelope.device, offer.device)) {
       receiving_[{peer, offer.message}] = {&recv};
-      return hear_sender(peer, {Header::Kind::Data, 0, offer.message}, body);
+      return on_data(peer, {Header::Kind::Data, 0, offer.message}, body);
     }
-    note(recv, Header::Kind::Direct, offer.message);
+    queue_control(recv, Header::Kind::Direct, offer.message);
   }
   recv.envelope.launched ? recv.on_matched() : go_direct(recv);
-  held_.push_back({&recv, offer.message});
+  launching_.push_back({&recv, offer.message});
 }
 
-void P2PMatcher::hear_sender(int peer, const Header& header, ConstBytes body) {
+void P2PMatcher::on_data(int peer, const Header& header, ConstBytes body) {
   const auto found = receiving_.find({peer, header.message});
   require(found != receiving_.end());
   Transfer& transfer = found->second;
   Call& recv = *transfer.call;
-  recv.moved = true;
+  recv.made_progress = true;
   const Bytes data = recv.envelope.data;
-  require(header.bytes == transfer.moved && body.size() <= data.size() - transfer.moved);
-  copy_bytes(data.data() + transfer.moved, body);
-  transfer.moved += body.size();
-  if (transfer.moved == data.size()) {
-    note(recv, Header::Kind::Done, header.message);
+  require(header.bytes == transfer.offset && body.size() <= data.size() - transfer.offset);
+  copy_bytes(data.data() + transfer.offset, body);
+  transfer.offset += body.size();
+  if (transfer.offset == data.size()) {
+    queue_control(recv, Header::Kind::Done, header.message);
     receiving_.erase(found);
-  } else if (transfer.granted < std::min(data.size(), transfer.moved + kWindow / 2)) {
-    transfer.granted = std::min(data.size(), transfer.moved + kWindow);
-    note(recv, Header::Kind::Grant, header.message, transfer.granted);
+  } else if (transfer.granted < std::min(data.size(), transfer.offset + kWindow / 2)) {
+    transfer.granted = std::min(data.size(), transfer.offset + kWindow);
+    queue_control(recv, Header::Kind::Grant, header.message, transfer.granted);
   }
 }
 
-Call& P2PMatcher::addressee(int peer, const Header& header, CallKind kind) {
+Call& P2PMatcher::find_call(int peer, const Header& header, CallKind kind) {
   const auto found = pending_.find(header.message);
   require(found != pending_.end() && found->second->signature.kind == kind &&
           found->second->envelope.peer == peer);
   return *found->second;
 }
 
-void P2PMatcher::hear_receiver(int peer, const Header& header) {
-  Call& send = addressee(peer, header, CallKind::Send);
+void P2PMatcher::on_receiver_frame(int peer, const Header& header) {
+  Call& send = find_call(peer, header, CallKind::Send);
   if (header.kind == Header::Kind::Direct) {
     go_direct(send);
   } else if (header.kind == Header::Kind::Done) {
     sending_.erase(header.message);
-    send.held ? held_.push_back({&send, header.message}) : finish(send);
+    send.awaits_launch ? launching_.push_back({&send, header.message}) : finish(send);
   } else {
     require(header.kind == Header::Kind::Grant && header.bytes <= send.envelope.data.size());
     send.on_granted();
@@ -168,17 +169,18 @@ void P2PMatcher::hear_receiver(int peer, const Header& header) {
   }
 }
 
-void P2PMatcher::hear_answer(int peer, const Header& header) {
-  Call& request = addressee(peer, header, CallKind::Recv);
+void P2PMatcher::on_connect_reply(int peer, const Header& header) {
+  Call& request = find_call(peer, header, CallKind::Recv);
   require(request.envelope.connects);
   if (header.kind == Header::Kind::Accept) {
     go_direct(request);
   }
-  held_.push_back({&request, header.message});
+  launching_.push_back({&request, header.message});
 }
 
-void P2PMatcher::note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes) {
-  notes_[call.envelope.peer].push_back({{kind, 0, message, bytes}, &call});
+void P2PMatcher::queue_control(Call& call, Header::Kind kind, std::uint64_t message,
+                               std::uint64_t bytes) {
+  control_frames_[call.envelope.peer].push_back({{kind, 0, message, bytes}, &call});
 }
 
 void P2PMatcher::go_direct(Call& call) {
@@ -190,7 +192,7 @@ void P2PMatcher::go_direct(Call& call) {
   if (call.signature.device == DeviceKind::Cpu) {
     call.envelope.relay.assign(call.envelope.data.begin(), call.envelope.data.end());
   }
-  call.held = true;
+  call.awaits_launch = true;
   direct_path_->carry(pending_.at(call.number()));
 }
 
@@ -207,7 +209,7 @@ void P2PMatcher::answer_requests(bool stalled) {
     if (accepted) {
       direct_path_->accept(request.peer);
     }
-    notes_[request.peer].push_back(
+    control_frames_[request.peer].push_back(
         {{accepted ? Header::Kind::Accept : Header::Kind::Decline, 0, request.header.message}});
     return true;
   });
@@ -215,33 +217,33 @@ void P2PMatcher::answer_requests(bool stalled) {
 
 bool P2PMatcher::transmit(int peer, const Header& header, ConstBytes body) {
   if (peer == group_info_.rank) {
-    absorb(peer, header, body);
+    dispatch(peer, header, body);
     return true;
   }
   Peer& to = peers_[peer];
-  const bool sent = to.line->channel->try_send(to.place, bytes_of(header), body);
+  const bool sent = to.map->channel->try_send(to.index, bytes_of(header), body);
   to.frames_sent += sent ? 1 : 0;
   return sent;
 }
 
-bool P2PMatcher::send_notes() {
+bool P2PMatcher::send_control_frames() {
   bool advanced = false;
-  for (auto& [peer, notes] : notes_) {
-    for (; !notes.empty(); notes.pop_front()) {
-      const Note next = notes.front();
+  for (auto& [peer, frames] : control_frames_) {
+    for (; !frames.empty(); frames.pop_front()) {
+      const ControlFrame next = frames.front();
       const bool is_small = next.header.kind == Header::Kind::Offer &&
-                            next.header.bytes <= std::min(kWithOffer, max_body(peer));
+                            next.header.bytes <= std::min(kMaxInlineBytes, max_body(peer));
       const std::byte* const body = is_small ? next.call->payload() : nullptr;
       if (!transmit(peer, next.header, {body, body != nullptr ? next.header.bytes : 0})) {
         break;
       }
       advanced = true;
       if (next.header.kind == Header::Kind::Done) {
-        receipts_.push_back({next.call, peers_[peer].frames_sent});
+        pending_acks_.push_back({next.call, peers_[peer].frames_sent});
       }
     }
   }
-  std::erase_if(notes_, [](const auto& entry) { return entry.second.empty(); });
+  std::erase_if(control_frames_, [](const auto& entry) { return entry.second.empty(); });
   return advanced;
 }
 
@@ -254,27 +256,27 @@ bool P2PMatcher::send_data() {
       continue;
     }
     const ConstBytes chunk =
-        window(ConstBytes(data, transfer.granted), transfer.moved, max_body(envelope.peer));
+        window(ConstBytes(data, transfer.granted), transfer.offset, max_body(envelope.peer));
     if (!chunk.empty() &&
-        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.moved}, chunk)) {
-      transfer.moved += chunk.size();
-      transfer.call->moved = advanced = true;
+        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.offset}, chunk)) {
+      transfer.offset += chunk.size();
+      transfer.call->made_progress = advanced = true;
     }
   }
   return advanced;
 }
 
 void P2PMatcher::collect_launched() {
-  std::erase_if(held_, [&](const Held& one) {
+  std::erase_if(launching_, [&](const Launching& one) {
     Call& call = *one.call;
-    if (call.held) {
+    if (call.awaits_launch) {
       return false;
     }
     if (call.signature.kind == CallKind::Send || call.envelope.connects) {
       finish(call);
     } else {
       copy_bytes(call.envelope.data.data(), call.envelope.relay);
-      note(call, Header::Kind::Done, one.message);
+      queue_control(call, Header::Kind::Done, one.message);
     }
     return true;
   });
@@ -282,15 +284,15 @@ void P2PMatcher::collect_launched() {
 
 // A recv finishes only once its Done frame is flushed, so the sender gets it even if this rank
 // exits.
-void P2PMatcher::collect_receipts() {
-  std::erase_if(receipts_, [&](const Receipt& receipt) {
-    const int peer = receipt.call->envelope.peer;
+void P2PMatcher::collect_acks() {
+  std::erase_if(pending_acks_, [&](const PendingAck& ack) {
+    const int peer = ack.call->envelope.peer;
     const Peer& to = peers_[peer];
     if (peer != group_info_.rank &&
-        to.line->channel->unflushed(to.place) > to.frames_sent - receipt.frame) {
+        to.map->channel->unflushed(to.index) > to.frames_sent - ack.frame) {
       return false;
     }
-    finish(*receipt.call);
+    finish(*ack.call);
     return true;
   });
 }
@@ -301,7 +303,7 @@ void P2PMatcher::finish(Call& call) {
 
 std::size_t P2PMatcher::max_body(int peer) const {
   return peer == group_info_.rank ? kChunkForSelf
-                                  : peers_[peer].line->channel->max_frame() - sizeof(Header);
+                                  : peers_[peer].map->channel->max_frame() - sizeof(Header);
 }
 
 Failure P2PMatcher::mismatch(const Call& recv, int peer, const Header& offer) const {

@@ -31,7 +31,7 @@ class P2PMatcher {
 
   bool empty() const { return pending_.empty(); }
   const std::map<std::uint64_t, CallPtr>& pending() const { return pending_; }
-  bool is_on_same_node(int peer) const { return peers_[peer].line == &intra_node_; }
+  bool is_on_same_node(int peer) const { return peers_[peer].map == &intra_node_; }
 
  private:
   struct Header {
@@ -58,27 +58,27 @@ class P2PMatcher {
 
   // One engine's channel, with the group rank of each of its peers.
   struct ChannelMap final : Channel::Receiver {
-    void on_frame(int peer, ConstBytes frame) override { owner->receive(members.at(peer), frame); }
+    void on_frame(int peer, ConstBytes frame) override { owner->receive(ranks.at(peer), frame); }
 
     P2PMatcher* owner = nullptr;
     Channel* channel = nullptr;
-    std::vector<int> members;
+    std::vector<int> ranks;
   };
 
   struct Peer {
-    ChannelMap* line = nullptr;
-    int place = 0;  // the peer's index in that map
+    ChannelMap* map = nullptr;
+    int index = 0;  // the peer's index in that map
     std::uint64_t frames_sent = 0;
   };
 
-  struct Note {
+  struct ControlFrame {
     Header header;
     Call* call = nullptr;
   };
 
   struct Transfer {
     Call* call = nullptr;
-    std::size_t moved = 0;
+    std::size_t offset = 0;
     std::size_t granted = 0;
   };
 
@@ -88,32 +88,32 @@ class P2PMatcher {
     std::vector<std::byte> body;
   };
 
-  struct Held {
+  struct Launching {
     Call* call = nullptr;
     std::uint64_t message = 0;
   };
 
-  struct Receipt {
+  struct PendingAck {
     Call* call = nullptr;
     std::uint64_t frame = 0;  // the peer's frames_sent just after Done was sent
   };
 
-  void announce(Call& call, Header::Kind kind);
+  void queue_request(Call& call, Header::Kind kind);
   void receive(int peer, ConstBytes frame);
   void match(Call& recv, int peer, const Header& offer, ConstBytes body);
-  void absorb(int peer, const Header& header, ConstBytes body);
-  void hear_sender(int peer, const Header& header, ConstBytes body);
-  void hear_receiver(int peer, const Header& header);
-  void hear_answer(int peer, const Header& header);
-  Call& addressee(int peer, const Header& header, CallKind kind);
-  void note(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes = 0);
+  void dispatch(int peer, const Header& header, ConstBytes body);
+  void on_data(int peer, const Header& header, ConstBytes body);
+  void on_receiver_frame(int peer, const Header& header);
+  void on_connect_reply(int peer, const Header& header);
+  Call& find_call(int peer, const Header& header, CallKind kind);
+  void queue_control(Call& call, Header::Kind kind, std::uint64_t message, std::uint64_t bytes = 0);
   void go_direct(Call& call);
   void answer_requests(bool stalled);
   bool transmit(int peer, const Header& header, ConstBytes body);
-  bool send_notes();
+  bool send_control_frames();
   bool send_data();
   void collect_launched();
-  void collect_receipts();
+  void collect_acks();
   void finish(Call& call);
   std::size_t max_body(int peer) const;
   Failure mismatch(const Call& recv, int peer, const Header& offer) const;
@@ -122,16 +122,16 @@ class P2PMatcher {
   ChannelMap inter_node_;
   ChannelMap intra_node_;
   std::vector<Peer> peers_;
-  std::map<std::uint64_t, CallPtr> pending_;  // by number; owns the calls used below
-  std::map<int, std::deque<Note>> notes_;     // to be sent, by peer
+  std::map<std::uint64_t, CallPtr> pending_;                // by number; owns the calls used below
+  std::map<int, std::deque<ControlFrame>> control_frames_;  // to be sent, by peer
   std::list<Call*> unmatched_;
   std::list<Unexpected> unexpected_;
   std::map<std::uint64_t, Transfer> sending_;
   std::map<std::pair<int, std::uint64_t>, Transfer> receiving_;
   DirectPath* direct_path_ = nullptr;
   std::list<Unexpected> requests_;  // requests to connect
-  std::list<Held> held_;
-  std::list<Receipt> receipts_;
+  std::list<Launching> launching_;
+  std::list<PendingAck> pending_acks_;
   std::vector<CallPtr> finished_;
 };
 

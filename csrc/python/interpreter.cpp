@@ -34,7 +34,7 @@ py::object new_error(const Failure& failure) {
 // A thread that raise_in_callers() may have to interrupt.
 struct Caller {
   const unsigned long thread = PyThread_get_thread_ident();
-  std::atomic<bool> is_unaware{false};
+  std::atomic<bool> needs_error{false};
   bool has_pending_error = false;  // needs the GIL
 };
 
@@ -81,7 +81,7 @@ std::exception_ptr make_error(const Failure& failure) {
   const py::gil_scoped_acquire gil;
   // Cancel any asynchronous exception, or it would be raised inside the handler of this one.
   Caller& caller = own_caller();
-  caller.is_unaware = false;
+  caller.needs_error = false;
   if (std::exchange(caller.has_pending_error, false)) {
     PyThreadState_SetAsyncExc(caller.thread, nullptr);
   }
@@ -137,9 +137,9 @@ bool wants_high_priority(const c10::intrusive_ptr<c10d::Backend::Options>& optio
   return ask_delegates<bool>("wants_high_priority", options);
 }
 
-void note_device_call() { own_caller().is_unaware.store(true, std::memory_order_relaxed); }
+void note_device_call() { own_caller().needs_error.store(true, std::memory_order_relaxed); }
 
-void note_failure_known() { own_caller().is_unaware = false; }
+void note_failure_known() { own_caller().needs_error = false; }
 
 void raise_in_callers(const Failure& failure) {
   if (retired()) {
@@ -149,7 +149,7 @@ void raise_in_callers(const Failure& failure) {
   const py::object type =
       py::module_::import("ucc_safe.errors").attr("class_for")(new_error(failure));
   for (const auto& caller : per_process<WeakRegistry<Caller>>().newest_first()) {
-    if (caller->is_unaware.exchange(false)) {
+    if (caller->needs_error.exchange(false)) {
       caller->has_pending_error = true;
       PyThreadState_SetAsyncExc(caller->thread, type.ptr());
     }

@@ -14,7 +14,7 @@ namespace ucc_safe::python {
 namespace {
 
 constexpr auto kTimeForMainThread = 250ms;
-constexpr auto kLookInterval = 10ms;
+constexpr auto kPollInterval = 10ms;
 
 sem_t interrupts;
 std::atomic<void (*)(int)> pythons_handler{nullptr};
@@ -23,13 +23,13 @@ std::atomic<bool> main_thread_ran{false};
 
 void on_interrupt(int number) {
   // Wait for the pending call to be queued, or the main thread could handle the signal without it.
-  const int pending_error = errno;
+  const int saved_errno = errno;
   call_is_pending = false;
   sem_post(&interrupts);
   for (int waited_ms = 0; !call_is_pending && waited_ms < 50; ++waited_ms) {
     poll(nullptr, 0, 1);
   }
-  errno = pending_error;
+  errno = saved_errno;
   pythons_handler.load()(number);
 }
 
@@ -84,7 +84,7 @@ bool main_thread_sleeps() {
 // A long computation is not stuck, but it may enter a wait before any Python code runs.
 bool main_thread_is_stuck() {
   for (Stopwatch asleep; !main_thread_ran && !retired();) {
-    std::this_thread::sleep_for(kLookInterval);
+    std::this_thread::sleep_for(kPollInterval);
     if (!main_thread_sleeps()) {
       asleep = {};
     } else if (asleep.elapsed() > kTimeForMainThread) {

@@ -100,7 +100,7 @@ void bind_backend(py::module_& module) {
   module.def(
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
-         bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> members,
+         bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> job_ranks,
          std::vector<DeviceEngine> device_engines, VendorOptions vendor_options) {
         return c10::make_intrusive<Backend>(std::move(store),
                                             GroupOptions{nullptr,
@@ -109,7 +109,7 @@ void bind_backend(py::module_& module) {
                                                          is_world,
                                                          world_size,
                                                          std::move(job),
-                                                         std::move(members),
+                                                         std::move(job_ranks),
                                                          std::move(device_engines)},
                                             std::move(vendor_options));
       },
@@ -126,20 +126,20 @@ void bind_job(py::module_& module) {
       .def_property_readonly("member", &Job::self)
       .def_property("world", &Job::world, &Job::set_world)
       .def("address_of",
-           [](const Job& job, int member) { return job.interface_of(member).address; })
+           [](const Job& job, int job_rank) { return job.interface_of(job_rank).address; })
       .def("is_silent_by_member",
            [](const Job& job) {
              std::map<int, bool> gone;
-             for (const auto& [member, peer_state] : job.view().peer_states()) {
-               gone[member] = peer_state.value.kind == PeerState::Kind::Unreachable;
+             for (const auto& [job_rank, peer_state] : job.view().peer_states()) {
+               gone[job_rank] = peer_state.value.kind == PeerState::Kind::Unreachable;
              }
              return gone;
            })
       .def("propose", [](const Job& job, std::uint64_t attempt,
                          std::uint16_t port) { job.view().announce_store({attempt, port}); })
       .def("proposed_port",
-           [](const Job& job, int member, std::uint64_t attempt) {
-             const auto proposal = job.view().store_of(member);
+           [](const Job& job, int job_rank, std::uint64_t attempt) {
+             const auto proposal = job.view().store_of(job_rank);
              return proposal && proposal->attempt == attempt ? std::optional(proposal->port)
                                                              : std::nullopt;
            })
@@ -164,9 +164,9 @@ void bind_exit_hooks(py::module_& module) {
   });
   module.def(
       "report_exception",
-      [](const std::string& kind, const std::string& words, const std::string& message,
+      [](const std::string& kind, const std::string& reason, const std::string& message,
          const std::string& traceback, const std::vector<int>& ranks) {
-        publish_exit_reason(words);
+        publish_exit_reason(reason);
         report({kind, message, traceback, ranks, true});
       },
       WithoutGil());

@@ -12,9 +12,9 @@ constexpr Seconds kCloseTimeout = 5s;
 // After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
 
-Failure aborted_by(const GroupInfo& group_info, std::string_view deed) {
+Failure aborted_by(const GroupInfo& group_info, std::string_view action) {
   const int self = group_info.own_global_rank();
-  return {Failure::Kind::Aborted, {self}, cat("rank ", self, " ", deed)};
+  return {Failure::Kind::Aborted, {self}, cat("rank ", self, " ", action)};
 }
 
 }  // namespace
@@ -28,7 +28,7 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
              CallCount calls)
     : group_info_(std::move(group_info)),
       id_(membership ? membership->group() : 0),
-      members_(membership ? membership->members() : std::vector<int>()),
+      job_ranks_(membership ? membership->job_ranks() : std::vector<int>()),
       calls_made_(std::move(calls)),
       will_ring_(topology.inter_node.engine->traits().notifies),
       job_(membership ? membership->job() : nullptr),
@@ -151,12 +151,12 @@ bool Group::wait(Call& call, Seconds limit, const CancelCheck& cancel_check) {
 
 template <typename Done>
 bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
-  struct Turn {
-    explicit Turn(Group& group) : group(group) { ++group.drivers_; }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+  struct DriverScope {
+    explicit DriverScope(Group& group) : group(group) { ++group.drivers_; }
+    DriverScope(const DriverScope&) = delete;
+    DriverScope& operator=(const DriverScope&) = delete;
     // NOLINTNEXTLINE(bugprone-exception-escape): calls that no thread drives would hang
-    ~Turn() {
+    ~DriverScope() {
       if (--group.drivers_ == 0 && group.busy()) {
         Progress::instance().schedule(group.shared_from_this(), false);
       }
@@ -164,7 +164,7 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
     Group& group;
   };
   try {
-    std::optional<Turn> turn(std::in_place, *this);
+    std::optional<DriverScope> driver(std::in_place, *this);
     Backoff backoff(Backoff::Role::Caller);
     Stopwatch waited;
     for (Seconds next_check = kCancelCheckInterval;;) {
@@ -180,9 +180,9 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
                : backoff.pause(will_ring() && limit - elapsed > kCancelCheckInterval);
       if (elapsed >= next_check) {
         next_check = elapsed + kCancelCheckInterval;
-        turn.reset();  // a signal handler may take long, or wait for a future
+        driver.reset();  // a signal handler may take long, or wait for a future
         cancel_check();
-        turn.emplace(*this);
+        driver.emplace(*this);
       }
     }
   } catch (const Interrupted&) {
@@ -198,8 +198,8 @@ bool Group::poll() {
     const std::scoped_lock lock(drive_mutex_);
     advanced = advance();
     if (advanced) {
-      since_advance_.reset();
-      quiet_for_.store({}, std::memory_order_relaxed);
+      since_progress_.reset();
+      stalled_for_.store({}, std::memory_order_relaxed);
     } else if (busy() && !failure_) {
       run_watchdog();
     }
@@ -221,7 +221,7 @@ bool Group::advance() try {
   if (advanced) {
     admit();
   }
-  if (failure_ || watchdog_.suspects()) {
+  if (failure_ || watchdog_.has_engine_error()) {
     return advanced;
   }
   advanced |= advance_collective();
@@ -242,7 +242,7 @@ bool Group::advance() try {
   }
   return advanced;
 } catch (const EngineError& error) {
-  watchdog_.suspect(cat(status_.engines.back(), ": ", error.what()));
+  watchdog_.note_engine_error(cat(status_.engines.back(), ": ", error.what()));
   return false;
 } catch (const std::exception& error) {
   end_calls(failure_on(group_info_.own_global_rank(), error), true);
@@ -250,16 +250,16 @@ bool Group::advance() try {
 }
 
 void Group::admit() {
-  std::optional<Failure> ordered;
+  std::optional<Failure> requested;
   {
     const std::scoped_lock lock(inbox_mutex_);
     has_input_ = false;
-    ordered = std::exchange(ordered_failure_, std::nullopt);
+    requested = std::exchange(requested_failure_, std::nullopt);
     std::ranges::move(inbox_, std::back_inserter(arrivals_));
     inbox_.clear();
   }
-  if (failure_ || ordered) {
-    end_calls(failure_ ? *failure_ : *ordered, !failure_);
+  if (failure_ || requested) {
+    end_calls(failure_ ? *failure_ : *requested, !failure_);
   }
   while (!arrivals_.empty()) {
     CallPtr call = std::move(arrivals_.front());
@@ -281,7 +281,7 @@ bool Group::advance_collective() {
   if (!running.step()) {
     return false;
   }
-  call.moved = true;
+  call.made_progress = true;
   if (running.done()) {
     running = {};
     ++calls_finished_;
@@ -299,11 +299,11 @@ void Group::run_watchdog() {
     return;
   }
   next_watchdog_run_ = now + kWatchdogInterval;
-  if (!since_advance_) {
-    since_advance_.emplace();
+  if (!since_progress_) {
+    since_progress_.emplace();
   }
-  quiet_for_ = since_advance_->elapsed(now);
-  if (quiet_for_.load() > kStalled && membership_ && membership_->job()->has_devices()) {
+  stalled_for_ = since_progress_->elapsed(now);
+  if (stalled_for_.load() > kStalled && membership_ && membership_->job()->has_devices()) {
     Progress::instance().decline_requests();
   }
   std::vector<Call*> calls;
@@ -366,7 +366,7 @@ void Group::fail(const Failure& cause) {
   }
   {
     const std::scoped_lock lock(inbox_mutex_);
-    ordered_failure_ = ordered_failure_.value_or(cause);
+    requested_failure_ = requested_failure_.value_or(cause);
     has_input_ = true;
   }
   poll();
@@ -389,7 +389,7 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   }
   std::exception_ptr interrupted;
   try {
-    drive([&] { return !busy() || quiet_for_.load() > kCloseTimeout; }, kForever, cancel_check);
+    drive([&] { return !busy() || stalled_for_.load() > kCloseTimeout; }, kForever, cancel_check);
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
   }
@@ -397,7 +397,7 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   Topology topology;
   {
     const std::scoped_lock lock(drive_mutex_);
-    if (!failure_ && (busy() || watchdog_.suspects())) {
+    if (!failure_ && (busy() || watchdog_.has_engine_error())) {
       end_calls(
           aborted_by(group_info_,
                      "destroyed the group, and so aborted calls that could not finish" + remark),

@@ -66,7 +66,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool others_are_absent();
   // Null for a group of one, and once closed.
   std::shared_ptr<Job> job() const;
-  const std::vector<int>& members() const { return members_; }
+  const std::vector<int>& job_ranks() const { return job_ranks_; }
 
   // `engine` will be released with the group's own. Call only from the body of a collective.
   void adopt(std::shared_ptr<Drainable> engine) {
@@ -113,7 +113,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const ForkGuard fork_guard_;
   GroupInfo group_info_;
   const GroupId id_;
-  const std::vector<int> members_;
+  const std::vector<int> job_ranks_;
   const CallCount calls_made_;
   const bool will_ring_;
   std::atomic<std::size_t> incomplete_{0};
@@ -123,12 +123,12 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
   std::atomic<bool> was_aborted_{false};
-  std::atomic<Seconds> quiet_for_{};  // how long calls have made no progress
+  std::atomic<Seconds> stalled_for_{};  // how long calls have made no progress
 
   // Guards the members of this block. Held only briefly, so that submitting never waits for a poll.
   mutable std::mutex inbox_mutex_;
   std::vector<CallPtr> inbox_;
-  std::optional<Failure> ordered_failure_;
+  std::optional<Failure> requested_failure_;
   std::uint64_t messages_made_ = 0;
   std::shared_ptr<Job> job_;
   std::atomic<bool> has_input_{false};
@@ -147,7 +147,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::uint64_t inter_node_calls_ = 0;
   std::uint64_t intra_node_calls_ = 0;
   Clock::time_point next_watchdog_run_{};
-  std::optional<Stopwatch> since_advance_;
+  std::optional<Stopwatch> since_progress_;
 };
 
 }  // namespace ucc_safe

@@ -10,7 +10,7 @@ namespace ucc_safe {
 namespace {
 
 // A rank that leaves may have written its error to the store. This gives that time to be read.
-constexpr Seconds kDepartureGrace = 200ms;
+constexpr Seconds kLeaveGrace = 200ms;
 
 void configure_process(const GroupOptions& group_options, const Settings& settings,
                        std::uint64_t job, const HostCallbacks& host) {
@@ -34,7 +34,7 @@ class GroupBuilder {
   std::shared_ptr<Group> run() {
     const int self = options_.group_info.own_global_rank();
     try {
-      return found();
+      return build();
     } catch (const Interrupted&) {
       abandon(store_client_.failure({self}, cat("rank ", self, " was interrupted")));
       throw;
@@ -52,7 +52,7 @@ class GroupBuilder {
   }
 
  private:
-  std::shared_ptr<Group> found() {
+  std::shared_ptr<Group> build() {
     if (options_.job) {
       join_membership(random_word());  // until the group has its id
       rendezvous_ = std::make_unique<Rendezvous>(store_client_, "");
@@ -69,8 +69,8 @@ class GroupBuilder {
     await_links();
 
     Vote vote(*rendezvous_);
-    const EngineSetup setup{vote, store_client_,   options_.group_info, rendezvous_->nonce(),
-                            job,  options_.members};
+    const EngineSetup setup{vote, store_client_,     options_.group_info, rendezvous_->nonce(),
+                            job,  options_.job_ranks};
     Topology topology = choose_topology(host_.factories(job.settings()), setup, job, starts_job_);
     rendezvous_->finish();
     if (options_.is_world) {
@@ -88,12 +88,12 @@ class GroupBuilder {
     configure_process(options_, settings, rendezvous_->nonce(), host_);
     options_.job =
         std::make_shared<Job>(std::move(join_request), *rendezvous_, host_.python_stacks);
-    options_.members = options_.job->world();
+    options_.job_ranks = options_.job->world();
   }
 
   void join_membership(GroupId group) {
     membership_ = std::make_unique<GroupMembership>(options_.job, group, options_.group_info,
-                                                    options_.members, calls_);
+                                                    options_.job_ranks, calls_);
   }
 
   // Once the failure detector is connected, other ranks will notice if this one leaves or dies.
@@ -111,35 +111,34 @@ class GroupBuilder {
 
   void cancel_check() {
     host_.cancel_check();
-    auto obstacle = membership_ ? find_obstacle() : std::nullopt;
-    if (obstacle && !since_obstacle_) {
-      since_obstacle_.emplace();
-    } else if (obstacle && since_obstacle_->elapsed() > kDepartureGrace) {
-      if (obstacle->kind != Failure::Kind::Bootstrap) {
-        obstacle->message = store_client_.failure({}, obstacle->message).message;
+    auto loss = membership_ ? find_loss() : std::nullopt;
+    if (loss && !since_loss_) {
+      since_loss_.emplace();
+    } else if (loss && since_loss_->elapsed() > kLeaveGrace) {
+      if (loss->kind != Failure::Kind::Bootstrap) {
+        loss->message = store_client_.failure({}, loss->message).message;
       }
-      throw Error(*obstacle);
+      throw Error(*loss);
     }
   }
 
-  std::optional<Failure> find_obstacle() const {
+  std::optional<Failure> find_loss() const {
     const Job& job = *options_.job;
-    auto obstacle = membership_->obstacle_to_start();
-    if (!obstacle && !options_.is_world) {
+    auto loss = membership_->loss_blocking_setup();
+    if (!loss && !options_.is_world) {
       if (auto shrink = job.view().shrink_of(job.world_group())) {
         return shrink;
       }
-      obstacle = membership_->leaver_of_job();
+      loss = membership_->first_to_leave_job();
     }
     // The root cause may be the loss of a rank outside this group.
-    const auto first = obstacle ? job.first_loss() : std::nullopt;
+    const auto first = loss ? job.first_loss() : std::nullopt;
     if (first && !contains(options_.group_info.ranks, first->ranks[0]) &&
-        !contains(obstacle->ranks, first->ranks[0])) {
-      obstacle->message += "\n  Before that, " + first->message;
-      obstacle->ranks.insert(std::ranges::upper_bound(obstacle->ranks, first->ranks[0]),
-                             first->ranks[0]);
+        !contains(loss->ranks, first->ranks[0])) {
+      loss->message += "\n  Before that, " + first->message;
+      loss->ranks.insert(std::ranges::upper_bound(loss->ranks, first->ranks[0]), first->ranks[0]);
     }
-    return obstacle;
+    return loss;
   }
 
   // Throws if a lost rank explains why the store hangs, which is more useful than a timeout. That
@@ -199,7 +198,7 @@ class GroupBuilder {
   const Group::CallCount calls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
   std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<GroupMembership> membership_;
-  std::optional<Stopwatch> since_obstacle_;
+  std::optional<Stopwatch> since_loss_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ struct GroupOptions {
 
   // The job to join, and the job rank of each group rank. Without a job, the group starts one.
   std::shared_ptr<Job> job;
-  std::vector<int> members;
+  std::vector<int> job_ranks;
   std::vector<DeviceEngine> device_engines;  // used only when starting a job
 };
 

@@ -20,11 +20,11 @@ std::optional<Failure> after_start(std::optional<Failure> failure) {
 }  // namespace
 
 GroupMembership::GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
-                                 std::vector<int> members, MembershipView::CallCount calls)
+                                 std::vector<int> job_ranks, MembershipView::CallCount calls)
     : job_(std::move(job)),
       group_(group),
       group_info_(std::move(group_info)),
-      members_(std::move(members)) {
+      job_ranks_(std::move(job_ranks)) {
   job_->view().add_group(group_, std::move(calls));
 }
 
@@ -39,16 +39,16 @@ const std::vector<GroupMembership::PeerLoss>& GroupMembership::losses() {
   const auto leave_notices = view.leave_notices(group_);
   // Ignore losses from before the last shrink.
   std::uint64_t first_loss = UINT64_MAX;
-  for (const int member : job_->world()) {
-    if (const auto* peer_state = find_in(peer_states, member);
+  for (const int job_rank : job_->world()) {
+    if (const auto* peer_state = find_in(peer_states, job_rank);
         peer_state != nullptr && peer_state->value.kind != PeerState::Kind::Left) {
       first_loss = std::min(first_loss, peer_state->order);
     }
   }
   losses_.clear();
   for (int rank = 0; rank < group_info_.size(); ++rank) {
-    const auto* peer_state = find_in(peer_states, members_[rank]);
-    const auto* leave_notice = find_in(leave_notices, members_[rank]);
+    const auto* peer_state = find_in(peer_states, job_ranks_[rank]);
+    const auto* leave_notice = find_in(leave_notices, job_ranks_[rank]);
     if (peer_state != nullptr || leave_notice != nullptr) {
       losses_.push_back(assess(rank, peer_state, leave_notice,
                                peer_state != nullptr && peer_state->order == first_loss));
@@ -72,7 +72,8 @@ GroupMembership::PeerLoss GroupMembership::assess(
                          ? PeerLoss::Kind::Died
                          : PeerLoss::Kind::Broken;
     peer_loss.order = peer_state->order;
-    peer_loss.cause = job_->loss(members_[rank], group_info_.ranks[rank], peer_state->value, first);
+    peer_loss.cause =
+        job_->loss(job_ranks_[rank], group_info_.ranks[rank], peer_state->value, first);
     peer_loss.is_root_cause =
         end != PeerState::Kind::Left || peer_loss.cause.kind != Failure::Kind::Peer;
   }
@@ -138,11 +139,11 @@ std::optional<Failure> GroupMembership::first_loss() {
       blame([](const PeerLoss& peer_loss) { return peer_loss.kind != PeerLoss::Kind::Left; }));
 }
 
-std::optional<Failure> GroupMembership::first_absence() {
+std::optional<Failure> GroupMembership::first_loss_or_leave() {
   return after_start(blame([](const PeerLoss&) { return true; }));
 }
 
-std::optional<Failure> GroupMembership::obstacle(const Call& call) {
+std::optional<Failure> GroupMembership::loss_blocking(const Call& call) {
   if (losses().empty()) {
     return std::nullopt;
   }
@@ -159,23 +160,23 @@ std::optional<Failure> GroupMembership::obstacle(const Call& call) {
   }));
 }
 
-std::optional<Failure> GroupMembership::obstacle_to_start() {
+std::optional<Failure> GroupMembership::loss_blocking_setup() {
   // Ignore a rank that created the group and has already left it.
   const auto leave_notices = job_->view().leave_notices(group_);
   return blame([&](const PeerLoss& peer_loss) {
     return peer_loss.kind != PeerLoss::Kind::Left ||
-           !leave_notices.contains(members_[peer_loss.rank]);
+           !leave_notices.contains(job_ranks_[peer_loss.rank]);
   });
 }
 
-std::optional<Failure> GroupMembership::leaver_of_job() const {
+std::optional<Failure> GroupMembership::first_to_leave_job() const {
   const auto from_world = job_->view().leave_notices(job_->world_group());
   const auto from_here = job_->view().leave_notices(group_);
   std::map<std::uint64_t, int> leavers;  // by order
   for (int rank = 0; rank < group_info_.size(); ++rank) {
-    const auto* leave_notice = find_in(from_world, members_[rank]);
+    const auto* leave_notice = find_in(from_world, job_ranks_[rank]);
     if (leave_notice != nullptr && leave_notice->value.closed &&
-        !from_here.contains(members_[rank])) {
+        !from_here.contains(job_ranks_[rank])) {
       leavers[leave_notice->order] = rank;
     }
   }
@@ -183,7 +184,8 @@ std::optional<Failure> GroupMembership::leaver_of_job() const {
     return std::nullopt;
   }
   const int first = leavers.begin()->second;
-  return job_->loss(members_[first], group_info_.ranks[first], {PeerState::Kind::Left, ""}, false);
+  return job_->loss(job_ranks_[first], group_info_.ranks[first], {PeerState::Kind::Left, ""},
+                    false);
 }
 
 }  // namespace ucc_safe

@@ -11,15 +11,15 @@ class GroupMembership {
  public:
   // `job_ranks` has the job rank of each group rank; `calls` counts this rank's collectives.
   GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
-                  std::vector<int> members, MembershipView::CallCount calls);
+                  std::vector<int> job_ranks, MembershipView::CallCount calls);
   GroupMembership(const GroupMembership&) = delete;
   GroupMembership& operator=(const GroupMembership&) = delete;
   ~GroupMembership();
 
   const std::shared_ptr<Job>& job() const { return job_; }
   GroupId group() const { return group_; }
-  const std::vector<int>& members() const { return members_; }
-  std::string name(int rank) const { return job_->name(members_[rank], group_info_.ranks[rank]); }
+  const std::vector<int>& job_ranks() const { return job_ranks_; }
+  std::string name(int rank) const { return job_->name(job_ranks_[rank], group_info_.ranks[rank]); }
 
   void announce_leave(const LeaveNotice& leave_notice) {
     job_->view().announce_leave(group_, leave_notice);
@@ -30,13 +30,13 @@ class GroupMembership {
   // The first loss of a rank, not counting ranks that left cleanly.
   std::optional<Failure> first_loss();
   // Why `call` cannot finish, if a rank that it needs is gone.
-  std::optional<Failure> obstacle(const Call& call);
+  std::optional<Failure> loss_blocking(const Call& call);
   // The same for the creation of the group.
-  std::optional<Failure> obstacle_to_start();
+  std::optional<Failure> loss_blocking_setup();
   // A rank that has destroyed the default group will never join, even if its process lives on.
-  std::optional<Failure> leaver_of_job() const;
+  std::optional<Failure> first_to_leave_job() const;
   // Like first_loss(), but counts ranks that left cleanly too.
-  std::optional<Failure> first_absence();
+  std::optional<Failure> first_loss_or_leave();
 
  private:
   struct PeerLoss {
@@ -62,7 +62,7 @@ class GroupMembership {
   const std::shared_ptr<Job> job_;
   const GroupId group_;
   const GroupInfo group_info_;
-  const std::vector<int> members_;
+  const std::vector<int> job_ranks_;
   std::uint64_t version_ = 0;
   std::vector<PeerLoss> losses_;  // root causes first, then by arrival
 };

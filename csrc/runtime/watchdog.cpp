@@ -8,7 +8,7 @@ namespace {
 // A rank that has done its part may exit before its last bytes arrive, and the reason why a rank
 // left may arrive just after the news that it did.
 constexpr Seconds kGrace = 200ms;
-constexpr Seconds kAnswerTime = 1s;
+constexpr Seconds kReplyTimeout = 1s;
 constexpr std::size_t kRanksDetailed = 3;
 
 }  // namespace
@@ -32,46 +32,46 @@ Watchdog::Watchdog(const GroupInfo& group_info, GroupMembership* membership)
   }
 }
 
-void Watchdog::suspect(std::string engine_trouble) {
-  engine_trouble_ = std::move(engine_trouble);
-  since_trouble_.emplace();
+void Watchdog::note_engine_error(std::string engine_error) {
+  engine_error_ = std::move(engine_error);
+  since_engine_error_.emplace();
 }
 
 std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
-  if (auto obstacle = find_obstacle(calls)) {
-    return since_obstacle_.elapsed() >= kGrace ? obstacle : std::nullopt;
+  if (auto loss = find_loss(calls)) {
+    return since_loss_.elapsed() >= kGrace ? loss : std::nullopt;
   }
-  obstructed_.reset();
-  if (!since_trouble_) {
+  blocked_call_.reset();
+  if (!since_engine_error_) {
     return find_stall(calls);
   }
-  if (since_trouble_->elapsed() < kDiagnosisTime) {
+  if (since_engine_error_->elapsed() < kDiagnosisTime) {
     return std::nullopt;
   }
   // Even a rank that finished the collective and left cleanly may have lost its last bytes.
   const bool needs_all = membership_ != nullptr && !std::ranges::all_of(calls, &Call::is_message);
-  if (auto peer_loss = needs_all ? membership_->first_absence() : std::nullopt) {
-    peer_loss->message += cat("\n  Then the engine failed: ", engine_trouble_);
+  if (auto peer_loss = needs_all ? membership_->first_loss_or_leave() : std::nullopt) {
+    peer_loss->message += cat("\n  Then the engine failed: ", engine_error_);
     return peer_loss;
   }
   const int self = group_info_.own_global_rank();
   return Failure{
-      Failure::Kind::Other, {self}, cat("the engine failed on rank ", self, ": ", engine_trouble_)};
+      Failure::Kind::Other, {self}, cat("the engine failed on rank ", self, ": ", engine_error_)};
 }
 
-std::optional<Failure> Watchdog::find_obstacle(const std::vector<Call*>& calls) {
+std::optional<Failure> Watchdog::find_loss(const std::vector<Call*>& calls) {
   if (membership_ == nullptr) {
     return std::nullopt;
   }
   for (const Call* call : calls) {
-    auto obstacle = membership_->obstacle(*call);
-    obstacle = !obstacle && suspects() ? membership_->first_loss() : obstacle;
-    if (obstacle) {
+    auto loss = membership_->loss_blocking(*call);
+    loss = !loss && has_engine_error() ? membership_->first_loss() : loss;
+    if (loss) {
       // The grace period restarts for each call.
-      if (std::exchange(obstructed_, call->ticket_) != call->ticket_) {
-        since_obstacle_ = {};
+      if (std::exchange(blocked_call_, call->ticket_) != call->ticket_) {
+        since_loss_ = {};
       }
-      return obstacle;
+      return loss;
     }
   }
   return std::nullopt;
@@ -85,7 +85,7 @@ std::optional<Failure> Watchdog::find_stall(const std::vector<Call*>& calls) {
     if (call->is_message() && !call->demanded_.load(std::memory_order_relaxed)) {
       continue;
     }
-    if (std::exchange(call->moved, false) || !call->stalled_) {
+    if (std::exchange(call->made_progress, false) || !call->stalled_) {
       call->stalled_.emplace();
     }
     const Seconds stalled = call->stalled_->elapsed(now);
@@ -121,7 +121,7 @@ std::optional<Failure> Watchdog::query_peers(const Call& call) {
   if (!call.is_message()) {
     request.call = call.number();
   } else if (call.envelope.peer != Call::kAnyPeer) {
-    request.member = membership_->members()[call.envelope.peer];
+    request.member = membership_->job_ranks()[call.envelope.peer];
   }
   if (!since_request_ || request != request_) {
     request_ = request;
@@ -132,13 +132,13 @@ std::optional<Failure> Watchdog::query_peers(const Call& call) {
   bool complete = true;
   const auto answers = view.replies(membership_->group(), request);
   for (const int rank : awaited_by(call)) {
-    if (const auto answer = answers.find(membership_->members()[rank]); answer != answers.end()) {
+    if (const auto answer = answers.find(membership_->job_ranks()[rank]); answer != answers.end()) {
       replies[rank] = answer->second;
     } else if (rank != group_info_.rank && !membership_->is_absent(rank)) {
       complete = false;
     }
   }
-  if (!complete && since_request_->elapsed() < kAnswerTime) {
+  if (!complete && since_request_->elapsed() < kReplyTimeout) {
     return std::nullopt;
   }
   since_request_.reset();
@@ -192,11 +192,11 @@ Failure Watchdog::explain_stall(const Call& call, const std::map<int, StatusRepl
         cat("all ranks made the call, but no data arrives from ", name_ranks(failure.ranks));
     return failure;
   }
-  const char* lapse = call.signature.kind == CallKind::Send   ? " did not receive it"
-                      : call.signature.kind == CallKind::Recv ? " did not send it"
-                      : anyone_answered                       ? " did not make the call"
-                                                              : " did not finish the call";
-  failure.message = cat(name_ranks(failure.ranks), lapse,
+  const char* what_failed = call.signature.kind == CallKind::Send   ? " did not receive it"
+                            : call.signature.kind == CallKind::Recv ? " did not send it"
+                            : anyone_answered                       ? " did not make the call"
+                                                                    : " did not finish the call";
+  failure.message = cat(name_ranks(failure.ranks), what_failed,
                         call.is_message() ? cat(" (tag ", call.envelope.tag, ")") : "", details);
   return failure;
 }

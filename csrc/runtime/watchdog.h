@@ -19,11 +19,11 @@ class Watchdog {
   std::optional<Failure> inspect(const std::vector<Call*>& calls);
 
   // After this the group polls no engine, and inspect() soon fails it.
-  void suspect(std::string engine_trouble);
-  bool suspects() const { return since_trouble_.has_value(); }
+  void note_engine_error(std::string engine_error);
+  bool has_engine_error() const { return since_engine_error_.has_value(); }
 
  private:
-  std::optional<Failure> find_obstacle(const std::vector<Call*>& calls);
+  std::optional<Failure> find_loss(const std::vector<Call*>& calls);
   std::optional<Failure> find_stall(const std::vector<Call*>& calls);
   // Returns nullopt until the other ranks have replied or their time is up.
   std::optional<Failure> query_peers(const Call& call);
@@ -33,10 +33,10 @@ class Watchdog {
   const GroupInfo& group_info_;
   GroupMembership* membership_;
   Seconds stall_warning_ = kForever;
-  std::optional<CallLog::Ticket> obstructed_;
-  Stopwatch since_obstacle_;
-  std::optional<Stopwatch> since_trouble_;
-  std::string engine_trouble_;
+  std::optional<CallLog::Ticket> blocked_call_;
+  Stopwatch since_loss_;
+  std::optional<Stopwatch> since_engine_error_;
+  std::string engine_error_;
   std::optional<Stopwatch> since_request_;
   StatusRequest request_;
   bool warned_ = false;

@@ -7,10 +7,10 @@
 namespace ucc_safe {
 namespace {
 
-constexpr auto kHeldUp = 100ms;
+constexpr auto kOvertakeDelay = 100ms;
 // Overtaking a callback of the same group may reorder that group's calls, so it is allowed only
 // late, to break a deadlock.
-constexpr auto kHeldUpInGroup = 3s;
+constexpr auto kOvertakeDelayInGroup = 3s;
 constexpr Seconds kExitTimeout = 2s;
 
 thread_local int current_depth = 0;
@@ -49,10 +49,10 @@ std::list<CallbackExecutor::Job>::iterator CallbackExecutor::next_job() {
   }
   const auto now = Clock::now();
   return std::ranges::find_if(jobs_, [&](const Job& job) {
-    const auto held_up = now - std::max(job.posted, last_start_);
+    const auto delay = now - std::max(job.posted, last_start_);
     return std::ranges::all_of(running_, [&](const Job& running) {
       return job.depth > running.depth ||
-             held_up >= (job.group == running.group ? kHeldUpInGroup : kHeldUp);
+             delay >= (job.group == running.group ? kOvertakeDelayInGroup : kOvertakeDelay);
     });
   });
 }
@@ -66,7 +66,7 @@ void CallbackExecutor::work(bool is_permanent) {
         --idle_threads_;
         return;
       }
-      jobs_.empty() ? changed_.wait(lock) : void(changed_.wait_for(lock, kHeldUp));
+      jobs_.empty() ? changed_.wait(lock) : void(changed_.wait_for(lock, kOvertakeDelay));
       continue;
     }
     running_.splice(running_.end(), jobs_, next);

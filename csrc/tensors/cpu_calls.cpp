@@ -19,15 +19,15 @@ class CpuCollective final : public TensorCall {
   Task run(Guard& guard) override {
     if (ops().size() > 1) {  // no tensor may be written before all have been compared
       for (const TensorOp& tensor_op : ops()) {
-        const Op outline = outline_of(tensor_op);
-        co_await guard.compare(outline);
+        const Op sizes = sizes_only(tensor_op);
+        co_await guard.compare(sizes);
       }
     }
-    std::map<const TensorOp*, Staging> early;
-    if (ops().size() > 1 && are_entangled(ops())) {
+    std::map<const TensorOp*, Staging> snapshots;
+    if (ops().size() > 1 && ops_overlap(ops())) {
       for (const TensorOp& tensor_op : ops()) {
         if (tensor_op.signature.kind != CallKind::SparseAllReduce) {
-          early.try_emplace(&tensor_op, tensor_op, rank_, true);
+          snapshots.try_emplace(&tensor_op, tensor_op, rank_, true);
         }
       }
     }
@@ -37,7 +37,7 @@ class CpuCollective final : public TensorCall {
         continue;
       }
       const Staging staging =
-          early.empty() ? Staging(tensor_op, rank_) : std::move(early.at(&tensor_op));
+          snapshots.empty() ? Staging(tensor_op, rank_) : std::move(snapshots.at(&tensor_op));
       co_await guard.run(staging.op());
       staging.copy_back();
     }

@@ -65,7 +65,7 @@ std::uint64_t digest(c10::ArrayRef<std::int64_t> values) {
 }
 
 // A TensorOp with the dtype, device and size of `model`.
-TensorOp start(CallKind kind, const at::Tensor& model) {
+TensorOp make_op(CallKind kind, const at::Tensor& model) {
   TensorOp tensor_op;
   tensor_op.dtype = model.scalar_type();
   tensor_op.signature.kind = kind;
@@ -75,16 +75,16 @@ TensorOp start(CallKind kind, const at::Tensor& model) {
   return tensor_op;
 }
 
-TensorOp start(const at::Tensor& model, Argument argument) {
+TensorOp make_op(const at::Tensor& model, Argument argument) {
   check_dense(model, argument);
-  return start(argument.call, model);
+  return make_op(argument.call, model);
 }
 
 }  // namespace
 
 TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
                             bool writes) const {
-  TensorOp tensor_op = start(tensor, {kind, "tensor"});
+  TensorOp tensor_op = make_op(tensor, {kind, "tensor"});
   tensor_op.out.tensors = {tensor};
   tensor_op.reads_out = reads;
   tensor_op.writes_out = writes;
@@ -94,7 +94,8 @@ TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
   return tensor_op;
 }
 
-TensorArgs Lowering::divide(SplitArg split_arg, Argument argument, const at::Tensor& model) const {
+TensorArgs Lowering::split_by_rank(SplitArg split_arg, Argument argument,
+                                   const at::Tensor& model) const {
   TensorArgs args{{split_arg.tensors.begin(), split_arg.tensors.end()}, {}};
   if (split_arg.is_list) {
     check_length(args.tensors.size(), argument, group_info_.size(), "rank");
@@ -161,7 +162,7 @@ TensorOp Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op
 }
 
 TensorOp Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
-  TensorOp tensor_op = start(CallKind::SparseAllReduce, tensor);
+  TensorOp tensor_op = make_op(CallKind::SparseAllReduce, tensor);
   tensor_op.out.tensors = {tensor};
   tensor_op.reads_out = true;
   tensor_op.signature.layout = mix(digest(tensor.sizes()), tensor.sparse_dim()) | 1;
@@ -192,8 +193,8 @@ TensorOp Lowering::broadcast(const at::Tensor& tensor, std::int64_t root) const 
 TensorOp Lowering::reduce_scatter(const at::Tensor& output, SplitArg input,
                                   const c10d::ReduceOp& op) const {
   constexpr CallKind kCall = CallKind::ReduceScatter;
-  TensorOp tensor_op = start(output, {kCall, "output"});
-  tensor_op.in = divide(input, {kCall, input.is_list ? "input_list" : "input"}, output);
+  TensorOp tensor_op = make_op(output, {kCall, "output"});
+  tensor_op.in = split_by_rank(input, {kCall, input.is_list ? "input_list" : "input"}, output);
   tensor_op.out.tensors = {output};
   check_count(output, {kCall, "output"}, tensor_op.in.counts[group_info_.rank]);
   check_writable(output, {kCall, "output"});
@@ -205,9 +206,9 @@ TensorOp Lowering::reduce_scatter(const at::Tensor& output, SplitArg input,
 TensorOp Lowering::all_gather(SplitArg output, const at::Tensor& input) const {
   constexpr CallKind kCall = CallKind::AllGather;
   const Argument outputs{kCall, output.is_list ? "the output tensor_list" : "output_tensor"};
-  TensorOp tensor_op = start(input, {kCall, "the input tensor"});
+  TensorOp tensor_op = make_op(input, {kCall, "the input tensor"});
   tensor_op.in.tensors = {input};
-  tensor_op.out = divide(output, outputs, input);
+  tensor_op.out = split_by_rank(output, outputs, input);
   check_count(input, {kCall, "the input tensor"}, tensor_op.out.counts[group_info_.rank]);
   check_writable(output.tensors, outputs);
   set_parts(tensor_op, tensor_op.out);
@@ -216,13 +217,13 @@ TensorOp Lowering::all_gather(SplitArg output, const at::Tensor& input) const {
 
 TensorOp Lowering::gather(SplitArg output, const at::Tensor& input, std::int64_t root) const {
   constexpr CallKind kCall = CallKind::Gather;
-  TensorOp tensor_op = start(input, {kCall, "tensor"});
+  TensorOp tensor_op = make_op(input, {kCall, "tensor"});
   set_root(tensor_op, root, "the root (dst)");
   tensor_op.in = only_for(root, input);
   tensor_op.out.counts.resize(group_info_.size());
   if (root == group_info_.rank) {
     const Argument outputs{kCall, output.is_list ? "gather_list" : "output"};
-    tensor_op.out = divide(output, outputs, input);
+    tensor_op.out = split_by_rank(output, outputs, input);
     check_count(input, {kCall, "tensor"}, tensor_op.out.counts[root]);
     check_writable(output.tensors, outputs);
   }
@@ -231,13 +232,13 @@ TensorOp Lowering::gather(SplitArg output, const at::Tensor& input, std::int64_t
 
 TensorOp Lowering::scatter(const at::Tensor& output, SplitArg input, std::int64_t root) const {
   constexpr CallKind kCall = CallKind::Scatter;
-  TensorOp tensor_op = start(output, {kCall, "tensor"});
+  TensorOp tensor_op = make_op(output, {kCall, "tensor"});
   set_root(tensor_op, root, "the root (src)");
   tensor_op.in.counts.resize(group_info_.size());
   tensor_op.out = only_for(root, output);
   check_writable(output, {kCall, "tensor"});
   if (root == group_info_.rank) {
-    tensor_op.in = divide(input, {kCall, "scatter_list"}, output);
+    tensor_op.in = split_by_rank(input, {kCall, "scatter_list"}, output);
     check_count(output, {kCall, "tensor"}, tensor_op.in.counts[root]);
   }
   return tensor_op;
@@ -251,9 +252,9 @@ TensorOp Lowering::all_to_all(SplitArg output, SplitArg input) const {
     check_length(input.tensors.size(), inputs, group_info_.size(), "rank");
   }
   const at::Tensor& model = input.tensors[0];
-  TensorOp tensor_op = start(model, inputs);
-  tensor_op.in = divide(input, inputs, model);
-  tensor_op.out = divide(output, outputs, model);
+  TensorOp tensor_op = make_op(model, inputs);
+  tensor_op.in = split_by_rank(input, inputs, model);
+  tensor_op.out = split_by_rank(output, outputs, model);
   tensor_op.signature.count = c10::sum_integers(tensor_op.in.counts);
   check_writable(output.tensors, outputs);
   const int self = group_info_.rank;

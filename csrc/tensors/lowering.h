@@ -40,7 +40,7 @@ class Lowering {
  private:
   TensorOp sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
   TensorOp in_place(CallKind kind, const at::Tensor& tensor, bool reads, bool writes) const;
-  TensorArgs divide(SplitArg split_arg, Argument argument, const at::Tensor& model) const;
+  TensorArgs split_by_rank(SplitArg split_arg, Argument argument, const at::Tensor& model) const;
   TensorArgs only_for(std::int64_t rank, const at::Tensor& tensor) const;
   void set_parts(TensorOp& tensor_op, const TensorArgs& args) const;
   void set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const;

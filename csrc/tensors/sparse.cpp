@@ -36,8 +36,8 @@ at::Tensor row_of(std::int64_t value) {
 }
 
 // Gathers `rows[r]` rows from each rank r into a new tensor.
-TensorOp gathering(const TensorOp& whole, const at::Tensor& own,
-                   const std::vector<std::int64_t>& rows) {
+TensorOp make_all_gather(const TensorOp& whole, const at::Tensor& own,
+                         const std::vector<std::int64_t>& rows) {
   const BelowAutograd guard;
   std::vector<std::int64_t> shape = own.sizes().vec();
   shape[0] = c10::sum_integers(rows);
@@ -60,9 +60,9 @@ Task run(Guard& guard, const TensorOp& tensor_op, int rank) {
 void store_sum(const TensorOp& tensor_op, const Entries& all) {
   const BelowAutograd guard;
   const at::Tensor& tensor = unchanged_tensor(tensor_op);
-  const at::Tensor inter_node = all.values.to(at::toOpMathType(tensor_op.dtype));
-  at::Tensor sum = at::_sparse_coo_tensor_unsafe(all.indices.t(), inter_node, tensor.sizes(),
-                                                 inter_node.options().layout(at::kSparse))
+  const at::Tensor widened = all.values.to(at::toOpMathType(tensor_op.dtype));
+  at::Tensor sum = at::_sparse_coo_tensor_unsafe(all.indices.t(), widened, tensor.sizes(),
+                                                 widened.options().layout(at::kSparse))
                        .coalesce();
   if (tensor_op.reduction.op == Operator::Avg) {
     sum = sum.div(tensor_op.reduction.divisor);
@@ -75,13 +75,13 @@ void store_sum(const TensorOp& tensor_op, const Entries& all) {
 Task sparse_all_reduce(Guard& guard, const TensorOp& tensor_op, int rank, int size) {
   const Entries own = entries_of(unchanged_tensor(tensor_op));
   std::vector<std::int64_t> rows(size, 1);
-  const TensorOp counts = gathering(tensor_op, row_of(own.values.size(0)), rows);
+  const TensorOp counts = make_all_gather(tensor_op, row_of(own.values.size(0)), rows);
   co_await run(guard, counts, rank);
   std::copy_n(counts.out.tensors[0].const_data_ptr<std::int64_t>(), size, rows.begin());
 
-  const TensorOp indices = gathering(tensor_op, own.indices, rows);
+  const TensorOp indices = make_all_gather(tensor_op, own.indices, rows);
   co_await run(guard, indices, rank);
-  const TensorOp values = gathering(tensor_op, own.values, rows);
+  const TensorOp values = make_all_gather(tensor_op, own.values, rows);
   co_await run(guard, values, rank);
   store_sum(tensor_op, {indices.out.tensors[0], values.out.tensors[0]});
 }

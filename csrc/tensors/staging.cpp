@@ -25,20 +25,20 @@ ConstBytes extent_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-Op outline_of(const TensorOp& tensor_op) {
-  static std::byte nowhere;
+Op sizes_only(const TensorOp& tensor_op) {
+  static std::byte placeholder;
   Op op{tensor_op.signature, {}, {}, c10::elementSize(tensor_op.dtype), tensor_op.root,
         tensor_op.reduction};
   if (is_pairwise(tensor_op.signature.kind)) {
-    for (std::size_t member = 0; member < tensor_op.in.counts.size(); ++member) {
-      op.in.emplace_back(&nowhere, tensor_op.in.counts[member] * op.element_size);
-      op.out.emplace_back(&nowhere, tensor_op.out.counts[member] * op.element_size);
+    for (std::size_t rank = 0; rank < tensor_op.in.counts.size(); ++rank) {
+      op.in.emplace_back(&placeholder, tensor_op.in.counts[rank] * op.element_size);
+      op.out.emplace_back(&placeholder, tensor_op.out.counts[rank] * op.element_size);
     }
   }
   return op;
 }
 
-bool are_entangled(const TensorOps& ops) {
+bool ops_overlap(const TensorOps& ops) {
   std::map<const std::byte*, const std::byte*> starts_by_end;  // of what is written; disjoint
   for (const TensorOp& tensor_op : ops) {
     for (const TensorArgs* args : {&tensor_op.in, &tensor_op.out}) {

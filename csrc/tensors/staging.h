@@ -22,10 +22,10 @@ inline bool is_plain(const at::Tensor& tensor) {
 }
 
 // An Op with the right sizes and no memory, for Guard::compare.
-Op outline_of(const TensorOp& tensor_op);
+Op sizes_only(const TensorOp& tensor_op);
 
 // Whether an op may use memory that an earlier one writes, as with tied weights.
-bool are_entangled(const TensorOps& ops);
+bool ops_overlap(const TensorOps& ops);
 
 // Contiguous tensors are used in place. Other tensors are copied, and so are inputs that an output
 // would overwrite too early.

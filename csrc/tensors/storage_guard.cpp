@@ -10,14 +10,14 @@ namespace ucc_safe {
 namespace {
 
 // The storages that we have made non-resizable, and the number of guarded tensors in each.
-struct FixedStorages {
+struct LockedStorages {
   std::mutex mutex;
   std::unordered_map<const c10::StorageImpl*, std::size_t> users;
 };
 
 // Returns false if the storage was not resizable to begin with.
-bool fix(c10::StorageImpl* storage) {
-  auto& all = per_process<FixedStorages>();
+bool lock_size(c10::StorageImpl* storage) {
+  auto& all = per_process<LockedStorages>();
   const std::scoped_lock lock(all.mutex);
   if (!storage->resizable() && !all.users.contains(storage)) {
     return false;
@@ -27,8 +27,8 @@ bool fix(c10::StorageImpl* storage) {
   return true;
 }
 
-void unfix(c10::StorageImpl* storage) {
-  auto& all = per_process<FixedStorages>();
+void unlock_size(c10::StorageImpl* storage) {
+  auto& all = per_process<LockedStorages>();
   const std::scoped_lock lock(all.mutex);
   // In a forked child, the map is empty.
   if (const auto found = all.users.find(storage);
@@ -49,8 +49,8 @@ StorageGuard::StorageGuard(TensorOps& ops) : given_(ops) {
           continue;
         }
         tensor = tensor.tensor_data();
-        if (fix(tensor.storage().unsafeGetStorageImpl())) {
-          fixed_.push_back(tensor.storage());
+        if (lock_size(tensor.storage().unsafeGetStorageImpl())) {
+          locked_.push_back(tensor.storage());
         }
       }
     }
@@ -59,8 +59,8 @@ StorageGuard::StorageGuard(TensorOps& ops) : given_(ops) {
 
 void StorageGuard::end() noexcept {
   if (!std::exchange(ended_, true)) {
-    for (const c10::Storage& storage : fixed_) {
-      unfix(storage.unsafeGetStorageImpl());
+    for (const c10::Storage& storage : locked_) {
+      unlock_size(storage.unsafeGetStorageImpl());
     }
   }
 }

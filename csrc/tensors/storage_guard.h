@@ -25,7 +25,7 @@ class StorageGuard {
 
  private:
   const TensorOps given_;
-  c10::SmallVector<c10::Storage, 2> fixed_;
+  c10::SmallVector<c10::Storage, 2> locked_;
   bool ended_ = false;
 };
 

@@ -75,9 +75,9 @@ void check_count(const at::Tensor& tensor, Argument argument, std::int64_t count
                     " elements, but must have ", count);
 }
 
-void check_length(std::size_t length, Argument argument, std::size_t due, const char* each) {
-  TORCH_CHECK_VALUE(length == due, argument, " has length ", length, ", but must have length ", due,
-                    ": one entry for each ", each);
+void check_length(std::size_t length, Argument argument, std::size_t expected, const char* each) {
+  TORCH_CHECK_VALUE(length == expected, argument, " has length ", length, ", but must have length ",
+                    expected, ": one entry for each ", each);
 }
 
 void check_rank(std::int64_t rank, Argument argument, int size) {

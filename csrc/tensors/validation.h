@@ -25,7 +25,7 @@ const Item& only(const std::vector<Item>& items, Argument argument) {
 void check_dense(const at::Tensor& tensor, Argument argument);
 void check_alike(const at::Tensor& tensor, Argument argument, const at::Tensor& model);
 void check_count(const at::Tensor& tensor, Argument argument, std::int64_t count);
-void check_length(std::size_t length, Argument argument, std::size_t due, const char* each);
+void check_length(std::size_t length, Argument argument, std::size_t expected, const char* each);
 void check_rank(std::int64_t rank, Argument argument, int size);
 // No two elements of these tensors may share memory.
 void check_writable(c10::ArrayRef<at::Tensor> tensors, Argument argument);

@@ -86,9 +86,9 @@ void expect_failure(Group& group, std::size_t count, Failure::Kind kind) {
 }
 
 // Rank 2 has already left the group cleanly when the engine of rank 0 fails.
-void test_blame_for_engine_trouble(Group& world) {
+void test_blame_for_engine_error(Group& world) {
   const GroupInfo& group_info = world.group_info();
-  GroupMembership membership(world.job(), world.id() + 1, group_info, world.members(),
+  GroupMembership membership(world.job(), world.id() + 1, group_info, world.job_ranks(),
                              std::make_shared<std::atomic<std::uint64_t>>(0));
   world.run(std::make_shared<Floats>(CallKind::AllReduce, 1, 1), kNeverCancel);
   if (group_info.rank == 2) {
@@ -101,7 +101,7 @@ void test_blame_for_engine_trouble(Group& world) {
   for (const auto& [kind, culprit] : {std::pair{CallKind::AllReduce, 2}, {CallKind::Recv, 0}}) {
     Floats call(kind, 1, 1, 1);
     Watchdog watchdog(group_info, &membership);
-    watchdog.suspect("the card is gone");
+    watchdog.note_engine_error("the card is gone");
     std::optional<Failure> failure;
     CHECK(eventually([&] { return (failure = watchdog.inspect({&call})).has_value(); }));
     CHECK(failure && failure->ranks == std::vector{culprit} &&
@@ -132,7 +132,7 @@ void test_engine(const EngineFactory& factory) {
       groups[3]->abort();
     }
     expect_failure(*groups[3], 100'000, Failure::Kind::Aborted);
-    test_blame_for_engine_trouble(*groups[0]);
+    test_blame_for_engine_error(*groups[0]);
     exercise(*groups[0]);
     for (const auto& group : groups) {
       group->close("", kNeverCancel);
