@@ -73,8 +73,10 @@ std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
 }
 
 void DeviceWatchdog::add(const std::shared_ptr<DeviceContext>& context) {
-  std::call_once(started_, [&] {
+  std::call_once(poller_started_, [&] {
     start_thread("ucc_safe:device", [this] { poll_devices(); }).detach();
+  });
+  std::call_once(timer_started_, [&] {
     start_thread("ucc_safe:timer", [this] { run_watchdog(); }).detach();
   });
   std::unique_lock lock(mutex_);
@@ -133,7 +135,15 @@ void DeviceWatchdog::run_watchdog() {
     for (const auto& context : await_contexts()) {
       if (const auto cause =
               context->pending().failure() ? std::nullopt : context->find_failure()) {
-        handle(context, *cause);
+        try {
+          handle(context, *cause);
+        } catch (const std::system_error& error) {
+          log(Level::Error, cat(cause->message, "\n  ", error.what()));
+          context->is_watched = false;
+          if (context->may_have_kernels()) {
+            _exit(1);  // nothing else could end the waits for them
+          }
+        }
       }
     }
   }

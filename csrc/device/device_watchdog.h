@@ -54,7 +54,8 @@ class DeviceWatchdog {
   std::condition_variable added_;
   Contexts contexts_;
   std::unordered_map<c10::Device, Device> devices_;
-  std::once_flag started_;
+  std::once_flag poller_started_;
+  std::once_flag timer_started_;
   std::timed_mutex polling_;
 };
 

@@ -77,7 +77,8 @@ bool Gate::is_supported(c10::Stream stream) {
     return false;
   }
   const c10::DeviceGuard guard(stream.device());
-  return enqueue(&CudaDriver::wait_value, stream, WordPool::instance().take(), 0);
+  static Word* const kOpen = WordPool::instance().take();
+  return enqueue(&CudaDriver::wait_value, stream, kOpen, 0);
 }
 
 Gate::Gate(bool supported) : word_(supported ? WordPool::instance().take() : nullptr) {}

@@ -23,6 +23,9 @@ void TensorCall::on_completing() noexcept {
 
 c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future() {
   demand();
+  if (!done()) {
+    CallbackExecutor::instance().start();  // a world of one has no job that did
+  }
   c10::intrusive_ptr<c10::ivalue::Future> future;
   {
     const std::scoped_lock lock(mutex_);
