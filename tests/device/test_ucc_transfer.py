@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import device
 import ucc_safe
-from collectives import assert_same, down, every_collective, overlapping_coalesced_calls
+from device_programs import assert_same, down, every_collective, overlapping_coalesced_calls
 from ucc_safe import _backend
 
 

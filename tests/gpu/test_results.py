@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import cudasim
 import ucc_safe
-from collectives import assert_same, every_collective, overlapping_coalesced_calls
+from device_programs import assert_same, every_collective, overlapping_coalesced_calls
 from gpu import (
     GPUS,
     HOST_MEMORY,

@@ -14,10 +14,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_launchers import mpirun, no_outer_launcher, torchrun  # noqa: F401
 
 import ucc_safe
 from ranks import check_sum
-from test_launchers import mpirun, no_outer_launcher, torchrun  # noqa: F401
 
 MPI4PY = """
 def connect():

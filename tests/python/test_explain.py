@@ -15,7 +15,7 @@ from ucc_safe import cli
 from ucc_safe.explain import InputError, explain, limits, lines
 from ucc_safe.explain.render import SCREEN_LINES
 
-SAMPLES = Path(__file__).parent / "fuzz" / "samples"
+SAMPLES = Path(__file__).parents[1] / "fuzz" / "samples"
 PLACE = "rank 2 (node7, pid 4411)"
 CANNOT_FINISH = 'all_reduce (call 97) of group "default_pg" cannot finish:'
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:8918"

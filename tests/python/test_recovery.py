@@ -33,7 +33,7 @@ from ranks import check_sum
 from ucc_safe import BootstrapError, Error, MismatchError, PeerError, shrink, status
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
-EXAMPLE = Path(__file__).parents[1] / "examples" / "survive_a_lost_rank.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_a_lost_rank.py"
 
 
 def check_world(me, members):

@@ -77,6 +77,17 @@ def test_coalesced_calls(run, engine):
     run(body, 3, engine=engine)
 
 
+def test_a_coalesced_call_writes_nothing_if_its_last_tensor_differs(run, engine):
+    def body(me):
+        first, last = torch.ones(3), torch.ones(4 + me.rank)
+        with pytest.raises(ucc_safe.MismatchError), dist._coalescing_manager():
+            dist.all_reduce(first)
+            dist.all_reduce(last)
+        assert first.eq(1).all() and last.eq(1).all()
+
+    run(body, engine=engine)
+
+
 def test_a_coalesced_batch_may_mix_calls_or_be_empty(run):
     def body(me):
         cpu = torch.device("cpu")
