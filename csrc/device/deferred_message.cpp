@@ -136,17 +136,4 @@ bool DeferredMessage::has_finished_on_device() {
   });
 }
 
-// A future records its event on the current stream.
-void DeferredMessage::complete(c10::ivalue::Future& future, c10::IValue value) {
-  std::optional<c10::StreamGuard> guard;
-  try {
-    guard.emplace(pooled_stream(context_->device(), false));
-    order_stream();
-  } catch (const std::exception&) {
-    future.setError(std::current_exception());
-    return;
-  }
-  future.markCompleted(std::move(value));
-}
-
 }  // namespace ucc_safe

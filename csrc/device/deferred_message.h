@@ -35,7 +35,9 @@ class DeferredMessage final : public TensorCall,
   bool is_downloaded() const { return has_flag_ && downloaded_->is_set(); }
   void on_completing() noexcept override;
   void prepare_thread() const noexcept override { dedicate_thread_to(context_->device()); }
-  void complete(c10::ivalue::Future& future, c10::IValue value) override;
+  std::optional<c10::Stream> stream_for_future() const override {
+    return pooled_stream(context_->device(), false);
+  }
   void raise_if_lost() const;
   const Event& finish_recv(c10::Stream stream);
 

@@ -30,7 +30,7 @@ DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
       device_(device),
       options_(std::move(options)),
       keeps_gpu_(keeps_gpu_in(*group_)),
-      stream_(pooled_stream(device, python::wants_high_priority(options_))),
+      stream_(device, python::wants_high_priority(options_)),
       barrier_stream_(device),
       has_gates_(group_info().size() > 1 && Gate::is_supported(barrier_stream_)),
       store_(std::make_shared<TorchStore>(c10::make_intrusive<c10d::PrefixStore>("device", store))),
@@ -180,8 +180,8 @@ void DeviceContext::open_gates() {
   }
 }
 
-// A call that something depends on ends by its own timeout. Other calls may never be matched, so
-// they are abandoned after a while.
+// A call ends by its own timeout, except for an unmatched message that nothing depends on. That is
+// given up after a while.
 void DeviceContext::drain(const CancelCheck& cancel_check) {
   Stopwatch waited;
   poll_until(
@@ -189,10 +189,10 @@ void DeviceContext::drain(const CancelCheck& cancel_check) {
         const bool is_overdue = waited.elapsed() > kUnawaitedTimeout;
         const auto works = pending_.contents();
         const auto is_needed = [](const auto& work) {
-          return work->is_awaited || work->is_checked();
+          return !is_message(work->kind()) || work->is_awaited || work->is_checked();
         };
         if (is_overdue && !has_failed && !works.empty() && std::ranges::none_of(works, is_needed)) {
-          is_abandoned_ = true;
+          is_abandoned_ = !has_untracked_kernels;
           group_->fail(group_->destroyed());
         }
         const bool is_drained = works.empty() && (deferred_messages == 0 || is_overdue);

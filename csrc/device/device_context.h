@@ -101,7 +101,7 @@ class DeviceContext {
   const c10::Device device_;
   const VendorOptions options_;
   const bool keeps_gpu_;
-  const c10::Stream stream_;
+  const PrivateStream stream_;
   const PrivateStream barrier_stream_;
   const bool has_gates_;
   std::atomic<bool> is_abandoned_{false};

@@ -51,7 +51,7 @@ void request_connection(DeviceContext& context, const TensorOp& recv, std::uint6
 PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair,
                               const TensorOp& tensor_op, std::uint64_t device, Seconds timeout) {
   PairCommunicator::Connection* const connection = pair.connection();
-  if (connection == nullptr || context.has_failed) {
+  if (connection == nullptr) {
     return nullptr;
   }
   const bool sends = tensor_op.signature.kind == CallKind::Send;

@@ -62,7 +62,14 @@ void abort_calls(const Contexts& contexts, const Failure& cause) {
 
 void abort_in_background(const Contexts& contexts, const Failure& cause) {
   std::ranges::for_each(contexts, leak);
-  run_in_pool([contexts, cause] { abort_calls(contexts, cause); });
+  run_in_pool([contexts, cause] {
+    try {
+      abort_calls(contexts, cause);
+    } catch (const std::system_error& error) {
+      log(Level::Error, error.what());
+      _exit(1);  // nothing else could end the waits for those calls
+    }
+  });
 }
 
 }  // namespace
@@ -73,12 +80,10 @@ std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
 }
 
 void DeviceWatchdog::add(const std::shared_ptr<DeviceContext>& context) {
-  std::call_once(poller_started_, [&] {
-    start_thread("ucc_safe:device", [this] { poll_devices(); }).detach();
-  });
-  std::call_once(timer_started_, [&] {
-    start_thread("ucc_safe:timer", [this] { run_watchdog(); }).detach();
-  });
+  std::call_once(poller_started_,
+                 [&] { start_thread("ucc_safe:device", [this] { poll_devices(); }).detach(); });
+  std::call_once(timer_started_,
+                 [&] { start_thread("ucc_safe:timer", [this] { run_watchdog(); }).detach(); });
   std::unique_lock lock(mutex_);
   Device& device = devices_[context->device()];
   if (!device.device_assert) {
@@ -161,6 +166,7 @@ void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const
     return;
   }
   if (context->is_abandoned()) {
+    log(Level::Warning, cat(name_unfinished(*context), " was never matched, and is aborted"));
     return abort_in_background({context}, cause);
   }
   // Fail all groups on the device, since corrupt results could pass from one to another.
@@ -171,6 +177,7 @@ void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const
     return;  // it was closed meanwhile
   }
   for (const auto& one : contexts) {
+    one->has_failed = true;
     one->pending().fail(cause);
   }
   const auto user_has_given_up = [](const auto& one) {

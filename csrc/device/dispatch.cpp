@@ -67,8 +67,11 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
 // Submits the call to the failed group, so that it raises as usual and the other ranks are told.
 void DeviceDispatch::refuse_after_failure(c10::Device device, const TensorOps& ops) {
   group_->refuse_if_forked();
-  const auto cause =
+  auto cause =
       is_open_ ? context_->pending().failure() : DeviceWatchdog::instance().stop_of(device);
+  if (!cause && is_open_ && context_->has_failed) {
+    cause = group_->status().failure;  // the watchdog still waits for earlier kernels
+  }
   if (cause) {
     group_->fail(*cause);
     start_call(group_, std::make_shared<TensorCall>(ops), {.timeout = kForever, .async = false});

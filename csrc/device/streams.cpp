@@ -17,39 +17,44 @@ const c10::impl::DeviceGuardImplInterface& runtime_of(c10::Device device) {
 // Streams are never destroyed, since torch's allocator may record an event on one much later.
 struct SpareStreams {
   std::mutex mutex;
-  std::unordered_map<c10::Device, std::vector<c10::Stream>> by_device;
+  std::array<std::unordered_map<c10::Device, std::vector<c10::Stream>>, 2> by_priority;
 };
 
-c10::Stream take_private_stream(c10::Device device) {
+c10::Stream take_private_stream(c10::Device device, bool high_priority) {
   auto& spare = per_process<SpareStreams>();
-  if (const std::scoped_lock lock(spare.mutex); !spare.by_device[device].empty()) {
-    const c10::Stream stream = spare.by_device[device].back();
-    spare.by_device[device].pop_back();
-    return stream;
+  {
+    const std::scoped_lock lock(spare.mutex);
+    if (auto& streams = spare.by_priority.at(high_priority)[device]; !streams.empty()) {
+      const c10::Stream stream = streams.back();
+      streams.pop_back();
+      return stream;
+    }
   }
   const CudaDriver* driver = CudaDriver::of(device);
   if (driver == nullptr) {
-    return pooled_stream(device, true);  // such a device has no gates
+    return pooled_stream(device, high_priority);  // such a device has no gates
   }
   const c10::DeviceGuard guard(device);
   const Event event(current_stream(device));  // gives this thread a context, which the driver needs
   constexpr unsigned kNonBlocking = 1;
   constexpr int kHighestPriority = -100;  // the driver clamps it
   void* handle = nullptr;
-  TORCH_CHECK(driver->create_stream(&handle, kNonBlocking, kHighestPriority) == 0,
-              "cannot create a stream on ", device);
+  TORCH_CHECK(
+      driver->create_stream(&handle, kNonBlocking, high_priority ? kHighestPriority : 0) == 0,
+      "cannot create a stream on ", device);
   // As for torch.cuda.ExternalStream, the id is the handle.
   return c10::Stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(handle));
 }
 
 }  // namespace
 
-PrivateStream::PrivateStream(c10::Device device) : stream_(take_private_stream(device)) {}
+PrivateStream::PrivateStream(c10::Device device, bool high_priority)
+    : stream_(take_private_stream(device, high_priority)), high_priority_(high_priority) {}
 
 PrivateStream::~PrivateStream() {
   auto& spare = per_process<SpareStreams>();
   const std::scoped_lock lock(spare.mutex);
-  spare.by_device[stream_.device()].push_back(stream_);
+  spare.by_priority.at(high_priority_)[stream_.device()].push_back(stream_);
 }
 
 // Without the guards, c10 switches back to the thread's own device after each of these. On a thread

@@ -29,7 +29,7 @@ class Event {
 // on one of those could block unrelated work. Thread-safe.
 class PrivateStream {
  public:
-  explicit PrivateStream(c10::Device device);
+  explicit PrivateStream(c10::Device device, bool high_priority = true);
   PrivateStream(const PrivateStream&) = delete;
   PrivateStream& operator=(const PrivateStream&) = delete;
   ~PrivateStream();
@@ -37,7 +37,8 @@ class PrivateStream {
   operator c10::Stream() const { return stream_; }
 
  private:
-  c10::Stream stream_;
+  const c10::Stream stream_;
+  const bool high_priority_;
 };
 
 c10::Stream current_stream(c10::Device device);

@@ -126,7 +126,7 @@ void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device
     return;
   }
   vendor->store_->close();
-  run_in_pool([vendor, device, healthy] {
+  const auto end = [vendor, device, healthy] {
     dedicate_thread_to(device);
     try {
       healthy ? vendor->backend_->shutdown() : vendor->backend_->abort();
@@ -136,7 +136,9 @@ void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device
     const std::scoped_lock lock(vendor->probe_mutex_);
     vendor->probe_.reset();  // on another thread, destroying its events might open device 0
     vendor->has_ended_ = true;
-  });
+  };
+  // A healthy one may be left as it is, and its caller may be a destructor.
+  healthy ? void(try_run_in_pool(end)) : run_in_pool(end);
 }
 
 }  // namespace ucc_safe

@@ -1,5 +1,7 @@
 #include "tensors/tensor_call.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include "runtime/progress.h"
 #include "tensors/callback_executor.h"
 #include "tensors/interpreter.h"
@@ -57,7 +59,16 @@ void TensorCall::publish() {
   }
   // These may take the GIL, so they come before the claim: the thread that loses the claim may hold
   // the GIL while it waits.
-  const std::exception_ptr raised = error();
+  std::exception_ptr raised = error();
+  c10::OptionalStreamGuard stream_guard;  // a future records its event on the current stream
+  try {
+    if (const auto stream = raised ? std::nullopt : stream_for_future()) {
+      stream_guard.reset_stream(*stream);
+      order_stream();
+    }
+  } catch (const std::exception&) {
+    raised = std::current_exception();
+  }
   c10::IValue value(results());
   lock.lock();
   const bool lost = std::exchange(future_claimed_, true);
@@ -67,7 +78,7 @@ void TensorCall::publish() {
   } else if (raised) {
     future->setError(raised);
   } else {
-    complete(*future, std::move(value));
+    future->markCompleted(std::move(value));
   }
 }
 

@@ -43,9 +43,7 @@ class TensorCall : public Call {
  private:
   // Called on our own thread before it completes the future or drops the call.
   virtual void prepare_thread() const noexcept {}
-  virtual void complete(c10::ivalue::Future& future, c10::IValue value) {
-    future.markCompleted(std::move(value));
-  }
+  virtual std::optional<c10::Stream> stream_for_future() const { return std::nullopt; }
   void on_completed(std::shared_ptr<Call> self) noexcept final;
 
   const TensorOps ops_;

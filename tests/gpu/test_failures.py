@@ -164,6 +164,22 @@ def test_async_call_raises_a_failure_that_is_known_when_it_is_made(on_gpus):
     on_gpus(body)
 
 
+def test_recv_raises_while_the_watchdog_still_waits_for_an_earlier_kernel(on_gpus):
+    def body(me):
+        exchange()
+        x, y = own(), blank()
+        keep_stream_busy(1.5)
+        dist.all_reduce(x)
+        with pytest.raises(ucc_safe.MismatchError):
+            dist.all_reduce(torch.ones(1 + me.rank))
+        time.sleep(0.1)
+        with pytest.raises(ucc_safe.MismatchError):
+            dist.irecv(y, 1 - me.rank)
+        expect(x, total())
+
+    on_gpus(body)
+
+
 def test_destroying_a_group_with_an_unmatched_recv_harms_no_other(on_gpus):
     def body(me):
         other = dist.new_group()
@@ -337,17 +353,20 @@ def test_keeping_the_gpu_raises_a_mismatch_in_its_call(on_gpus):
     on_gpus(body, env=KEEP_GPU)
 
 
-def test_destroying_the_group_lets_launched_calls_finish(on_gpus):
+@pytest.mark.parametrize("sends", [False, True])
+def test_destroying_the_group_lets_launched_calls_finish(on_gpus, sends):
     def body(me):
         exchange()
         x, y = own(), own(LARGE)
         time.sleep(me.rank * 6)  # longer than a call that nobody waits for is given
-        dist.all_reduce(x)
-        dist.recv(y, 0) if me.rank else dist.send(y, 1)
+        dist.all_reduce(x, async_op=True)
+        if sends:
+            dist.recv(y, 0) if me.rank else dist.send(y, 1)
         wanted = total()
         dist.destroy_process_group()
+        torch.cuda.synchronize()
         expect(x, wanted)
-        expect(y, data(0, LARGE))
+        expect(y, data(0 if sends else me.rank, LARGE))
 
     assert not any("ucc_safe" in output for output in on_gpus(body).outputs)
 
