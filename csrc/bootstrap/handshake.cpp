@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <memory>
+
 #include "bootstrap/claims.h"
 #include "common/codec.h"
 #include "common/hash.h"
@@ -46,7 +48,7 @@ class Handshake {
   HandshakeResult run() {
     if (group_info_.rank == 0) {
       own_nonce_ = random_word();
-      claims_.emplace(store_client_, own_nonce_);
+      claims_ = std::make_unique<Claims>(store_client_, own_nonce_);
       store_client_.put(kAnnouncementKey, envelope(own_nonce_, ""));
       submit_claim(own_nonce_);
     }
@@ -246,7 +248,7 @@ class Handshake {
 
   // Leader only.
   std::uint64_t own_nonce_ = 0;
-  std::optional<Claims> claims_;
+  std::unique_ptr<Claims> claims_;
   std::optional<Stopwatch> since_conflict_;
   bool decided_ = false;
 };

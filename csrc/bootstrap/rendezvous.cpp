@@ -96,7 +96,8 @@ RoundReply Rendezvous::gather(const std::string& own_payload, Seconds limit) {
 
 RoundReply Rendezvous::await_gathered(Seconds limit) {
   std::optional<RoundReply> all;
-  if (!store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit)) {
+  store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
+  if (!all) {
     throw Error(timeout_failure(limit));
   }
   return *std::move(all);

@@ -64,7 +64,8 @@ void DeferredMessage::download() {
   host_ = host_buffer(flat_.out[0], true);
   host_.copy_(flat_.out[0], /*non_blocking=*/true);
   host_data_ = static_cast<const std::byte*>(host_.const_data_ptr());
-  downloaded_.emplace(current_stream(context_->device()), python::check_signals);
+  downloaded_ =
+      std::make_unique<StreamFlag>(current_stream(context_->device()), python::check_signals);
   has_flag_ = true;
 }
 
@@ -108,7 +109,7 @@ const Event& DeferredMessage::finish_recv(c10::Stream stream) {
       flat_.out[0].copy_(host_, /*non_blocking=*/true);
     }
     flat_.copy_back();
-    end_.emplace(stream);
+    end_ = std::make_unique<Event>(stream);
   });
   return *end_;
 }

@@ -50,13 +50,13 @@ class DeferredMessage final : public TensorCall,
   // has_flag_.
   PendingWorkPtr work_;
   const std::byte* host_data_ = nullptr;
-  std::optional<StreamFlag> downloaded_;
+  std::unique_ptr<StreamFlag> downloaded_;
   std::atomic<bool> has_flag_{false};
 
   bool is_granted_ = false;  // for the driving thread
 
   std::once_flag finishing_;
-  std::optional<Event> end_;
+  std::unique_ptr<Event> end_;
 };
 
 }  // namespace ucc_safe

@@ -245,9 +245,10 @@ void DeviceWatchdog::interrupt_busy_groups() {
 }
 
 void DeviceWatchdog::close_all(const CancelCheck& cancel_check) {
-  const Contexts open = contexts();
-  for (auto context = open.rbegin(); context != open.rend(); ++context) {
-    (*context)->close(cancel_check);
+  Contexts open = contexts();
+  std::ranges::reverse(open);
+  for (const auto& context : open) {
+    context->close(cancel_check);
   }
   const std::unique_lock idle(polling_, std::chrono::system_clock::now() + 1s);
 }

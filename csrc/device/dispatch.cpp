@@ -117,9 +117,9 @@ void DeviceDispatch::connect(c10::Device device, Seconds timeout) {
 }
 
 c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, Seconds timeout) {
-  const c10::Device device =
-      is_open_ ? context_->device()
-               : c10::Device(*at::getAccelerator(true), at::accelerator::getDeviceIndex());
+  const c10::Device device = is_open_ ? context_->device()
+                                      : c10::Device(at::getAccelerator(true).value_or(c10::kCUDA),
+                                                    at::accelerator::getDeviceIndex());
   const ContextPtr& context = open(device, "NCCL");
   if (connects) {
     connect(device, timeout);

@@ -32,7 +32,7 @@ class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
   Connection* connection() { return is_connected_ ? connection_.get() : nullptr; }
   void set_connection(std::shared_ptr<VendorBackend> vendor, Gate gate);
 
-  std::optional<PrivateStream> stream;     // the first job sets it
+  std::unique_ptr<PrivateStream> stream;   // the first job sets it
   std::mutex launch_mutex;                 // for the connection's vendor and tickets
   std::atomic<bool> was_requested{false};  // the receiver asks to connect only once
 

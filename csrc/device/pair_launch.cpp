@@ -11,7 +11,7 @@ void post_to_pair(const std::shared_ptr<DeviceContext>& context, CallKind kind, 
     dedicate_thread_to(context->device());
     try {
       if (!pair.stream) {
-        pair.stream.emplace(context->device());
+        pair.stream = std::make_unique<PrivateStream>(context->device());
       }
       const c10::StreamGuard stream_guard(*pair.stream);
       const BelowAutograd guard;

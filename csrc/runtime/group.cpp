@@ -87,8 +87,7 @@ bool Group::submit_launched(const CallPtr& message) {
            (envelope.peer == message->envelope.peer || envelope.peer == Call::kAnyPeer);
   };
   {
-    const std::scoped_lock driving(drive_mutex_);
-    const std::scoped_lock posting(inbox_mutex_);
+    const std::scoped_lock lock(drive_mutex_, inbox_mutex_);
     if (std::ranges::any_of(inbox_, comes_first) ||
         (active_ && std::ranges::any_of(active_->matcher.pending(), [&](const auto& entry) {
            return comes_first(entry.second);
