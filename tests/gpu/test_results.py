@@ -26,7 +26,8 @@ from ucc_safe import _native
 
 pytestmark = needs_gpu
 
-with_ucc = pytest.mark.skipif(bool(why := _native.why_no_cuda_plugins()), reason=f"UCC: {why}")
+with_ucc = pytest.mark.skipif(not _native.build_info()["ucc_version"], reason=_native.WITHOUT_UCC)
+with_plugins = pytest.mark.skipif(bool(why := _native.why_no_cuda_plugins()), reason=f"UCC: {why}")
 
 routes = pytest.mark.parametrize(
     ("size", "env", "engine"),
@@ -38,9 +39,11 @@ routes = pytest.mark.parametrize(
         pytest.param(2, {"UCC_SAFE_CHECKS": "0"}, "nccl", id="unchecked"),
         pytest.param(3, HOST_MEMORY, "shm", id="host memory"),
         pytest.param(2, {"UCC_SAFE_ENGINES": "nccl,gloo"}, "nccl", id="checked over gloo"),
-        pytest.param(2, {"UCC_SAFE_ENGINES": "nccl,ucc"}, "nccl", id="checked over ucc"),
         pytest.param(
-            2, {"UCC_SAFE_ENGINES": "shm,ucc"}, "ucc", marks=[on_hardware, with_ucc], id="ucc"
+            2, {"UCC_SAFE_ENGINES": "nccl,ucc"}, "nccl", marks=with_ucc, id="checked over ucc"
+        ),
+        pytest.param(
+            2, {"UCC_SAFE_ENGINES": "shm,ucc"}, "ucc", marks=[on_hardware, with_plugins], id="ucc"
         ),
     ],
 )
