@@ -13,6 +13,7 @@ TESTS = Path(__file__).parent
 FILES = sorted([*TESTS.glob("gpu/test_*.py"), *TESTS.glob("cudasim/test_*.py")])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPUS > 0, reason="there are GPUs, on which those tests run directly")
 @pytest.mark.skipif(
     not (torch.version.cuda or "").startswith("13."), reason="it needs a CUDA 13 build of torch"
