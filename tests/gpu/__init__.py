@@ -1,7 +1,5 @@
 """The tests of CUDA tensors. They run on GPUs, or under tests/cudasim/run, and skip otherwise."""
 
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -65,9 +63,3 @@ def exchange(count=8):
 
 def backend(group=None):
     return (group or dist.group.WORLD)._get_backend(torch.device("cuda"))
-
-
-def await_file(path):
-    """The test's own time limit ends the wait."""
-    while not path.exists():
-        time.sleep(0.005)

@@ -21,7 +21,6 @@ from gpu import (
     HOST_MEMORY,
     KEEP_GPU,
     LARGE,
-    await_file,
     backend,
     blank,
     check_sum,
@@ -34,12 +33,9 @@ from gpu import (
     simulated,
     total,
 )
+from mishaps import die, wait_until
 
 pytestmark = needs_gpu
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def stall_in_allreduce(group=None):
@@ -49,10 +45,10 @@ def stall_in_allreduce(group=None):
     dist.all_reduce(x, group=group)
 
 
-def die_in_allreduce(group=None):
+def die_in_allreduce(me, group=None):
     stall_in_allreduce(group)
     time.sleep(0.3)
-    die()
+    die(me)
 
 
 def assert_unreadable(tensor):
@@ -86,12 +82,12 @@ def test_mismatch_in_a_new_kind_of_call_leaves_the_gpu_usable(on_gpus, env, odd)
 
 
 FAULTS = {
-    "killed before the call": (lambda: die(), "PeerError", [2]),
-    "killed in the call": (lambda: die_in_allreduce(), "PeerError", [2]),
-    "mismatch": (lambda: dist.all_reduce(own(1000), async_op=True), "MismatchError", [2]),
-    "never calls": (lambda: None, "CollectiveTimeoutError", [2]),
-    "its GPU is stuck": (lambda: stall_in_allreduce(), "CollectiveTimeoutError", [0, 1, 2]),
-    "aborts": (lambda: (time.sleep(0.3), backend().abort()), "AbortedError", [2]),
+    "killed before the call": (die, "PeerError", [2]),
+    "killed in the call": (die_in_allreduce, "PeerError", [2]),
+    "mismatch": (lambda me: dist.all_reduce(own(1000), async_op=True), "MismatchError", [2]),
+    "never calls": (lambda me: None, "CollectiveTimeoutError", [2]),
+    "its GPU is stuck": (lambda me: stall_in_allreduce(), "CollectiveTimeoutError", [0, 1, 2]),
+    "aborts": (lambda me: (time.sleep(0.3), backend().abort()), "AbortedError", [2]),
 }
 
 
@@ -109,7 +105,7 @@ def test_unfinished_result_cannot_be_read_and_the_cause_is_named(on_gpus, tmp_pa
         if me.rank == 2:
             time.sleep(0.1)
             with contextlib.suppress(ucc_safe.MismatchError):
-                commit()
+                commit(me)
             return
         work = dist.all_reduce(x, async_op=True)
         work.wait()
@@ -141,7 +137,7 @@ def test_lost_rank_leaves_an_idle_gpu_usable(on_gpus):
     def body(me):
         pair = dist.new_group([0, 1])
         if me.rank == 2:
-            die()
+            die(me)
         while not ucc_safe.status()["error"]:
             time.sleep(0.01)
         time.sleep(0.1)
@@ -190,7 +186,7 @@ def test_destroying_a_group_with_an_unmatched_recv_harms_no_other(on_gpus):
             dist.destroy_process_group(other)
             (me.folder / "destroyed").touch()
         else:
-            await_file(me.folder / "destroyed")
+            wait_until((me.folder / "destroyed").exists)
             dist.all_reduce(x := own())
         expect(x, total())
 
@@ -232,8 +228,8 @@ def test_message_of_another_size_is_never_read(on_gpus, connected):
 def test_async_call_through_host_memory_leaves_no_garbage(on_gpus):
     def body(me):
         if me.rank == 1:
-            await_file(me.folder / "called")
-            die()
+            wait_until((me.folder / "called").exists)
+            die(me)
         x = own()
         dist.all_reduce(x, async_op=True).wait()
         (me.folder / "called").touch()
@@ -246,7 +242,7 @@ def test_blocking_call_through_host_memory_fails_as_on_the_cpu(on_gpus):
     def body(me):
         if me.rank == 1:
             time.sleep(0.2)
-            die()
+            die(me)
         with pytest.raises(ucc_safe.PeerError, match="rank 1"):
             dist.all_reduce(x := own())
         time.sleep(0.7)
@@ -276,13 +272,13 @@ def test_process_ends_if_the_assert_has_no_effect(on_gpus):
     def body(me):
         pair = dist.new_group([1, 2])
         if me.rank == 0:
-            await_file(me.folder / "pid")
+            wait_until((me.folder / "pid").exists)
             while not has_ended((me.folder / "pid").resolve().name):
                 time.sleep(0.05)
             return (me.folder / "read").exists()
         check_sum(pair)
         if me.rank == 2:
-            die_in_allreduce(pair)
+            die_in_allreduce(me, pair)
         (me.folder / str(os.getpid())).touch()
         (me.folder / "pid").symlink_to(str(os.getpid()))
         dist.all_reduce(x := own(), group=pair)
@@ -329,7 +325,7 @@ def test_ctrl_c_ends_a_read_that_waits_for_a_peer(on_gpus):
 def test_keeping_the_gpu_lets_the_survivors_shrink(on_gpus, reads):
     def body(me):
         if me.rank == 2:
-            die_in_allreduce()
+            die_in_allreduce(me)
         results = []
         with pytest.raises(ucc_safe.PeerError, match="rank 2") as caught:
             dist.all_reduce(x := own())

@@ -1,14 +1,12 @@
 """Calls in a CUDA graph."""
 
-import os
-import signal
-
 import pytest
 import torch
 import torch.distributed as dist
 
 import ucc_safe
 from gpu import blank, check_sum, data, expect, needs_gpu, own, total
+from mishaps import die
 
 pytestmark = needs_gpu
 
@@ -79,7 +77,7 @@ def test_replay_that_loses_a_rank_leaves_no_garbage(on_gpus):
             dist.all_reduce(x)
         me.meet()
         if me.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die(me)
         graph.replay()
         with pytest.raises(RuntimeError, match="device-side assert"):
             x.cpu()

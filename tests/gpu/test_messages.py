@@ -16,7 +16,6 @@ from gpu import (
     HOST_MEMORY,
     KEEP_GPU,
     LARGE,
-    await_file,
     blank,
     check_sum,
     data,
@@ -28,6 +27,7 @@ from gpu import (
     own,
     simulated,
 )
+from mishaps import wait_until
 
 pytestmark = needs_gpu
 
@@ -84,7 +84,7 @@ def test_host_runs_ahead_of_a_late_peer(on_gpus, late):
         exchange()
         tensors = [own(count) for count in (8, LARGE, 9)]
         if me.rank == late:
-            await_file(me.folder / "returned")
+            wait_until((me.folder / "returned").exists)
         for x in tensors:
             dist.recv(x, 0) if me.rank else dist.send(x, 1)
         (me.folder / "returned").touch()

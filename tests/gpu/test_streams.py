@@ -12,7 +12,6 @@ import cudasim
 import ucc_safe
 from gpu import (
     HOST_MEMORY,
-    await_file,
     blank,
     check_sum,
     exchange,
@@ -23,6 +22,7 @@ from gpu import (
     simulated,
     total,
 )
+from mishaps import wait_until
 
 pytestmark = needs_gpu
 
@@ -69,7 +69,7 @@ def test_host_runs_ahead_of_a_late_peer(on_gpus, env, async_op):
     def body(me):
         x, returned = own(), me.folder / "returned"
         if me.rank == 1:
-            await_file(returned)
+            wait_until(returned.exists)
         for _ in range(5):
             if work := dist.all_reduce(x, async_op=async_op):
                 work.wait()
@@ -85,7 +85,7 @@ def test_kernel_waits_behind_a_gate_on_the_callers_stream_and_thread(on_gpus):
         x, stream, journal = own(), torch.cuda.Stream(), cudasim.Journal()
         torch.cuda.synchronize()
         if me.rank == 1:
-            await_file(me.folder / "launched")
+            wait_until((me.folder / "launched").exists)
         with torch.cuda.stream(stream):
             dist.all_reduce(x)
             (me.folder / "launched").touch()
@@ -114,7 +114,7 @@ def test_expired_wait_leaves_the_call_running(on_gpus):
     def body(me):
         x = own()
         if me.rank == 1:
-            await_file(me.folder / "expired")
+            wait_until((me.folder / "expired").exists)
         work = dist.all_reduce(x, async_op=True)
         if me.rank == 0:
             assert not work.is_completed()
@@ -149,7 +149,7 @@ def test_launches_keep_the_callers_order(on_gpus):
         exchange()
         tensors, message, journal = [own(8), own(9), own(10)], own(11), cudasim.Journal()
         if me.rank == 1:
-            await_file(me.folder / "launched")
+            wait_until((me.folder / "launched").exists)
         works = [dist.irecv(message, 0) if me.rank else dist.isend(message, 1)]
         for x, group in zip(tensors, groups, strict=True):
             works.append(dist.all_reduce(x, group=group, async_op=True))
@@ -166,7 +166,7 @@ def test_memory_can_be_reused_as_soon_as_the_call_has_been_waited_for(on_gpus, a
         shard = own(2 * MIB)
         dist.all_gather_into_tensor(blank(4 * MIB), shard)
         if me.rank == 1:
-            await_file(me.folder / "measured")
+            wait_until((me.folder / "measured").exists)
         allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
         for _ in range(6):
             source = torch.empty(4 * MIB, device="cuda")
@@ -189,7 +189,7 @@ def test_tensors_of_a_call_that_nobody_waits_for_are_held_until_it_is_over(on_gp
         dist.all_gather_into_tensor(output := blank(16), own())
         allocated = torch.cuda.memory_allocated()
         if me.rank == 1:
-            await_file(me.folder / "reused")
+            wait_until((me.folder / "reused").exists)
         x = torch.full((8,), 7.0, device="cuda")
         dist.all_gather_into_tensor(output, x, async_op=True)
         if me.rank == 0:
