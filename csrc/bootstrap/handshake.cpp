@@ -61,9 +61,10 @@ class Handshake {
         }
         decide();
       }
-    } catch (const Interrupted&) {
-      withdraw(store_client_.failure({claim_.global_rank},
-                                     cat("rank ", claim_.global_rank, " was interrupted")));
+    } catch (const Interrupted& interrupted) {
+      withdraw(store_client_.failure(
+          {claim_.global_rank},
+          cat("rank ", claim_.global_rank, " was interrupted", interrupted.remark)));
       throw;
     } catch (const Error& error) {
       withdraw(error.failure());

@@ -75,7 +75,12 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
   for (std::size_t job_rank = 0; job_rank < members_.size(); ++job_rank) {
     endpoints.push_back({interfaces_[job_rank].address, members_[job_rank].port});
   }
-  view_->detector().connect(std::move(endpoints));
+  view_->detector().connect(std::move(endpoints), [this](int job_rank) {
+    const Host& own = members_[self_].host;
+    const ProcessInfo& peer = members_[job_rank];
+    return peer.host.id == own.id && peer.host.process_namespace == own.process_namespace &&
+           has_exited(peer.pid);
+  });
 }
 
 std::vector<int> Job::world() const {
@@ -99,11 +104,13 @@ Failure Job::loss(int job_rank, int global_rank, const PeerState& peer_state, bo
     what = cat(first ? "failed first with\n" : "failed with\n", indent(peer_state.detail, 2));
   } else if (job_rank == self_) {
     what = "is this process, which the others have given up and excluded";
-    what += peer_state.kind == PeerState::Kind::Unreachable
+    what += peer_state.kind == PeerState::Kind::Unreachable && !peer_state.detail.empty()
                 ? cat(" after ", peer_state.detail, " of silence")
                 : "";
   } else if (peer_state.kind == PeerState::Kind::Unreachable) {
-    what = cat("has been silent for ", peer_state.detail, " (frozen, or cut off)");
+    what = peer_state.detail.empty()
+               ? "refuses connections (dead, or cut off by a firewall)"
+               : cat("has been silent for ", peer_state.detail, " (frozen, or cut off)");
   } else if (peer_state.kind == PeerState::Kind::Died) {
     what = "died without a word (killed, or out of memory)";
   } else {

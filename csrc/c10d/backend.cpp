@@ -4,17 +4,20 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "bootstrap/quorum.h"
 #include "c10d/live_groups.h"
 #include "tensors/batch_work.h"
 #include "tensors/cpu_calls.h"
 #include "tensors/cpu_engines.h"
 #include "tensors/interpreter.h"
+#include "tensors/mapped_memory.h"
 #include "tensors/torch_store.h"
 
 namespace ucc_safe {
 namespace {
 
-constexpr int kShrinkAbort = 1;  // dist.SHRINK_ABORT
+constexpr int kShrinkAbort = 1;               // dist.SHRINK_ABORT
+constexpr Seconds kLongestWaitForTurn = 60s;  // the earlier callback may be waiting for this one
 
 // As for Gloo, a group's timeout of zero means none.
 Seconds seconds_of(std::chrono::milliseconds timeout) {
@@ -49,6 +52,7 @@ Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendo
 
 // In a forked child, the DeviceDispatch leaks the group.
 Backend::~Backend() {
+  group_->begin_close(true);  // Ctrl-C could not end a longer wait
   device_.close([] {});
   group_->close("", [] {});
 }
@@ -56,8 +60,10 @@ Backend::~Backend() {
 void Backend::shutdown() {
   python::note_failure_known();
   python::translate_errors([&] {
+    const std::string remark = python::exception_remark();
+    group_->begin_close(!remark.empty());
     device_.close(python::check_signals);
-    group_->close(python::departure_remark(), python::check_signals);
+    group_->close(remark, python::check_signals);
   });
   // A FileStore removes its file only when the last reference goes.
   const std::scoped_lock lock(mutex_);
@@ -66,7 +72,7 @@ void Backend::shutdown() {
 
 void Backend::abort() {
   python::note_failure_known();
-  group_->abort();
+  group_->abort(python::exception_remark());
 }
 
 // Also names the group, since torch sets the description only after creating it.
@@ -81,8 +87,8 @@ Request Backend::request_for(Timing timing, int tag) {
 }
 
 WorkPtr Backend::post(TensorOp tensor_op, Timing timing, int tag) {
-  TORCH_CHECK_VALUE(tag >= 0, Argument{tensor_op.signature.kind, "tag"}, " is ", tag,
-                    ", but must not be negative");
+  UCC_SAFE_CHECK_ARGUMENT(tag >= 0, Argument{tensor_op.signature.kind, "tag"}, " is ", tag,
+                          ", but must not be negative");
   TensorOps ops;
   ops.push_back(std::move(tensor_op));
   return post(std::move(ops), timing, tag);
@@ -91,6 +97,13 @@ WorkPtr Backend::post(TensorOp tensor_op, Timing timing, int tag) {
 WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
   const Request request = request_for(timing, tag);
   WorkPtr work = python::translate_errors([&] {
+    if (PendingFutures::depth() > 0 && !is_message(ops.front().signature.kind)) {
+      await_turn(request.timeout);
+    }
+    // Alone, a rank's tensor stays as it is.
+    if (size_ > 1 || !ops.front().reads_out || ops.front().factor != 1) {
+      bump_versions(ops, group_.get());
+    }
     if (ops.front().signature.kind == CallKind::Barrier && device_.is_open()) {
       return device_.post_barrier(request);
     }
@@ -107,11 +120,31 @@ WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
   return work;
 }
 
+// Other ranks may run their callbacks in order, and would pair this call with another.
+void Backend::await_turn(Seconds timeout) {
+  const Seconds limit = std::min(timeout, kLongestWaitForTurn);
+  if (!PendingFutures::await_turn(limit, python::check_signals)) {
+    const int self = group_->group_info().own_global_rank();
+    const Failure cause{
+        Failure::Kind::Timeout,
+        {self},
+        cat("a future's callback on rank ", self, " cannot make a collective on group \"",
+            group_->group_info().name,
+            "\": the callback of an earlier call has not returned after ", limit.count(), " s")};
+    group_->fail(cause);
+    throw Error(cause);
+  }
+}
+
 WorkPtr Backend::post_on_cpu(TensorOps ops, const Request& request) {
   const CallKind kind = ops.front().signature.kind;
-  TORCH_CHECK_VALUE(carries_cpu_tensors_ || kind == CallKind::Barrier, call_name(kind),
-                    ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
-  auto storage_guard = request.async ? std::make_unique<StorageGuard>(ops) : nullptr;
+  UCC_SAFE_CHECK_ARGUMENT(
+      carries_cpu_tensors_ || kind == CallKind::Barrier, call_name(kind),
+      ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
+  for (TensorOp& tensor_op : ops) {
+    tensor_op.shared = size_ > 1 ? shared_memory_of(tensor_op) : SharedMemory();
+  }
+  auto storage_guard = request.async ? std::make_unique<StorageGuard>(ops, group_.get()) : nullptr;
   const TensorCallPtr call = is_message(kind)
                                  ? make_cpu_message(std::move(ops.front()), request.tag)
                                  : make_cpu_collective(std::move(ops), rank_, size_);
@@ -237,6 +270,12 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   std::erase_if(ranks, [&](int rank) { return contains(excluded, rank); });
   GroupOptions group_options = options_for(ranks, options.get());
   group_options.group_info.name = group_->group_info().name + ":shrunk";
+  if (group_options.job) {
+    python::translate_errors([&] {
+      require_quorum(*group_options.job, group_->id(), group_->group_info(), group_->job_ranks(),
+                     group_options.job_ranks, group_options.timeout, python::check_signals);
+    });
+  }
   if ((flags & kShrinkAbort) != 0) {
     group_->fail(
         group_->status().failure.value_or(Failure{Failure::Kind::Aborted,

@@ -99,6 +99,7 @@ class Backend final : public BackendBase {
 
   Lowering lower() const { return Lowering(group_->group_info()); }
   Request request_for(Timing timing, int tag);
+  void await_turn(Seconds timeout);
   WorkPtr post_on_cpu(TensorOps ops, const Request& request);
   WorkPtr post(TensorOp tensor_op, Timing timing, int tag = 0);
   WorkPtr post(TensorOps ops, Timing timing, int tag = 0);

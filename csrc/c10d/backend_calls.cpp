@@ -14,7 +14,8 @@ const Tensors& list_of_root(const Backend::TensorLists& lists, Argument argument
 
 template <typename Lower>
 TensorOps for_each_tensor(CallKind call, const Tensors& inputs, std::size_t outputs, Lower lower) {
-  TORCH_CHECK_VALUE(!inputs.empty(), Argument{call, "the list of input tensors"}, " is empty");
+  UCC_SAFE_CHECK_ARGUMENT(!inputs.empty(), Argument{call, "the list of input tensors"},
+                          " is empty");
   check_length(outputs, {call, "the list of outputs"}, inputs.size(), "input");
   TensorOps ops;
   for (std::size_t i = 0; i < inputs.size(); ++i) {

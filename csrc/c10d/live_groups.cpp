@@ -1,5 +1,6 @@
 #include "c10d/live_groups.h"
 
+#include "c10d/lazy_views.h"
 #include "common/weak_registry.h"
 #include "device/device_watchdog.h"
 #include "engines/local/local_engine.h"
@@ -7,9 +8,12 @@
 #include "tensors/callback_executor.h"
 #include "tensors/cpu_engines.h"
 #include "tensors/interpreter.h"
+#include "tensors/labels.h"
 
 namespace ucc_safe {
 namespace {
+
+constexpr Seconds kCallbacksWhenFailing = 2s;
 
 std::vector<std::shared_ptr<Group>> live_groups() {
   return per_process<WeakRegistry<Group>>().newest_first();
@@ -18,9 +22,15 @@ std::vector<std::shared_ptr<Group>> live_groups() {
 }  // namespace
 
 std::shared_ptr<Group> open_group(GroupOptions group_options) {
-  const HostCallbacks host{python::check_signals, python::describe_stacks,
-                           python::dump_stacks,   engine_factories,
-                           make_local_engine,     [] { CallbackExecutor::instance().start(); }};
+  const HostCallbacks host{python::check_signals,
+                           python::describe_stacks,
+                           python::dump_stacks,
+                           engine_factories,
+                           make_local_engine,
+                           [] { CallbackExecutor::instance().start(); },
+                           {read_label, python::locate_caller}};
+  follow_labels();
+  pass_lazy_views_through();
   auto group =
       python::translate_errors([&] { return build_group(std::move(group_options), host); });
   per_process<WeakRegistry<Group>>().add(group);
@@ -45,27 +55,39 @@ void fail_groups(const std::shared_ptr<Job>& job) {
   }
 }
 
+bool any_group_is_busy() { return std::ranges::any_of(live_groups(), &Group::busy); }
+
 void interrupt_busy_groups() {
   DeviceWatchdog::instance().interrupt_busy_groups();
   for (const auto& group : live_groups()) {
     if (group->busy()) {
-      group->interrupt();
+      group->interrupt("");
     }
   }
 }
 
-void close_all_groups() {
-  const auto close_all = [](const CancelCheck& cancel_check) {
+void close_all_groups(const std::string& remark) {
+  const auto close_all = [&](bool is_hurried, const CancelCheck& cancel_check) {
+    // Callbacks may make more calls, and calls that finish now may have callbacks.
+    if (!is_hurried) {
+      CallbackExecutor::instance().drain(kForever, cancel_check);
+    }
+    for (const auto& group : live_groups()) {
+      group->begin_close(is_hurried);
+    }
     DeviceWatchdog::instance().close_all(cancel_check);
     for (const auto& group : live_groups()) {
-      group->close("", cancel_check);
+      group->close(remark, cancel_check);
     }
+    CallbackExecutor::instance().drain(is_hurried ? kCallbacksWhenFailing : kForever, cancel_check);
   };
   try {
-    close_all(python::check_signals);
-  } catch (const Interrupted&) {
-    std::ranges::for_each(live_groups(), &Group::interrupt);
-    close_all([] {});
+    close_all(!remark.empty(), python::check_signals);
+  } catch (const Interrupted& interrupted) {
+    for (const auto& group : live_groups()) {
+      group->interrupt(interrupted.remark);
+    }
+    close_all(true, [] {});
   }
   Progress::instance().stop_draining();
   CallbackExecutor::instance().stop();

@@ -14,9 +14,11 @@ void publish_exit_reason(const std::string& reason);
 // Before a shrink: fails all groups of `job` with the loss that prompted it.
 void fail_groups(const std::shared_ptr<Job>& job);
 
+bool any_group_is_busy();
 void interrupt_busy_groups();
 
-// At exit: closes the groups that are left, and stops our threads from using the interpreter.
-void close_all_groups();
+// At exit: closes the groups that are left, and stops our threads from using the interpreter. If
+// this rank is failing, `remark` says why, and nothing is waited for long.
+void close_all_groups(const std::string& remark);
 
 }  // namespace ucc_safe

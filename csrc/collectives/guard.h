@@ -3,6 +3,7 @@
 
 #include "collectives/op.h"
 #include "collectives/workspace.h"
+#include "common/call.h"
 
 namespace ucc_safe {
 
@@ -14,7 +15,7 @@ class Guard {
   Guard(const GroupInfo& group_info, const Topology& topology, bool checks);
 
   // The Ops that follow belong to this call.
-  void begin_call(std::uint64_t number);
+  void begin_call(Call& call);
   bool was_hierarchical() const { return workspace_.was_hierarchical; }
 
   // These throw Error on a mismatch.
@@ -25,14 +26,13 @@ class Guard {
  private:
   Task guarded(const Op& op, bool moves_data);
   void prepare_header(const Op& op);
-  Task explain_mismatch(const Op& op);
 
   const GroupInfo& group_info_;
   const bool checks_;
   Workspace workspace_;
   Rounds& rounds_ = workspace_.rounds;
   CallHeader& header_ = workspace_.header;
-  std::uint64_t call_ = 0;
+  Call* call_ = nullptr;
 };
 
 }  // namespace ucc_safe

@@ -3,11 +3,6 @@
 namespace ucc_safe {
 namespace {
 
-// The size of the partial results for `bytes` of input. Half types are widened to float32.
-std::size_t widened(std::size_t bytes, const kernels::Reduction& reduction) {
-  return bytes / kernels::scalar_size(reduction.scalar) * kernels::partial_size(reduction);
-}
-
 template <typename Shard>
 std::size_t longest_in(const std::vector<int>& batch, const std::vector<Shard>& shards) {
   std::size_t longest = 0;
@@ -53,7 +48,7 @@ std::size_t HierarchicalShards::reduce_limit(const kernels::Reduction& reduction
 }
 
 Task HierarchicalShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
-                                const Reducer& reducer) {
+                                Reducer& reducer) {
   const std::size_t stride = inter_node_.traits().max_peer_bytes;
   std::byte* const partials = partials_.reserve(stride * batches_.size());
   inter_node_.per_peer();

@@ -22,8 +22,7 @@ class HierarchicalShards final : public Shards {
 
   std::size_t reduce_limit(const kernels::Reduction& reduction) const override;
   std::size_t all_gather_limit() const override { return inter_node_.traits().max_peer_bytes; }
-  Task reduce(const std::vector<ConstBytes>& shards, std::byte* out,
-              const Reducer& reducer) override;
+  Task reduce(const std::vector<ConstBytes>& shards, std::byte* out, Reducer& reducer) override;
   Task all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) override;
 
  private:

@@ -10,8 +10,7 @@ Task reduce_one_shot(const Op& op, Workspace& workspace) {
   rounds.expect_from_all(data.size());
   co_await rounds.run();
   if (op.signature.kind == CallKind::AllReduce || op.root == rounds.rank()) {
-    workspace.reducer.reduce(kernels::Stage::Whole, rounds.sources(data.data()), data.data(),
-                             data.size());
+    workspace.reducer.reduce_all(rounds.sources(data.data()), data.data(), data.size());
   }
 }
 

@@ -16,8 +16,25 @@ void Reducer::reduce(kernels::Stage stage, std::span<const std::byte* const> sou
   }
 }
 
-Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
-                        const Reducer& reducer) {
+void Reducer::reduce_all(std::span<const std::byte* const> sources, std::byte* out,
+                         std::size_t bytes) {
+  if (nodes->empty()) {
+    return reduce(kernels::Stage::Whole, sources, out, bytes);
+  }
+  const std::size_t stride = widened(bytes, reduction);
+  std::byte* partial = partials.reserve(stride * nodes->size());
+  std::vector<const std::byte*> of_nodes;
+  std::vector<const std::byte*> of_node;
+  for (const std::vector<int>& node : *nodes) {
+    of_node.resize(node.size());
+    std::ranges::transform(node, of_node.begin(), [&](int rank) { return sources[rank]; });
+    reduce(kernels::Stage::First, of_node, partial, bytes, node);
+    of_nodes.push_back(std::exchange(partial, partial + stride));
+  }
+  reduce(kernels::Stage::Last, of_nodes, out, bytes);
+}
+
+Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out, Reducer& reducer) {
   const ConstBytes own = shards[rounds_.rank()];
   rounds_.per_peer();
   rounds_.expect_from_all(own.size());
@@ -25,7 +42,7 @@ Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out,
     rounds_.send(rank, shards[rank]);
   }
   co_await rounds_.run();
-  reducer.reduce(kernels::Stage::Whole, rounds_.sources(own.data()), out, own.size());
+  reducer.reduce_all(rounds_.sources(own.data()), out, own.size());
 }
 
 Task FlatShards::all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) {

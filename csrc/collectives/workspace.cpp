@@ -9,6 +9,7 @@ Workspace::Workspace(const GroupInfo& group_info, const Topology& topology)
       outputs(group_info.size()) {
   header.all.resize(group_info.size());
   reducer.header = &header;
+  reducer.nodes = &topology.nodes;
   if (!topology.nodes.empty()) {
     hierarchical.emplace(rounds, topology.intra_node.engine.get(), topology.nodes);
   }

@@ -22,6 +22,13 @@ void set_option(const UniqueFd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
+// Probes keep firewalls from forgetting a connection that carries no data.
+void configure(const UniqueFd& socket) {
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+}
+
 }  // namespace
 
 std::string address_text(const sockaddr& address) {
@@ -46,7 +53,7 @@ UniqueFd dial(const Endpoint& endpoint) {
   if (!socket) {
     return {};
   }
-  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  configure(socket);
   if (connect(socket.get(), found->ai_addr, found->ai_addrlen) != 0 && errno != EINPROGRESS) {
     return {};
   }
@@ -63,7 +70,7 @@ Listener::Listener() : socket_(open_socket(AF_INET6)) {
     socket_ = open_socket(AF_INET);
   }
   check_system(socket_.get(), "socket");
-  set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);  // accepted sockets inherit it
+  configure(socket_);  // accepted sockets inherit it
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;
   check_system(bind(fd(), generic, size), "bind");

@@ -8,8 +8,10 @@
 
 #include "common/bytes.h"
 #include "common/call_log.h"
+#include "common/call_origin.h"
 #include "common/clock.h"
 #include "common/error.h"
+#include "common/pending_futures.h"
 #include "common/task.h"
 
 namespace ucc_safe {
@@ -34,6 +36,7 @@ class Call {
     bool connects = false;     // not a message, but a receiver's request to connect
     // A copy of a CPU tensor's data, since only the driving thread may touch the tensor.
     std::vector<std::byte> relay{};
+    std::size_t inline_bytes = 0;  // of a send: those that went with its offer
   };
 
   virtual ~Call() = default;
@@ -45,11 +48,20 @@ class Call {
   const void* group() const { return group_; }  // only to tell groups apart
 
   // Starts the timeout of a send or recv. Until something waits for it, it may stay unmatched.
-  void demand() { demanded_.store(true, std::memory_order_relaxed); }
+  void demand() {
+    if (is_message() && !demanded_.exchange(true)) {
+      ++demands_;
+    }
+  }
 
   Signature signature;
   Seconds timeout{};
   Envelope envelope;
+  CallOrigin origin;
+  std::shared_ptr<PendingFutures> futures;  // its group's; set on submission
+  // Set if callbacks were pending when a thread that runs none made this collective: the value of
+  // PendingFutures::callback_calls at that time.
+  std::optional<std::uint64_t> race;
   bool made_progress = false;  // set by the driving thread; restarts the timeout
   bool polls = false;          // it waits for a device, which cannot ring the Doorbell
   // True until the DirectPath has launched the message. Any thread may clear it.
@@ -78,10 +90,12 @@ class Call {
   friend class P2PMatcher;
   friend class Watchdog;
 
+  static inline std::atomic<std::uint64_t> demands_{0};  // tells watchdogs to look again
+
   std::uint64_t number_ = 0;
   const void* group_ = nullptr;
   CallLog::Ticket ticket_ = 0;
-  std::optional<Stopwatch> stalled_;
+  std::optional<Seconds> stalled_since_;  // on the Watchdog's clock
   std::atomic<bool> demanded_{false};
   std::atomic<bool> done_{false};
   std::optional<Failure> failure_;

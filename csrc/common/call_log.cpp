@@ -25,6 +25,7 @@ CallLog::Ticket CallLog::record(std::string_view group, std::uint64_t number,
   entry.number = number;
   entry.signature = signature;
   entry.finished = false;
+  refusal_.clear();
   unlock();
   return ticket;
 }
@@ -34,6 +35,13 @@ void CallLog::finish(Ticket ticket) {
   if (next_ - ticket <= kLength) {
     ring_[ticket % kLength].finished = true;
   }
+  unlock();
+}
+
+void CallLog::record_refusal(std::string_view reason) {
+  lock();
+  refusal_.clear();
+  refusal_ << reason;
   unlock();
 }
 
@@ -47,6 +55,7 @@ void CallLog::copy_to(Snapshot& snapshot) {
   for (std::size_t i = 0; i < snapshot.size; ++i) {
     snapshot.entries[i] = ring_[(next_ - snapshot.size + i) % kLength];
   }
+  snapshot.refusal = refusal_;
   if (locked) {
     unlock();
   }

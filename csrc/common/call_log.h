@@ -24,6 +24,7 @@ class CallLog {
   struct Snapshot {
     std::array<Entry, kLength> entries;  // oldest first
     std::size_t size = 0;
+    FixedText<255> refusal;  // why a call after the last entry was refused, if one was
   };
 
   using Ticket = std::uint64_t;
@@ -32,6 +33,7 @@ class CallLog {
 
   Ticket record(std::string_view group, std::uint64_t number, const Signature& signature);
   void finish(Ticket ticket);
+  void record_refusal(std::string_view reason);
 
   // Async-signal-safe. Reads without the lock after 100 ms, since a crashed thread may hold it.
   void copy_to(Snapshot& snapshot);
@@ -43,6 +45,7 @@ class CallLog {
   std::atomic<bool> busy_{false};
   std::array<Entry, kLength> ring_;
   Ticket next_ = 0;
+  FixedText<255> refusal_;
 };
 
 // `all_reduce(sum) of 4 x float32 (call 97 of group "tp")`. Async-signal-safe.

@@ -56,6 +56,7 @@ struct EngineError : std::runtime_error {
 // clauses do not swallow it.
 struct Interrupted {
   std::exception_ptr raised;
+  std::string remark;  // tells other ranks what was raised
 };
 
 // Called every few dozen milliseconds during a wait, with no lock held. It ends the wait by

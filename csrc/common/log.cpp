@@ -24,8 +24,9 @@ void log(Level level, std::string_view message) {
   static constexpr std::array kNames{"error", "warning", "info", "debug"};
   if (level <= threshold) {
     // One write, so that ranks which share a terminal do not interleave.
-    write_all(STDERR_FILENO, cat("[ucc_safe rank ", own_rank.load(), "] ",
-                                 kNames.at(static_cast<std::size_t>(level)), ": ", message, "\n"));
+    write_all(STDERR_FILENO,
+              cat("[ucc_safe rank ", own_rank.load(), "] ",
+                  kNames.at(static_cast<std::size_t>(level)), ": ", printable(message), "\n"));
   }
 }
 

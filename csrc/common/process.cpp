@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <fstream>
 #include <mutex>
 #include <vector>
 
@@ -65,6 +66,17 @@ std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+char process_state(int pid) {
+  std::string status;
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), status);
+  const std::size_t end_of_name = status.rfind(") ");
+  return end_of_name == std::string::npos ? '\0' : status[end_of_name + 2];
+}
+
+bool has_exited(int pid) {
+  return (kill(pid, 0) != 0 && errno == ESRCH) || process_state(pid) == 'Z';
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

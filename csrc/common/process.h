@@ -12,6 +12,10 @@ namespace ucc_safe {
 
 std::string host_name();
 
+// The state of a process's main thread as ps shows it, such as 'S' for asleep, or 0 if unknown.
+char process_state(int pid);
+bool has_exited(int pid);
+
 // Starts a named thread with asynchronous signals blocked, so that the application's threads get
 // them.
 std::thread start_thread(const char* name, std::function<void()> body);

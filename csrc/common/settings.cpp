@@ -16,11 +16,6 @@ struct BadValue : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-std::string printable(std::string text) {
-  std::ranges::replace_if(text, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
-  return text;
-}
-
 // Parsers rewrite `text` to its canonical spelling, which ranks then compare.
 
 std::vector<std::string> parse_engines(std::string& text) {

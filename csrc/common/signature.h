@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "common/operator.h"
+#include "common/shape.h"
 #include "common/text.h"
 
 namespace ucc_safe {
@@ -54,6 +55,7 @@ struct Signature {
   std::uint32_t part = 0;       // a coalesced call has a signature for each of its tensors
   std::uint32_t parts = 1;
   DtypeName dtype;
+  Shape shape{};  // of a call that has only one tensor
 
   bool operator==(const Signature&) const = default;
 };

@@ -56,6 +56,20 @@ std::string clip(std::string_view text, std::size_t limit) {
   return text.size() <= limit ? std::string(text) : cat(text.substr(0, limit), "...");
 }
 
+std::string printable(std::string_view text) {
+  std::string escaped;
+  for (const unsigned char byte : text) {
+    const bool is_c1 = byte >= 0x80 && byte < 0xa0 && escaped.ends_with('\xc2');  // in UTF-8
+    if (is_c1 || byte == 0x7f || (byte < ' ' && byte != '\n' && byte != '\t')) {
+      escaped.resize(escaped.size() - (is_c1 ? 1 : 0));
+      escaped += "\\x" + hex(byte).substr(14);
+    } else {
+      escaped += static_cast<char>(byte);
+    }
+  }
+  return escaped;
+}
+
 std::string environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never set one
   return value != nullptr ? value : "";

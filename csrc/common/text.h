@@ -29,6 +29,8 @@ std::string trim(std::string_view text);
 std::string lower(std::string text);
 std::string indent(std::string_view text, int spaces);  // every line
 std::string clip(std::string_view text, std::size_t limit);
+// Escapes the control characters that could act on a terminal, and keeps line breaks and tabs.
+std::string printable(std::string_view text);
 std::string environment(const char* name);  // empty if unset
 
 template <typename Range, typename Value>

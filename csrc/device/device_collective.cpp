@@ -8,6 +8,7 @@
 #include "device/transfer.h"
 #include "tensors/interpreter.h"
 #include "tensors/staging.h"
+#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
@@ -82,7 +83,8 @@ class Launch {
   }
 
   TensorCallPtr make_barrier() {
-    TORCH_CHECK_VALUE(!is_captured_, "barrier cannot be captured in a graph: it needs the host");
+    UCC_SAFE_CHECK_ARGUMENT(!is_captured_,
+                            "barrier cannot be captured in a graph: it needs the host");
     const c10::Stream stream = context_->barrier_stream();
     Event(stream_).block(stream);
     if (state_.last_end) {
@@ -107,12 +109,15 @@ class Launch {
   // the caller's stream waits for the call, so that their memory can then be reused at once.
   void choose_stream(bool is_async) {
     if (is_async) {
-      tensors_ = std::make_unique<StorageGuard>(ops_);
+      tensors_ = std::make_unique<StorageGuard>(ops_, &group_);
       Event(stream_).block(context_->stream());
       stream_ = context_->stream();
     }
     if (state_.last_end) {
       state_.last_end->block(stream_);
+    }
+    if (!is_async) {
+      context_->last_awaited = group_.calls_made();
     }
     guard_.emplace(stream_);
   }
@@ -191,8 +196,8 @@ class Launch {
 
   PendingWorkPtr capture(bool is_supported) {
     context_->check_may_capture(ops_.front().signature.kind);
-    TORCH_CHECK_VALUE(is_supported, call_name(ops_.front().signature.kind),
-                      " cannot be captured in a graph: this call needs the host");
+    UCC_SAFE_CHECK_ARGUMENT(is_supported, call_name(ops_.front().signature.kind),
+                            " cannot be captured in a graph: this call needs the host");
     std::vector<FlatCall> calls = flatten_for_vendor();
     const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
     run_on_host(check);

@@ -6,6 +6,7 @@
 #include "tensors/callback_executor.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
+#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
@@ -14,7 +15,6 @@ namespace {
 constexpr Seconds kGraceForKernels = 500ms;
 // After a mismatch, all ranks have launched the calls before it, so those should finish.
 constexpr Seconds kGraceAfterMismatch = 5s;
-constexpr Seconds kUnawaitedTimeout = 5s;
 constexpr Seconds kVendorTimeout = 2s;
 
 bool keeps_gpu_in(const Group& group) {
@@ -82,25 +82,28 @@ PairCommunicator& DeviceContext::pair(CallKind kind, int peer) {
 }
 
 void DeviceContext::check_may_stage(CallKind call) const {
-  TORCH_CHECK_VALUE(engines_.may_stage(), call_name(call), ": this call on ", device_,
-                    " must go through host memory, but UCC_SAFE_ENGINES names no engine for that; "
-                    "add shm, ucc or gloo");
+  UCC_SAFE_CHECK_ARGUMENT(
+      engines_.may_stage(), call_name(call), ": this call on ", device_,
+      " must go through host memory, but UCC_SAFE_ENGINES names no engine for that; "
+      "add shm, ucc or gloo");
 }
 
 void DeviceContext::check_may_capture(CallKind call) const {
-  TORCH_CHECK_VALUE(engines_.path() != EngineSelection::Path::Undecided, call_name(call),
-                    " cannot be captured in a graph: run one collective on this group and device "
-                    "before the capture");
-  TORCH_CHECK_VALUE(engines_.vendor_is_connected(), call_name(call),
-                    " cannot be captured in a graph: only NCCL can be captured, and this group "
-                    "does not have it");
+  UCC_SAFE_CHECK_ARGUMENT(
+      engines_.path() != EngineSelection::Path::Undecided, call_name(call),
+      " cannot be captured in a graph: run one collective on this group and device "
+      "before the capture");
+  UCC_SAFE_CHECK_ARGUMENT(
+      engines_.vendor_is_connected(), call_name(call),
+      " cannot be captured in a graph: only NCCL can be captured, and this group "
+      "does not have it");
 }
 
 void DeviceContext::wait_until(const std::function<bool()>& done) {
   try {
     poll_until(done, python::check_signals);
-  } catch (const Interrupted&) {
-    group_->interrupt();
+  } catch (const Interrupted& interrupted) {
+    group_->interrupt(interrupted.remark);
     throw;
   }
 }
@@ -124,12 +127,10 @@ void DeviceContext::poll() try {
   }
   if (auto finished = pending_.retire(); !finished.empty()) {
     // Their tensors may want the GIL, for which this thread must not wait.
-    CallbackExecutor::instance().post(
-        [finished = std::move(finished), device = device_] {
-          dedicate_thread_to(device);
-          std::ranges::for_each(finished, &PendingWork::release_tensors);
-        },
-        0, this);
+    CallbackExecutor::instance().post({[finished = std::move(finished), device = device_] {
+      dedicate_thread_to(device);
+      std::ranges::for_each(finished, &PendingWork::release_tensors);
+    }});
   }
 } catch (const std::exception& error) {
   const std::scoped_lock lock(mutex_);
@@ -183,10 +184,9 @@ void DeviceContext::open_gates() {
 // A call ends by its own timeout, except for an unmatched message that nothing depends on. That is
 // given up after a while.
 void DeviceContext::drain(const CancelCheck& cancel_check) {
-  Stopwatch waited;
   poll_until(
       [&] {
-        const bool is_overdue = waited.elapsed() > kUnawaitedTimeout;
+        const bool is_overdue = group_->has_given_up();
         const auto works = pending_.contents();
         const auto is_needed = [](const auto& work) {
           return !is_message(work->kind()) || work->is_awaited || work->is_checked();
@@ -208,9 +208,9 @@ void DeviceContext::close(const CancelCheck& cancel_check) {
   std::exception_ptr interrupted;
   try {
     drain(cancel_check);
-  } catch (const Interrupted&) {
+  } catch (const Interrupted& signal) {
     interrupted = std::current_exception();
-    group_->interrupt();
+    group_->interrupt(signal.remark);
     drain([] {});
   }
   group_->set_direct_path(nullptr);

@@ -72,8 +72,8 @@ class DeviceContext {
     }
   }
 
-  // Waits for launched calls, and closes the communicators. Call it before Group::close(), after
-  // which a lost rank would go unnoticed.
+  // Waits for launched calls, and closes the communicators. Call it after Group::begin_close() and
+  // before Group::close(), after which a lost rank would go unnoticed.
   void close(const CancelCheck& cancel_check);
 
   // For the DeviceWatchdog. poll() calls the device, and so may block.
@@ -89,7 +89,8 @@ class DeviceContext {
   std::atomic<bool> has_failed{false};             // or has lost a rank; set by the watchdog
   std::atomic<bool> has_untracked_kernels{false};  // from a graph or a borrowed communicator
   std::atomic<bool> is_watched{false};
-  std::atomic<int> deferred_messages{0};  // those that may still be launched
+  std::atomic<int> deferred_messages{0};       // those that may still be launched
+  std::atomic<std::uint64_t> last_awaited{0};  // a stream waits for the collectives up to this one
   std::atomic<std::uint64_t> vendor_calls{0};
   std::atomic<std::uint64_t> ucc_calls{0};
 

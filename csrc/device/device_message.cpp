@@ -132,7 +132,7 @@ WorkPtr launch_message(const ContextPtr& context, TensorOp tensor_op, const Requ
     }
   }
   TensorOps ops{std::move(tensor_op)};
-  auto storage_guard = std::make_unique<StorageGuard>(ops);
+  auto storage_guard = std::make_unique<StorageGuard>(ops, &context->group());
   const auto call =
       std::make_shared<DeferredMessage>(std::move(ops[0]), request.tag, device, context);
   call->set_storage_guard(std::move(storage_guard));

@@ -239,7 +239,7 @@ void DeviceWatchdog::stop_device(const Contexts& contexts, const Failure& cause)
 void DeviceWatchdog::interrupt_busy_groups() {
   for (const auto& context : contexts()) {
     if (!context->pending().empty()) {
-      context->group().interrupt();
+      context->group().interrupt("");
     }
   }
 }

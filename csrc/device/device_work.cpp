@@ -63,6 +63,23 @@ void DeviceWork::wait_on_host(Seconds limit) const {
   }
 }
 
+// A kernel that was launched before any stream waited for the call races with it.
+void DeviceWork::check_unmodified() const {
+  if (is_message(work_->kind()) || work_->number() <= context_->last_awaited) {
+    return;
+  }
+  context_->last_awaited = work_->number();
+  try {
+    work_->check_unmodified();
+  } catch (const std::runtime_error& error) {
+    if (!has_finished_on_device()) {
+      const Failure cause = failure_on(context_->group_info().own_global_rank(), error);
+      context_->group().fail(cause);
+      throw Error(failure_of(work_->name(context_->group_info()), cause));
+    }
+  }
+}
+
 bool DeviceWork::wait(std::chrono::milliseconds timeout) {
   python::translate_errors([&] {
     if (timeout != kNoTimeout) {
@@ -71,6 +88,7 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
       context_->group().wait(*work_->check(), kForever, python::check_signals);
     }
     raise_if_failed();
+    check_unmodified();
     work_->is_awaited = true;
     context_->with_stop_reason([&] { work_->block(current_stream(context_->device())); });
   });
@@ -82,7 +100,7 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
 void DeviceWork::abort() {
   if (!work_->failure() && !isCompleted()) {
     python::note_failure_known();
-    context_->group().abort();
+    context_->group().abort(python::exception_remark());
   }
 }
 
@@ -101,6 +119,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
     const c10::Stream stream = is_capturing(current) ? current : pooled_stream(device, false);
     const c10::StreamGuard guard(stream);
     work_->is_awaited = true;
+    context_->last_awaited = std::max(context_->last_awaited.load(), work_->number());
     work_->allow_resizing();
     work_->block(stream);
     future_->markCompleted(outputs_);

@@ -30,6 +30,7 @@ class DeviceWork final : public c10d::Work {
 
  private:
   void raise_if_failed() const;
+  void check_unmodified() const;
   bool has_finished_on_device() const;
   void wait_on_host(Seconds limit) const;
 

@@ -6,6 +6,7 @@
 #include "tensors/batch_work.h"
 #include "tensors/interpreter.h"
 #include "tensors/profiler.h"
+#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
@@ -18,8 +19,8 @@ c10::Device device_of(const TensorOps& ops) {
   const std::string_view call = call_name(ops.front().signature.kind);
   const c10::Device device = device_of(ops.front());
   for (const TensorOp& tensor_op : ops) {
-    TORCH_CHECK_VALUE(device_of(tensor_op) == device, call, ": one tensor is on ", device,
-                      " and another on ", device_of(tensor_op));
+    UCC_SAFE_CHECK_ARGUMENT(device_of(tensor_op) == device, call, ": one tensor is on ", device,
+                            " and another on ", device_of(tensor_op));
   }
   return device;
 }
@@ -38,12 +39,13 @@ DeviceDispatch::~DeviceDispatch() {
 
 const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call) {
   if (!is_open_) {
-    TORCH_CHECK_VALUE(at::accelerator::isAccelerator(device.type()), call,
-                      ": no engine serves tensors on ", device);
+    UCC_SAFE_CHECK_ARGUMENT(at::accelerator::isAccelerator(device.type()), call,
+                            ": no engine serves tensors on ", device);
     const bool is_alone = group_->group_info().size() == 1;
-    TORCH_CHECK_VALUE(is_alone || !ucc_safe::is_capturing(current_stream(device)), call,
-                      " cannot be captured in a graph: run one collective on this group and device "
-                      "before the capture");
+    UCC_SAFE_CHECK_ARGUMENT(
+        is_alone || !ucc_safe::is_capturing(current_stream(device)), call,
+        " cannot be captured in a graph: run one collective on this group and device "
+        "before the capture");
     const std::scoped_lock lock(mutex_);
     if (!store_) {
       throw Error(group_->destroyed());
@@ -58,9 +60,9 @@ const ContextPtr& DeviceDispatch::open(c10::Device device, std::string_view call
       is_open_ = true;
     }
   }
-  TORCH_CHECK_VALUE(device == context_->device(), call, ": the tensor is on ", device,
-                    ", but this rank uses group \"", group_->group_info().name, "\" on ",
-                    context_->device(), "; make a group for each device");
+  UCC_SAFE_CHECK_ARGUMENT(device == context_->device(), call, ": the tensor is on ", device,
+                          ", but this rank uses group \"", group_->group_info().name, "\" on ",
+                          context_->device(), "; make a group for each device");
   return context_;
 }
 
@@ -96,7 +98,7 @@ WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const R
     return launch_message(context, std::move(ops.front()), request);
   }
   context->check_may_capture(signature.kind);
-  TORCH_CHECK_VALUE(
+  UCC_SAFE_CHECK_ARGUMENT(
       request.tag == 0 && signature.rank != Signature::kNoRank, call_name(signature.kind),
       " cannot be captured in a graph: there, a message needs its peer and has no tag");
   if (!batch_) {
@@ -134,8 +136,8 @@ c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, 
     return own_vendor_->torch_backend();
   }
   const EngineSelection& engines = context->engines();
-  TORCH_CHECK_VALUE(engines.vendor_takes_messages(), "group \"", group_->group_info().name,
-                    "\" does not use NCCL on ", device, "; see ucc_safe.status()");
+  UCC_SAFE_CHECK_ARGUMENT(engines.vendor_takes_messages(), "group \"", group_->group_info().name,
+                          "\" does not use NCCL on ", device, "; see ucc_safe.status()");
   return engines.vendor().backend->torch_backend();
 }
 

@@ -69,7 +69,7 @@ void StagedCall::on_completed(std::shared_ptr<Call> self) noexcept {
     leak(std::move(self));
   } else {
     CallbackExecutor::instance().post(
-        [ops = std::move(ops_), device = device_] { dedicate_thread_to(device); }, 0, group());
+        {[ops = std::move(ops_), device = device_] { dedicate_thread_to(device); }});
   }
 }
 

@@ -36,6 +36,13 @@ void PendingWork::hold(std::unique_ptr<StorageGuard> tensors) {
   tensors_ = std::move(tensors);
 }
 
+void PendingWork::check_unmodified() const {
+  const std::scoped_lock lock(mutex_);
+  if (tensors_) {
+    tensors_->check_unmodified();
+  }
+}
+
 void PendingWork::allow_resizing() {
   const std::scoped_lock lock(mutex_);
   if (tensors_) {

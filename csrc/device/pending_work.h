@@ -32,6 +32,7 @@ class PendingWork {
   void remember_storage(const at::Tensor& tensor) {
     recorded_ = tensor.storage().getWeakStorageImpl();
   }
+  void check_unmodified() const;  // see StorageGuard
   void allow_resizing();
   void release_tensors();  // may take the GIL
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/bytes.h"
+#include "common/error.h"
 #include "common/task.h"
 #include "engines/fingerprint.h"
 
@@ -20,7 +21,7 @@ struct CallHeader {
   bool needed = true;  // if false, an engine may skip the exchange
 
   void check() const {
-    if (compare && !(same_call(all) && balanced(all))) {
+    if (compare && !agree(all)) {
       throw Disagreement();
     }
   }
@@ -69,14 +70,13 @@ class Drainable {
   virtual ~Drainable() = default;
 
   virtual void poll_ignoring_errors() {}
-  virtual void release() {}  // may block
+  virtual void release() {}  // needs nothing from the peers, but may block briefly
 };
 
 using Drainables = std::vector<std::shared_ptr<Drainable>>;
 
-// Used by one thread at a time. Methods throw EngineError. After an error or a cancelled task, the
-// engine is never used again. Its destructor must not wait for peers, so it leaks whatever
-// release() has not freed.
+// Used by one thread at a time. Methods throw EngineError. After an error or a cancelled task, only
+// release() is called. The destructor must not block, so it leaks whatever release() has not freed.
 class Engine : public Drainable {
  public:
   struct Traits {

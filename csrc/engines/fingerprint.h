@@ -2,9 +2,7 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
-#include "common/error.h"
 #include "common/hash.h"
 #include "common/signature.h"
 
@@ -13,16 +11,22 @@ namespace ucc_safe {
 struct Fingerprint {
   Signature signature;
   std::uint64_t call = 0;  // sequence number in the group
-  // Rank i adds pair_digest(i, j, sent to j) and subtracts pair_digest(j, i, expected from j), so
-  // the sum over all ranks is zero when every pair agrees.
+  // Rank i adds pair_digest(i, j, sent to j) and subtracts pair_digest(j, i, expected from j), for
+  // sizes and for shapes. So the sum over all ranks is zero when every pair agrees.
   std::uint64_t balance = 0;
+  std::uint32_t layer = 0;         // see CallOrigin
+  std::uint32_t stack = 0;         // likewise, or 0 if the call has not been located
+  std::uint8_t may_race = 0;       // the callback of an earlier call may make a collective too
+  std::uint8_t shares_memory = 0;  // other processes may map this call's tensors
   // Not compared: each rank uses these to send its own value to the others.
   std::uint64_t longest_part = 0;  // of the parts of a pairwise call, in bytes
   double factor = 1;               // of PremulSum
 };
 
-constexpr std::uint64_t pair_digest(int from, int to, std::uint64_t bytes) {
-  return mix(mix(mix(mix(0, from), to), bytes), 0);
+using Fingerprints = std::span<const Fingerprint>;
+
+constexpr std::uint64_t pair_digest(int from, int to, std::uint64_t value) {
+  return mix(mix(mix(mix(0, from), to), value), 0);
 }
 
 // The calls whose sizes are compared pair by pair.
@@ -30,21 +34,17 @@ constexpr bool is_pairwise(CallKind kind) {
   return kind == CallKind::AllToAll || kind == CallKind::Gather || kind == CallKind::Scatter;
 }
 
-bool same_call(std::span<const Fingerprint> all);
-bool balanced(std::span<const Fingerprint> all);
+// Compares what must be exactly equal.
+bool same_fields(const Fingerprint& a, const Fingerprint& b);
+// These two overlook ranks that are flat, or have no layer.
+bool same_shapes(Fingerprints all);
+bool same_layers(Fingerprints all);
+bool same_call(Fingerprints all);  // all of the above
 
-// A sender and a receiver that disagree on a size, in elements.
-struct BadPair {
-  int from = -1;  // -1 for none
-  int to = -1;
-  std::uint64_t sent = 0;
-  std::uint64_t expected = 0;
-};
-
-// These build the MismatchError. `ranks` maps group ranks to global ranks.
-Failure different_calls(std::span<const Fingerprint> all, const std::string& group,
-                        const std::vector<int>& ranks);
-Failure different_sizes(const Fingerprint& own, std::span<const BadPair> pairs,
-                        const std::string& group, const std::vector<int>& ranks);
+bool balanced(Fingerprints all);
+// Whether ranks may have put a callback's call and another thread's in different orders.
+bool may_race(Fingerprints all);
+// Whether the call can go on without an exact check.
+bool agree(Fingerprints all);
 
 }  // namespace ucc_safe

@@ -1,35 +1,13 @@
 #include "engines/network_engine.h"
 
-#include <sys/resource.h>
-
-#include <filesystem>
-
 namespace ucc_safe {
-namespace {
-
-// Over TCP, each peer takes a socket.
-void require_descriptors(int peers) {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  std::error_code unknown;
-  const auto open =
-      std::distance(std::filesystem::directory_iterator("/proc/self/fd", unknown), {});
-  if (std::cmp_greater(open + peers, limit.rlim_cur)) {
-    throw EngineError(cat("it may need ", peers, " more descriptors, and ", open, " of ",
-                          limit.rlim_cur, " are in use; raise the limit with ulimit -n"));
-  }
-}
-
-}  // namespace
 
 NetworkEngine::NetworkEngine(int rank, int size)
     : rank_(rank),
       size_(size),
-      record_size_(size <= 32 ? 256 : 128),
+      record_size_(sizeof(Header) + (size <= 32 ? 168 : 40)),
       own_record_(record_size_),
-      records_(record_size_ * size) {
-  require_descriptors(size);
-}
+      records_(record_size_ * size) {}
 
 Engine::Traits NetworkEngine::network_traits() const {
   Traits traits;

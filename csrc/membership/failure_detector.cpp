@@ -13,15 +13,15 @@ namespace {
 
 constexpr Seconds kMaxHeartbeatInterval = 400ms;
 constexpr auto kRedialInterval = 50ms;
-// More than one, so that news of a clean exit has time to arrive over another link.
-constexpr int kRefusalsUntilDead = 4;
+// Long enough for news of a clean exit to arrive over another link.
+constexpr Seconds kRefusedUntilDead = 150ms;
+constexpr Seconds kRefusedUntilUnreachable = 3s;
+constexpr std::array kLinksToEachPeer{Link::Purpose::Heartbeat, Link::Purpose::Idle};
 constexpr Seconds kHandshakeLimit = 10s;
 constexpr std::size_t kMaxUnauthenticated = 64;
 constexpr std::size_t kRecentNotices = 256;
 constexpr Seconds kShutdownLimit = 500ms;
 constexpr int kExitReasonLimitMs = 700;
-constexpr Seconds kPauseThatTcpSurvives = 60s;
-constexpr auto kResetGracePeriod = 5s;
 
 // Shared with signal handlers.
 std::array<std::atomic<FailureDetector*>, 16> live_detectors{};
@@ -34,13 +34,6 @@ void replace_detector(FailureDetector* before, FailureDetector* after) {
       return;
     }
   }
-}
-
-// Unlike Clock, this keeps counting while the host is suspended.
-Seconds since_boot() {
-  timespec now{};
-  clock_gettime(CLOCK_BOOTTIME, &now);
-  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
 }
 
 // An accepted connection that has not yet proved that it belongs to this job.
@@ -82,15 +75,17 @@ FailureDetector::~FailureDetector() {
   close_gracefully();
 }
 
-void FailureDetector::connect(std::vector<Endpoint> endpoints) {
+void FailureDetector::connect(std::vector<Endpoint> endpoints,
+                              std::function<bool(int)> has_exited) {
   const std::scoped_lock lock(mutex_);
   endpoints_ = std::move(endpoints);
+  has_exited_ = std::move(has_exited);
   wake();
 }
 
 bool FailureDetector::connected() const {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::all_of(wanted_peers(), [&](int peer) { return linked_to(peer, true); });
+  return std::ranges::all_of(wanted_peers(), [&](int peer) { return fully_linked_to(peer); });
 }
 
 std::size_t FailureDetector::link_count() const {
@@ -130,11 +125,7 @@ void FailureDetector::publish_exit_reason_in_signal(std::string_view reason) {
 void FailureDetector::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void FailureDetector::run() {
-  for (Seconds last_pass = since_boot(); !stopping_;) {
-    if (const Seconds now = since_boot();
-        now - std::exchange(last_pass, now) > std::min(peer_timeout_, kPauseThatTcpSurvives)) {
-      reset_grace_until_ = Clock::now() + kResetGracePeriod;
-    }
+  while (!stopping_) {
     if (signal_reason_ready && !signal_reason_sent_) {
       publish_exit_reason(std::string(signal_reason.view()));
       signal_reason_sent_ = true;
@@ -147,8 +138,10 @@ void FailureDetector::run() {
       for (Link& link : links_) {
         read_frames(link);
       }
-      std::erase_if(links_, [&](Link& link) {
+      for (Link& link : links_) {
         check_link(link);
+      }
+      std::erase_if(links_, [&](Link& link) {
         const bool handshake_expired =
             is_unauthenticated(link) && link.idle_time() > kHandshakeLimit;
         const bool peer_left =
@@ -224,6 +217,10 @@ void FailureDetector::read_frames(Link& link) {
   if (!was_trusted && carries_frames(link)) {
     replay_to(link);
   }
+  if (!was_trusted && link.trusted() &&
+      peer_states_[link.peer()].kind == PeerState::Kind::Unreachable) {
+    link.reset_on_close();
+  }
 }
 
 void FailureDetector::handle_frame(const std::string& encoded, const Link& from) try {
@@ -254,40 +251,55 @@ void FailureDetector::replay_to(Link& link) {
 }
 
 void FailureDetector::check_link(Link& link) {
-  if (link.purpose() != Link::Purpose::Heartbeat) {
+  if (link.purpose() == Link::Purpose::Probe) {
     return;
   }
-  if (!link.established()) {
-    if (link.dialled() && link.error() == ECONNREFUSED &&
-        ++redials_[link.peer()].refusals >= kRefusalsUntilDead) {
-      suspect(link.peer(), PeerState::Kind::Died);
-    }
-  } else if (link.closed()) {
-    // While this host was paused, a live peer's kernel may have dropped the connection. So a reset
-    // soon after a pause does not prove death.
-    const bool was_reset = link.error() == ECONNRESET || link.error() == EPIPE;
-    const bool peer_closed = link.error() == 0 || (was_reset && Clock::now() >= reset_grace_until_);
-    suspect(link.peer(), peer_closed ? PeerState::Kind::Died : PeerState::Kind::Unreachable);
-  } else if (link.idle_time() > peer_timeout_ + heartbeat_interval_) {
-    suspect(link.peer(), PeerState::Kind::Unreachable);
+  const int peer = link.peer();
+  if (link.established() && link.closed() && link.error() == 0) {
+    suspect(peer, {PeerState::Kind::Died, ""});
+  } else if (link.established() && carries_frames(link) && present(peer) && is_silent(peer)) {
+    suspect(peer, silence());
+  } else if (link.dialled() && !link.trusted() && link.error() == ECONNREFUSED) {
+    auto& since_refusal = redials_[peer].since_refusal;
+    since_refusal = since_refusal.value_or(Stopwatch());
   }
+}
+
+// A link that has been dialled again may still have its predecessor beside it.
+bool FailureDetector::is_silent(int job_rank) {
+  return std::ranges::none_of(links_, [&](Link& link) {
+    return link.peer() == job_rank && carries_frames(link) &&
+           link.idle_time() <= peer_timeout_ + heartbeat_interval_;
+  });
 }
 
 void FailureDetector::dial_missing_links() {
   const std::vector<int> wanted = wanted_peers();
   std::erase_if(redials_, [&](const auto& entry) {
-    return !contains(wanted, entry.first) || linked_to(entry.first, true);
+    return !contains(wanted, entry.first) || fully_linked_to(entry.first);
   });
   for (const int peer : wanted) {
-    if (linked_to(peer, true)) {
+    if (fully_linked_to(peer)) {
       continue;
     }
     Redial& redial = redials_[peer];
-    if (redial.since_first.elapsed() > peer_timeout_ + heartbeat_interval_) {
-      suspect(peer, PeerState::Kind::Unreachable);
-    } else if (const auto now = Clock::now(); now >= redial.next && !linked_to(peer, false)) {
-      links_.emplace_back(credentials_, peer, endpoints_[peer], Link::Purpose::Heartbeat);
+    if (linked_to(peer, Link::Purpose::Heartbeat, true)) {
+      redial = {{}, redial.next, {}};
+    }
+    const Seconds refused = redial.since_refusal ? redial.since_refusal->elapsed() : 0s;
+    if (refused > kRefusedUntilDead && has_exited_(peer)) {
+      suspect(peer, {PeerState::Kind::Died, ""});
+    } else if (refused > kRefusedUntilUnreachable) {
+      suspect(peer, {PeerState::Kind::Unreachable, ""});
+    } else if (redial.since_first.elapsed() > peer_timeout_ + heartbeat_interval_) {
+      suspect(peer, silence());
+    } else if (const auto now = Clock::now(); now >= redial.next) {
       redial.next = now + kRedialInterval;
+      for (const Link::Purpose purpose : kLinksToEachPeer) {
+        if (!linked_to(peer, purpose, false)) {
+          links_.emplace_back(credentials_, peer, endpoints_[peer], purpose);
+        }
+      }
     }
   }
 }
@@ -309,24 +321,27 @@ std::vector<int> FailureDetector::wanted_peers() const {
   return {peers.begin(), peers.end()};
 }
 
-bool FailureDetector::linked_to(int job_rank, bool established) const {
+bool FailureDetector::linked_to(int job_rank, Link::Purpose purpose, bool established) const {
   return std::ranges::any_of(links_, [&](const Link& link) {
-    return link.peer() == job_rank && link.purpose() == Link::Purpose::Heartbeat &&
+    return link.peer() == job_rank && link.purpose() == purpose &&
            (link.established() || (!established && link.dialled()));
   });
 }
 
+bool FailureDetector::fully_linked_to(int job_rank) const {
+  return std::ranges::all_of(kLinksToEachPeer,
+                             [&](auto purpose) { return linked_to(job_rank, purpose, true); });
+}
+
 // Records a failure that this rank observed, unless this rank is itself out of the job.
-void FailureDetector::suspect(int job_rank, PeerState::Kind kind) {
-  if (!present(credentials_.job_rank)) {
-    return;
+void FailureDetector::suspect(int job_rank, const PeerState& peer_state) {
+  if (present(credentials_.job_rank)) {
+    update_state(job_rank, peer_state);
   }
-  PeerState state{kind, ""};
-  if (kind == PeerState::Kind::Unreachable) {
-    state.detail =
-        peer_timeout_ == kForever ? "as long as TCP waits" : cat(peer_timeout_.count(), " s");
-  }
-  update_state(job_rank, state);
+}
+
+PeerState FailureDetector::silence() const {
+  return {PeerState::Kind::Unreachable, cat(peer_timeout_.count(), " s")};
 }
 
 void FailureDetector::update_state(int job_rank, const PeerState& peer_state) {
@@ -334,6 +349,12 @@ void FailureDetector::update_state(int job_rank, const PeerState& peer_state) {
     peer_states_[job_rank] = peer_state;
     flood(state_frame(job_rank, peer_state));
     unreported_.push_back({Frame::Kind::PeerState, job_rank, 0, encode(peer_state)});
+    // We may go on without that rank, so it must never count us as dead and go on too.
+    for (Link& link : links_) {
+      if (link.peer() == job_rank && peer_state.kind == PeerState::Kind::Unreachable) {
+        link.reset_on_close();
+      }
+    }
   }
 }
 
@@ -355,7 +376,9 @@ void FailureDetector::close_gracefully() {
   for (Stopwatch waited; !links_.empty() && waited.elapsed() < kShutdownLimit;) {
     std::vector<pollfd> watched;
     for (Link& link : links_) {
-      link.finish_sending();
+      if (carries_frames(link)) {
+        link.finish_sending();
+      }
       watched.push_back(link.wanted());
     }
     poll(watched.data(), watched.size(), 20);

@@ -15,8 +15,9 @@
 namespace ucc_safe {
 
 // Job rank r keeps a TCP link to the first present rank at or after r + 1, r + 2, r + 4 and so on.
-// Peer states and notices (opaque broadcast messages) are flooded over those links. Thread-safe;
-// one background thread polls the sockets.
+// Peer states and notices (opaque broadcast messages) are flooded over those links. A link that is
+// reset is dialled again. Only a clean close, or a witness on the same host, proves a death.
+// Thread-safe; one background thread polls the sockets.
 class FailureDetector {
  public:
   // Called on the detector's thread, with no lock held. Must not block.
@@ -41,7 +42,8 @@ class FailureDetector {
   FailureDetector& operator=(const FailureDetector&) = delete;
   ~FailureDetector();  // tells the peers that this rank left
 
-  void connect(std::vector<Endpoint> endpoints);
+  // `has_exited` tells whether a job rank's process is known to have ended, and must not block.
+  void connect(std::vector<Endpoint> endpoints, std::function<bool(int)> has_exited);
   bool connected() const;  // every link that this rank dials is up
   std::size_t link_count() const;
 
@@ -57,7 +59,7 @@ class FailureDetector {
   struct Redial {
     Stopwatch since_first;
     Clock::time_point next{};
-    int refusals = 0;
+    std::optional<Stopwatch> since_refusal;
   };
 
   void run();
@@ -73,8 +75,11 @@ class FailureDetector {
   void check_link(Link& link);
   void dial_missing_links();
   std::vector<int> wanted_peers() const;
-  bool linked_to(int job_rank, bool established) const;
-  void suspect(int job_rank, PeerState::Kind kind);
+  bool linked_to(int job_rank, Link::Purpose purpose, bool established) const;
+  bool fully_linked_to(int job_rank) const;
+  bool is_silent(int job_rank);
+  void suspect(int job_rank, const PeerState& peer_state);
+  PeerState silence() const;
   void update_state(int job_rank, const PeerState& peer_state);
   void flood(const std::string& encoded, const Link* except = nullptr);
   bool present(int job_rank) const {
@@ -92,6 +97,7 @@ class FailureDetector {
 
   mutable std::mutex mutex_;
   std::vector<Endpoint> endpoints_;
+  std::function<bool(int)> has_exited_;
   std::list<Link> links_;
   std::map<int, Redial> redials_;
   std::vector<PeerState> peer_states_;
@@ -102,7 +108,6 @@ class FailureDetector {
   Clock::time_point next_heartbeat_{};
   bool accept_failed_ = false;
 
-  Clock::time_point reset_grace_until_{};  // detector's thread only
   std::thread thread_;
 };
 

@@ -13,14 +13,15 @@ struct PeerState {
   enum class Kind : std::uint8_t {
     Present,
     Unreachable,  // frozen or cut off; may still be running
-    Died,         // its sockets closed with no exit reason
+    Died,         // its process has ended, and gave no reason
     Left,
     Failed,  // an exception or a fatal signal
     Last = Failed,
   };
 
   Kind kind = Kind::Present;
-  std::string detail;  // Failed: the exit reason. Unreachable: for how long, as text.
+  std::string detail;  // Failed: the exit reason. Unreachable: for how long it was silent, or empty
+                       // if it refuses connections.
 
   void fields(auto& io) { io(kind, detail); }
 };

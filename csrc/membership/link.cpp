@@ -158,6 +158,11 @@ void Link::finish_sending() {
   }
 }
 
+void Link::reset_on_close() {
+  const linger at_once{1, 0};
+  setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+}
+
 pollfd Link::wanted() const {
   return {socket_.get(), static_cast<short>(POLLIN | (outgoing_.empty() ? 0 : POLLOUT)), 0};
 }

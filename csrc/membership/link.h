@@ -25,7 +25,14 @@ class Link {
  public:
   static constexpr std::size_t kMaxFrame = 256 * kKiB;
 
-  enum class Purpose : std::uint8_t { Heartbeat, Probe, Last = Probe };
+  enum class Purpose : std::uint8_t {
+    Heartbeat,
+    // Carries nothing. A killed process resets a connection that has unread data, as a firewall
+    // might, but closes this one cleanly.
+    Idle,
+    Probe,
+    Last = Probe
+  };
 
   Link(const Credentials& credentials, int peer, const Endpoint& endpoint, Purpose purpose);
   Link(const Credentials& credentials, UniqueFd accepted);
@@ -35,6 +42,8 @@ class Link {
   std::optional<std::string> receive();
   void send(std::string_view frame);  // requires trusted()
   void finish_sending();
+  // From now on, even the end of this process resets the connection instead of closing it.
+  void reset_on_close();
 
   pollfd wanted() const;  // what to poll for
   // The peer has proved that it holds the token.

@@ -13,15 +13,43 @@ constexpr Seconds kQueryReuseTime = 500ms;
 constexpr std::size_t kQueriesKept = 16;
 constexpr std::size_t kMaxText = 32 * kKiB;
 
-struct Notice {
+struct ReplyNotice {
+  StatusRequest request;
+  StatusReply reply;
+  void fields(auto& io) { io(request, reply); }
+};
+
+struct ShrinkAnswer {
+  std::uint64_t survivors = 0;  // a digest
+  bool backs = false;
+  void fields(auto& io) { io(survivors, backs); }
+};
+
+StatusReply own_status(std::uint64_t calls, std::string stack) {
+  const auto log = std::make_unique<CallLog::Snapshot>();
+  CallLog::instance().copy_to(*log);
+  return {calls, log->size == 0 ? "" : std::string(describe(log->entries[log->size - 1]).view()),
+          std::string(log->refusal.view()), std::move(stack)};
+}
+
+}  // namespace
+
+struct MembershipView::Notice {
   enum class Kind : std::uint8_t {
     LeaveNotice,
+    Closing,
     StatusRequest,
     StatusReply,
     Shrink,
+    ShrinkProposal,
+    ShrinkAnswer,
     StoreAddress,
     Last = StoreAddress
   };
+
+  static std::string of(Kind kind, GroupId group, const auto& body) {
+    return encode(Notice{kind, group, encode(body)});
+  }
 
   Kind kind = Kind::LeaveNotice;
   GroupId group = 0;
@@ -29,25 +57,6 @@ struct Notice {
 
   void fields(auto& io) { io(kind, group, body); }
 };
-
-struct ReplyNotice {
-  StatusRequest request;
-  StatusReply reply;
-  void fields(auto& io) { io(request, reply); }
-};
-
-template <typename Body>
-std::string notice(Notice::Kind kind, GroupId group, const Body& body) {
-  return encode(Notice{kind, group, encode(body)});
-}
-
-std::string last_call() {
-  const auto calls = std::make_unique<CallLog::Snapshot>();
-  CallLog::instance().copy_to(*calls);
-  return calls->size == 0 ? "" : std::string(describe(calls->entries[calls->size - 1]).view());
-}
-
-}  // namespace
 
 MembershipView::MembershipView(Listener listener, const Credentials& credentials,
                                FailureDetector::Timing timing, Hooks hooks)
@@ -85,7 +94,7 @@ void MembershipView::announce_leave(GroupId group, const LeaveNotice& leave_noti
   // Every rank repeats a peer failure whose full text all have from the detector, so keep it short.
   const bool is_echo = leave_notice.failed && leave_notice.failure.kind == Failure::Kind::Peer;
   bounded.failure.message = clip(leave_notice.failure.message, is_echo ? kKiB : kMaxText);
-  detector_->publish(notice(Notice::Kind::LeaveNotice, group, bounded));
+  detector_->publish(Notice::of(Notice::Kind::LeaveNotice, group, bounded));
 }
 
 std::map<int, MembershipView::Ordered<LeaveNotice>> MembershipView::leave_notices(
@@ -96,10 +105,20 @@ std::map<int, MembershipView::Ordered<LeaveNotice>> MembershipView::leave_notice
                                 : state->second.leave_notices;
 }
 
+void MembershipView::announce_closing(GroupId group, std::uint64_t calls) {
+  detector_->publish(Notice::of(Notice::Kind::Closing, group, calls));
+}
+
+std::optional<std::uint64_t> MembershipView::calls_at_closing(GroupId group, int job_rank) const {
+  const std::scoped_lock lock(mutex_);
+  const auto& closing = groups_.at(group).calls_at_closing;
+  return closing.contains(job_rank) ? std::optional(closing.at(job_rank)) : std::nullopt;
+}
+
 void MembershipView::request_status(GroupId group, const StatusRequest& request) {
   const std::scoped_lock lock(mutex_);
   if (open_query(group, groups_.at(group), request)) {
-    detector_->publish(notice(Notice::Kind::StatusRequest, group, request));
+    detector_->publish(Notice::of(Notice::Kind::StatusRequest, group, request));
   }
 }
 
@@ -113,7 +132,7 @@ std::map<int, StatusReply> MembershipView::replies(GroupId group,
 
 void MembershipView::announce_shrink(GroupId world, const Failure& cause) {
   if (!shrink_of(world)) {
-    detector_->publish(notice(Notice::Kind::Shrink, world, cause));
+    detector_->publish(Notice::of(Notice::Kind::Shrink, world, cause));
   }
 }
 
@@ -123,8 +142,39 @@ std::optional<Failure> MembershipView::shrink_of(GroupId world) const {
   return found == shrinks_.end() ? std::nullopt : std::optional(found->second);
 }
 
+// A rank takes part in one shrink at a time, so two that share a rank cannot both succeed.
+bool MembershipView::back_shrink(GroupId group, const std::vector<int>& survivors) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<int>& backed = shrink_votes_[group].backed;
+  if (!backed.empty() && std::ranges::find_first_of(backed, survivors) == backed.end()) {
+    return false;
+  }
+  backed = survivors;
+  return true;
+}
+
+void MembershipView::propose_shrink(GroupId group, const std::vector<int>& survivors) {
+  detector_->publish(Notice::of(Notice::Kind::ShrinkProposal, group, survivors));
+}
+
+void MembershipView::answer_shrink(GroupId group, const std::vector<int>& survivors) {
+  const ShrinkAnswer answer{checksum(encode(survivors)), back_shrink(group, survivors)};
+  const std::scoped_lock lock(mutex_);
+  if (shrink_votes_[group].answers[answer.survivors].try_emplace(self_, answer.backs).second) {
+    detector_->publish(Notice::of(Notice::Kind::ShrinkAnswer, group, answer));
+  }
+}
+
+std::map<int, bool> MembershipView::shrink_answers(GroupId group,
+                                                   const std::vector<int>& survivors) const {
+  const std::scoped_lock lock(mutex_);
+  const auto& answers = shrink_votes_.at(group).answers;
+  const auto found = answers.find(checksum(encode(survivors)));
+  return found == answers.end() ? std::map<int, bool>() : found->second;
+}
+
 void MembershipView::announce_store(const StoreAddress& proposal) {
-  detector_->publish(notice(Notice::Kind::StoreAddress, 0, proposal));
+  detector_->publish(Notice::of(Notice::Kind::StoreAddress, 0, proposal));
 }
 
 std::optional<StoreAddress> MembershipView::store_of(int job_rank) const {
@@ -144,38 +194,43 @@ void MembershipView::on_peer_state(int job_rank, const PeerState& peer_state) {
 }
 
 void MembershipView::on_notice(int sender, std::string_view body) try {
-  const auto received = decode<Notice>(body);
+  const auto notice = decode<Notice>(body);
+  if (notice.kind == Notice::Kind::ShrinkProposal) {
+    return answer_shrink(notice.group, decode<std::vector<int>>(notice.body));
+  }
   const std::scoped_lock lock(mutex_);
-  if (received.kind == Notice::Kind::StoreAddress) {
-    proposals_[sender] = decode<StoreAddress>(received.body);
-    return;
+  if (notice.kind == Notice::Kind::StoreAddress) {
+    proposals_[sender] = decode<StoreAddress>(notice.body);
+  } else if (notice.kind == Notice::Kind::Shrink) {
+    shrinks_.try_emplace(notice.group, decode<Failure>(notice.body));
+  } else if (notice.kind == Notice::Kind::ShrinkAnswer) {
+    const auto answer = decode<ShrinkAnswer>(notice.body);
+    shrink_votes_[notice.group].answers[answer.survivors][sender] = answer.backs;
+  } else if (const auto found = groups_.find(notice.group); found != groups_.end()) {
+    on_group_notice(sender, notice, found->second);
   }
-  if (received.kind == Notice::Kind::Shrink) {
-    shrinks_.try_emplace(received.group, decode<Failure>(received.body));
-    return;
-  }
-  const auto found = groups_.find(received.group);
-  if (found == groups_.end()) {
-    return;
-  }
-  GroupState& state = found->second;
-  if (received.kind == Notice::Kind::LeaveNotice) {
-    const auto leave_notice = decode<LeaveNotice>(received.body);
+} catch (const std::exception& error) {
+  log(Level::Debug, cat("dropped a notice of member ", sender, ": ", error.what()));
+}
+
+void MembershipView::on_group_notice(int sender, const Notice& notice, GroupState& state) {
+  if (notice.kind == Notice::Kind::LeaveNotice) {
+    const auto leave_notice = decode<LeaveNotice>(notice.body);
     // The first notice stands; a later one can only add that the group was destroyed.
     state.leave_notices.try_emplace(sender, Ordered<LeaveNotice>{leave_notice, ++version_});
     state.leave_notices[sender].value.closed |= leave_notice.closed;
     hooks_.on_change();
-  } else if (received.kind == Notice::Kind::StatusRequest) {
-    open_query(received.group, state, decode<StatusRequest>(received.body));
+  } else if (notice.kind == Notice::Kind::Closing) {
+    state.calls_at_closing[sender] = decode<std::uint64_t>(notice.body);
+  } else if (notice.kind == Notice::Kind::StatusRequest) {
+    open_query(notice.group, state, decode<StatusRequest>(notice.body));
   } else {
-    auto [request, reply] = decode<ReplyNotice>(received.body);
+    auto [request, reply] = decode<ReplyNotice>(notice.body);
     const auto query = std::ranges::find(state.queries, request, &StatusQuery::request);
     if (query != state.queries.end()) {
       query->replies[sender] = std::move(reply);
     }
   }
-} catch (const std::exception& error) {
-  log(Level::Debug, cat("dropped a notice of member ", sender, ": ", error.what()));
 }
 
 bool MembershipView::open_query(GroupId group, GroupState& state, const StatusRequest& request) {
@@ -205,11 +260,11 @@ void MembershipView::send_reply(GroupId group, const GroupState& state,
   const bool awaited = request.member == self_ || calls < request.call;
   // Reading the stacks may wait for the GIL, which the detector's thread must never do.
   try_run_in_pool([=, stacks = hooks_.python_stacks, detector_ref = detector_ref_] {
-    const StatusReply reply{calls, last_call(), awaited ? clip(stacks(), kMaxText) : ""};
+    const StatusReply reply = own_status(calls, awaited ? clip(stacks(), kMaxText) : "");
     const std::scoped_lock lock(detector_ref->mutex);
     if (detector_ref->detector != nullptr) {
       detector_ref->detector->publish(
-          notice(Notice::Kind::StatusReply, group, ReplyNotice{request, reply}));
+          Notice::of(Notice::Kind::StatusReply, group, ReplyNotice{request, reply}));
     }
   });
 }

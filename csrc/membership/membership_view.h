@@ -29,9 +29,10 @@ struct LeaveNotice {
 struct StatusReply {
   std::uint64_t calls = 0;  // collectives that it has issued on the group
   std::string last_call;
-  std::string stack;  // Python stacks, only from a rank that others are waiting for
+  std::string refusal;  // why a later call was refused, if one was
+  std::string stack;    // Python stacks, only from a rank that others are waiting for
 
-  void fields(auto& io) { io(calls, last_call, stack); }
+  void fields(auto& io) { io(calls, last_call, refusal, stack); }
 };
 
 // Asks ranks for their status, to explain why a call is stuck.
@@ -90,6 +91,10 @@ class MembershipView : private FailureDetector::Observer {
   void announce_leave(GroupId group, const LeaveNotice& leave_notice);
   std::map<int, Ordered<LeaveNotice>> leave_notices(GroupId group) const;
 
+  // Tells the others that this rank is waiting for its `calls`, and will make no more.
+  void announce_closing(GroupId group, std::uint64_t calls);
+  std::optional<std::uint64_t> calls_at_closing(GroupId group, int job_rank) const;
+
   void request_status(GroupId group, const StatusRequest& request);
   std::map<int, StatusReply> replies(GroupId group, const StatusRequest& request) const;
 
@@ -97,10 +102,18 @@ class MembershipView : private FailureDetector::Observer {
   void announce_shrink(GroupId world, const Failure& cause);
   std::optional<Failure> shrink_of(GroupId world) const;
 
+  // Backs the shrink of `group` to `survivors`, unless this rank has backed one to other ranks.
+  bool back_shrink(GroupId group, const std::vector<int>& survivors);
+  // Asks the other ranks to do so. An answer says whether its rank has.
+  void propose_shrink(GroupId group, const std::vector<int>& survivors);
+  std::map<int, bool> shrink_answers(GroupId group, const std::vector<int>& survivors) const;
+
   void announce_store(const StoreAddress& proposal);
   std::optional<StoreAddress> store_of(int job_rank) const;
 
  private:
+  struct Notice;
+
   struct StatusQuery {
     StatusRequest request;
     Clock::time_point requested_at;
@@ -110,7 +123,14 @@ class MembershipView : private FailureDetector::Observer {
   struct GroupState {
     CallCount calls;
     std::map<int, Ordered<LeaveNotice>> leave_notices;
+    std::map<int, std::uint64_t> calls_at_closing;
     std::deque<StatusQuery> queries;  // the most recent, newest first
+  };
+
+  // It outlives its group, so that a rank that has gone on still refuses the others.
+  struct ShrinkVote {
+    std::vector<int> backed;
+    std::map<std::uint64_t, std::map<int, bool>> answers;  // by the digest of the survivors
   };
 
   // Lets reply threads, which may outlive this object, use the detector while it exists.
@@ -121,6 +141,8 @@ class MembershipView : private FailureDetector::Observer {
 
   void on_peer_state(int job_rank, const PeerState& peer_state) override;
   void on_notice(int sender, std::string_view body) override;
+  void on_group_notice(int sender, const Notice& notice, GroupState& state);  // needs mutex_
+  void answer_shrink(GroupId group, const std::vector<int>& survivors);
   // Needs mutex_. Returns false if the same request was made a moment ago.
   bool open_query(GroupId group, GroupState& state, const StatusRequest& request);
   void send_reply(GroupId group, const GroupState& state, const StatusRequest& request);
@@ -134,6 +156,7 @@ class MembershipView : private FailureDetector::Observer {
   std::map<GroupId, GroupState> groups_;
   std::map<int, StoreAddress> proposals_;
   std::map<GroupId, Failure> shrinks_;
+  std::map<GroupId, ShrinkVote> shrink_votes_;
 
   const std::shared_ptr<DetectorRef> detector_ref_ = std::make_shared<DetectorRef>();
   std::unique_ptr<FailureDetector> detector_;

@@ -6,12 +6,40 @@ namespace ucc_safe {
 namespace {
 
 constexpr std::size_t kMaxInlineBytes = 32 * kKiB;
+// The most inline data that a rank has to buffer for receives that it has not posted yet.
+constexpr std::size_t kMaxEarlyBytes = 16 * kMiB;
 constexpr std::size_t kWindow = 4 * kMiB;
 constexpr std::size_t kChunkForSelf = 256 * kKiB;
 
-bool matches(const Call& recv, int peer, int tag) {
-  return recv.envelope.tag == tag &&
-         (recv.envelope.peer == peer || recv.envelope.peer == Call::kAnyPeer);
+// The earliest entry with this tag and peer, or end().
+auto first_of(auto& by_key, int tag, int peer) {
+  const auto found = by_key.lower_bound({tag, peer, 0});
+  const bool matches = found != by_key.end() && std::get<0>(found->first) == tag &&
+                       std::get<1>(found->first) == peer;
+  return matches ? found : by_key.end();
+}
+
+auto earlier_of(auto& by_key, auto a, auto b) {
+  return a == by_key.end() || (b != by_key.end() && std::get<2>(b->first) < std::get<2>(a->first))
+             ? b
+             : a;
+}
+
+// The earliest entry with this tag, from any peer.
+auto first_of(auto& by_key, int tag) {
+  auto first = by_key.end();
+  for (auto next = by_key.lower_bound({tag, 0, 0});
+       next != by_key.end() && std::get<0>(next->first) == tag;
+       next = by_key.lower_bound({tag, std::get<1>(next->first) + 1, 0})) {
+    first = earlier_of(by_key, first, next);
+  }
+  return first;
+}
+
+std::string describe_end(const Call& call) {
+  const Signature& signature = call.signature;
+  return cat(call_name(signature.kind), " of ", signature.count, " x ", signature.dtype.view(),
+             signature.shape.text(), ",", call.origin.text());
 }
 
 bool can_connect(std::uint64_t device, std::uint64_t other) {
@@ -55,12 +83,14 @@ void P2PMatcher::post(CallPtr owned) {
   if (call.envelope.connects) {
     return queue_request(call, Header::Kind::Connect);
   }
-  const auto offer = std::ranges::find_if(
-      unexpected_, [&](const Unexpected& one) { return matches(call, one.peer, one.header.tag); });
+  const int tag = call.envelope.tag;
+  const int peer = call.envelope.peer;
+  const auto offer =
+      peer == Call::kAnyPeer ? first_of(unexpected_, tag) : first_of(unexpected_, tag, peer);
   if (offer == unexpected_.end()) {
-    unmatched_.push_back(&call);
+    unmatched_[{tag, peer, call.number()}] = &call;
   } else {
-    match(call, offer->peer, offer->header, offer->body);
+    match(call, offer->second.peer, offer->second.header, offer->second.body);
     unexpected_.erase(offer);
   }
 }
@@ -68,8 +98,8 @@ void P2PMatcher::post(CallPtr owned) {
 void P2PMatcher::queue_request(Call& call, Header::Kind kind) {
   const Call::Envelope& envelope = call.envelope;
   control_frames_[envelope.peer].push_back(
-      {{kind, envelope.tag, call.number(), envelope.data.size(), call.signature.count,
-        call.signature.dtype, envelope.device},
+      {{kind, envelope.tag, call.number(), envelope.data.size(), call.signature.dtype,
+        call.signature.shape, envelope.device},
        &call});
 }
 
@@ -101,23 +131,26 @@ void P2PMatcher::dispatch(int peer, const Header& header, ConstBytes body) {
     case Header::Kind::Connect: return requests_.push_back({peer, header, {}});
     case Header::Kind::Accept:
     case Header::Kind::Decline: return on_connect_reply(peer, header);
+    case Header::Kind::Mismatch:
+      throw Error(mismatch(find_call(peer, header, CallKind::Send), body));
     default: return on_receiver_frame(peer, header);
   }
-  const auto recv = std::ranges::find_if(
-      unmatched_, [&](Call* call) { return matches(*call, peer, header.tag); });
+  const auto recv = earlier_of(unmatched_, first_of(unmatched_, header.tag, peer),
+                               first_of(unmatched_, header.tag, Call::kAnyPeer));
   if (recv == unmatched_.end()) {
-    unexpected_.push_back({peer, header, {body.begin(), body.end()}});
+    unexpected_[{header.tag, peer, ++arrivals_}] = {peer, header, {body.begin(), body.end()}};
   } else {
-    match(**recv, peer, header, body);
+    match(*recv->second, peer, header, body);
     unmatched_.erase(recv);
   }
 }
 
 void P2PMatcher::match(Call& recv, int peer, const Header& offer, ConstBytes body) {
-  if (offer.bytes != recv.envelope.data.size() || offer.dtype != recv.signature.dtype) {
-    throw Error(mismatch(recv, peer, offer));
-  }
   recv.envelope.peer = peer;
+  if (offer.bytes != recv.envelope.data.size() || offer.dtype != recv.signature.dtype ||
+      !offer.shape.fits(recv.signature.shape)) {
+    return queue_control(recv, Header::Kind::Mismatch, offer.message);
+  }
   if (offer.kind != Header::Kind::LaunchedOffer) {
     if (!recv.envelope.launched && !can_connect(recv.envelope.device, offer.device)) {
       receiving_[{peer, offer.message}] = {&recv};
@@ -161,6 +194,7 @@ void P2PMatcher::on_receiver_frame(int peer, const Header& header) {
     go_direct(send);
   } else if (header.kind == Header::Kind::Done) {
     sending_.erase(header.message);
+    peers_[peer].inline_bytes -= std::exchange(send.envelope.inline_bytes, 0);
     send.awaits_launch ? launching_.push_back({&send, header.message}) : finish(send);
   } else {
     require(header.kind == Header::Kind::Grant && header.bytes <= send.envelope.data.size());
@@ -226,21 +260,32 @@ bool P2PMatcher::transmit(int peer, const Header& header, ConstBytes body) {
   return sent;
 }
 
+bool P2PMatcher::send_control_frame(int peer, const ControlFrame& frame) {
+  const Header& header = frame.header;
+  if (header.kind == Header::Kind::Mismatch) {
+    return transmit(peer, header, bytes_in(clip(describe_end(*frame.call), max_body(peer) / 2)));
+  }
+  Peer& to = peers_[peer];
+  const bool is_small = header.kind == Header::Kind::Offer &&
+                        header.bytes <= std::min(kMaxInlineBytes, max_body(peer)) &&
+                        to.inline_bytes + header.bytes <= kMaxEarlyBytes / peers_.size();
+  const std::byte* const body = is_small ? frame.call->payload() : nullptr;
+  if (!transmit(peer, header, {body, body != nullptr ? header.bytes : 0})) {
+    return false;
+  }
+  if (body != nullptr) {
+    to.inline_bytes += frame.call->envelope.inline_bytes = header.bytes;
+  } else if (header.kind == Header::Kind::Done) {
+    pending_acks_.push_back({frame.call, to.frames_sent});
+  }
+  return true;
+}
+
 bool P2PMatcher::send_control_frames() {
   bool advanced = false;
   for (auto& [peer, frames] : control_frames_) {
-    for (; !frames.empty(); frames.pop_front()) {
-      const ControlFrame next = frames.front();
-      const bool is_small = next.header.kind == Header::Kind::Offer &&
-                            next.header.bytes <= std::min(kMaxInlineBytes, max_body(peer));
-      const std::byte* const body = is_small ? next.call->payload() : nullptr;
-      if (!transmit(peer, next.header, {body, body != nullptr ? next.header.bytes : 0})) {
-        break;
-      }
+    for (; !frames.empty() && send_control_frame(peer, frames.front()); frames.pop_front()) {
       advanced = true;
-      if (next.header.kind == Header::Kind::Done) {
-        pending_acks_.push_back({next.call, peers_[peer].frames_sent});
-      }
     }
   }
   std::erase_if(control_frames_, [](const auto& entry) { return entry.second.empty(); });
@@ -251,14 +296,14 @@ bool P2PMatcher::send_data() {
   bool advanced = false;
   for (auto& [message, transfer] : sending_) {
     const Call::Envelope& envelope = transfer.call->envelope;
-    const std::byte* const data = transfer.call->payload();
+    const std::byte* const data =
+        transfer.offset < transfer.granted ? transfer.call->payload() : nullptr;
     if (data == nullptr) {
       continue;
     }
     const ConstBytes chunk =
         window(ConstBytes(data, transfer.granted), transfer.offset, max_body(envelope.peer));
-    if (!chunk.empty() &&
-        transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.offset}, chunk)) {
+    if (transmit(envelope.peer, {Header::Kind::Data, 0, message, transfer.offset}, chunk)) {
       transfer.offset += chunk.size();
       transfer.call->made_progress = advanced = true;
     }
@@ -306,16 +351,16 @@ std::size_t P2PMatcher::max_body(int peer) const {
                                   : peers_[peer].map->channel->max_frame() - sizeof(Header);
 }
 
-Failure P2PMatcher::mismatch(const Call& recv, int peer, const Header& offer) const {
-  const int sender = group_info_.ranks[peer];
-  const int receiver = group_info_.own_global_rank();
+Failure P2PMatcher::mismatch(const Call& send, ConstBytes recv) const {
+  const int sender = group_info_.own_global_rank();
+  const int receiver = group_info_.ranks[send.envelope.peer];
   std::vector<int> ranks{std::min(sender, receiver), std::max(sender, receiver)};
   ranks.resize(sender == receiver ? 1 : 2);
   return {
       Failure::Kind::Mismatch, ranks,
-      cat("ranks disagree on a message with tag ", offer.tag, " in group \"", group_info_.name,
-          "\"\n  rank ", sender, ": send of ", offer.count, " x ", offer.dtype.view(), "\n  rank ",
-          receiver, ": recv of ", recv.signature.count, " x ", recv.signature.dtype.view())};
+      cat("ranks disagree on a message with tag ", send.envelope.tag, " in group \"",
+          group_info_.name, "\"\n  rank ", sender, ": ", describe_end(send), "\n  rank ", receiver,
+          ": ", std::string_view(reinterpret_cast<const char*>(recv.data()), recv.size()))};
 }
 
 }  // namespace ucc_safe

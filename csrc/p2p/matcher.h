@@ -20,10 +20,10 @@ class P2PMatcher {
  public:
   P2PMatcher(const GroupInfo& group_info, const Topology& topology);
 
-  // These two throw Error on a mismatch.
   void post(CallPtr owned);
-  // Returns whether it made progress. A rank without a DirectPath may get one later, so it declines
-  // a request to connect only if it has a message for that receiver, or is `stalled`.
+  // Returns whether it made progress, and throws Error on a mismatch. A rank without a DirectPath
+  // may get one later, so it declines a request to connect only if it has a message for that
+  // receiver, or is `stalled`.
   bool poll(bool stalled);
   std::vector<CallPtr> take_finished();
 
@@ -44,15 +44,16 @@ class P2PMatcher {
       Done,
       Connect,
       Accept,
-      Decline
+      Decline,
+      Mismatch,  // the body describes the recv, and the sender raises the error
     };
 
     Kind kind = Kind::Offer;
     std::int32_t tag = 0;
     std::uint64_t message = 0;  // the call's number on the rank that sent Offer or Connect
     std::uint64_t bytes = 0;    // Offer: total size; Grant: bytes allowed so far; Data: offset
-    std::uint64_t count = 0;
     DtypeName dtype{};
+    Shape shape{};
     std::uint64_t device = 0;
   };
 
@@ -69,6 +70,7 @@ class P2PMatcher {
     ChannelMap* map = nullptr;
     int index = 0;  // the peer's index in that map
     std::uint64_t frames_sent = 0;
+    std::size_t inline_bytes = 0;  // sent with offers that the peer may not have matched yet
   };
 
   struct ControlFrame {
@@ -87,6 +89,9 @@ class P2PMatcher {
     Header header;
     std::vector<std::byte> body;
   };
+
+  // Tag, peer, and the order of posting or arrival.
+  using MatchKey = std::tuple<int, int, std::uint64_t>;
 
   struct Launching {
     Call* call = nullptr;
@@ -110,13 +115,14 @@ class P2PMatcher {
   void go_direct(Call& call);
   void answer_requests(bool stalled);
   bool transmit(int peer, const Header& header, ConstBytes body);
+  bool send_control_frame(int peer, const ControlFrame& frame);
   bool send_control_frames();
   bool send_data();
   void collect_launched();
   void collect_acks();
   void finish(Call& call);
   std::size_t max_body(int peer) const;
-  Failure mismatch(const Call& recv, int peer, const Header& offer) const;
+  Failure mismatch(const Call& send, ConstBytes recv) const;
 
   const GroupInfo& group_info_;
   ChannelMap inter_node_;
@@ -124,8 +130,9 @@ class P2PMatcher {
   std::vector<Peer> peers_;
   std::map<std::uint64_t, CallPtr> pending_;                // by number; owns the calls used below
   std::map<int, std::deque<ControlFrame>> control_frames_;  // to be sent, by peer
-  std::list<Call*> unmatched_;
-  std::list<Unexpected> unexpected_;
+  std::map<MatchKey, Call*> unmatched_;
+  std::map<MatchKey, Unexpected> unexpected_;
+  std::uint64_t arrivals_ = 0;
   std::map<std::uint64_t, Transfer> sending_;
   std::map<std::pair<int, std::uint64_t>, Transfer> receiving_;
   DirectPath* direct_path_ = nullptr;

@@ -28,7 +28,8 @@ std::exception_ptr take_python_error() {
 }
 
 py::object new_error(const Failure& failure) {
-  return error_from_native(error_name(failure.kind), py::bytes(failure.message), failure.ranks);
+  return error_from_native(error_name(failure.kind), py::bytes(printable(failure.message)),
+                           failure.ranks);
 }
 
 // A thread that raise_in_callers() may have to interrupt.
@@ -94,8 +95,14 @@ void check_signals() {
   if (gettid() == getpid() && !retired()) {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) {
+      py::error_already_set raised;
+      if (raised.trace()) {
+        PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
+      }
+      std::string remark = remark_on(raised.value().ptr());
+      raised.restore();
       // NOLINTNEXTLINE(bugprone-std-exception-baseclass): so that nothing swallows it
-      throw Interrupted{take_python_error()};
+      throw Interrupted{take_python_error(), std::move(remark)};
     }
   }
 }
@@ -107,14 +114,6 @@ bool sigint_raises() {
   const py::gil_scoped_acquire gil;
   const auto signal = py::module_::import("signal");
   return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
-}
-
-std::string departure_remark() {
-  if (retired()) {
-    return "";
-  }
-  const py::gil_scoped_acquire gil;
-  return py::module_::import("ucc_safe._exit_hooks").attr("departure_remark")().cast<std::string>();
 }
 
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,

@@ -3,9 +3,9 @@
 #include <Python.h>
 #include <poll.h>
 #include <semaphore.h>
+#include <unistd.h>
 
 #include <csignal>
-#include <fstream>
 
 #include "c10d/live_groups.h"
 #include "tensors/interpreter.h"
@@ -73,19 +73,11 @@ bool await_interrupt() {
   return sem_timedwait(&interrupts, &deadline) == 0;
 }
 
-// False while it computes or waits for a core.
-bool main_thread_sleeps() {
-  std::string status;
-  std::getline(std::ifstream("/proc/self/stat"), status);
-  const std::size_t end_of_name = status.rfind(')');
-  return end_of_name == std::string::npos || status.compare(end_of_name, 3, ") S") == 0;
-}
-
 // A long computation is not stuck, but it may enter a wait before any Python code runs.
 bool main_thread_is_stuck() {
   for (Stopwatch asleep; !main_thread_ran && !retired();) {
     std::this_thread::sleep_for(kPollInterval);
-    if (!main_thread_sleeps()) {
+    if (process_state(getpid()) == 'R') {
       asleep = {};
     } else if (asleep.elapsed() > kTimeForMainThread) {
       return true;

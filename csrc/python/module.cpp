@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <sys/mman.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <csignal>
@@ -25,7 +26,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Text that came from another process need not be UTF-8.
 py::object text(const std::string& bytes) {
-  return py::bytes(bytes).attr("decode")("utf-8", "replace");
+  return py::bytes(printable(bytes)).attr("decode")("utf-8", "replace");
 }
 
 py::dict status_of(Backend& backend) {
@@ -97,6 +98,18 @@ void bind_backend(py::module_& module) {
       .def("register_mem_pool", forward_to_vendor("register_mem_pool"))
       .def("deregister_mem_pool", forward_to_vendor("deregister_mem_pool"));
 
+  // The old memory stays with the storage's Python object, which lives as long as the storage.
+  module.def("move_storage", [](const py::object& storage, const py::function& move) {
+    py::object result;
+    auto memory = std::make_unique<at::DataPtr>(
+        move_keeping_memory(torch::createStorage(storage.ptr()), [&] { result = move(); }));
+    if (any_group_is_busy()) {
+      storage.attr("_previous_memory") =
+          py::capsule(memory.release(), [](void* kept) { delete static_cast<at::DataPtr*>(kept); });
+    }
+    return result;
+  });
+
   module.def(
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
@@ -156,11 +169,25 @@ void bind_exit_hooks(py::module_& module) {
   module.def("create_memory_file", [](const char* name) {
     return check_system(memfd_create(name, MFD_CLOEXEC), "memfd_create");
   });
-  module.def("take_stack_printer", [](int signal, int fd) {
+  module.def("take_stack_printer", [](int all_threads, int own_thread, int fd) {
     struct sigaction action{};
     const struct sigaction none{};
-    sigaction(signal, &none, &action);
-    python::set_stack_printer(action.sa_handler, signal, fd);
+    sigaction(all_threads, &none, &action);
+    sigaction(own_thread, &none, nullptr);
+    python::set_stack_printer(action.sa_handler, {all_threads, own_thread, fd});
+  });
+  // An audit hook written in Python would slow down every audited call, such as id().
+  module.def("before_any_excepthook", [](py::function report) {
+    PySys_AddAuditHook(
+        [](const char* event, PyObject* arguments, void* function) {
+          if (std::string_view(event) == "sys.excepthook") {
+            Py_XDECREF(PyObject_CallOneArg(static_cast<PyObject*>(function),
+                                           PyTuple_GetItem(arguments, 2)));
+            PyErr_Clear();
+          }
+          return 0;
+        },
+        report.release().ptr());
   });
   module.def(
       "report_exception",

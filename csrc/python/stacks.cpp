@@ -1,10 +1,15 @@
 #include "python/stacks.h"
 
-#include <Python.h>
+#include <pybind11/pybind11.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include "common/blocking_pool.h"
 #include "common/bytes.h"
+#include "common/log.h"
 #include "common/text.h"
 #include "tensors/interpreter.h"
 
@@ -17,89 +22,129 @@ constexpr std::size_t kOtherFrames = 6;
 constexpr std::size_t kOtherThreads = 4;
 
 std::atomic<void (*)(int)> printer{nullptr};
-std::atomic<int> printer_signal{0};
-std::atomic<int> printer_fd{-1};
+StackPrinter printer_settings;  // set before `printer`
 
-// The frames of each thread that has some. faulthandler prints the oldest thread last.
-std::vector<std::vector<std::string>> parse(const std::string& dump) {
-  std::vector<std::vector<std::string>> threads(1);
+using Frames = std::vector<std::string>;
+
+// The frames of each thread that has some. A dump has the main thread last.
+std::vector<Frames> parse(const std::string& dump) {
+  std::vector<Frames> threads(1);
   std::istringstream lines(dump);
   for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with("  File ")) {
+    if (line.starts_with("  File ") || line.starts_with("  (")) {
       threads.back().push_back(trim(line));
     } else if (!threads.back().empty()) {
       threads.emplace_back();
     }
   }
-  std::erase_if(threads, [](const auto& frames) { return frames.empty(); });
+  std::erase_if(threads, [](const Frames& frames) { return frames.empty(); });
   std::ranges::reverse(threads);
   return threads;
 }
 
-std::string dump() {
+bool clear_dump() {
+  const int fd = printer_settings.fd;
+  return printer != nullptr && Py_IsInitialized() != 0 && ftruncate(fd, 0) == 0 &&
+         lseek(fd, 0, SEEK_SET) == 0;
+}
+
+// If the dump does not fit, keeps its end, which has the main thread.
+std::string_view read_dump(std::span<char> buffer) {
+  const int fd = printer_settings.fd;
+  const off_t start = std::max<off_t>(lseek(fd, 0, SEEK_CUR) - std::ssize(buffer), 0);
+  return {buffer.data(), static_cast<std::size_t>(
+                             std::max<ssize_t>(pread(fd, buffer.data(), buffer.size(), start), 0))};
+}
+
+// Reading the frames of a running thread can crash, so a copy of the process reads them. It runs no
+// fork handlers, and sends no SIGCHLD.
+std::string dump_without_gil() {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
+  const auto child = clear_dump() ? static_cast<pid_t>(syscall(SYS_clone, 0, 0, 0, 0, 0)) : -1;
+  if (child == 0) {
+    for (const int fault : {SIGSEGV, SIGBUS, SIGABRT}) {
+      std::ignore = std::signal(fault, _exit);
+    }
+    printer.load()(printer_settings.all_threads);
+    _exit(0);
+  }
+  if (child < 0) {
+    return "";
+  }
+  for (Stopwatch waited; waitpid(child, nullptr, __WCLONE | WNOHANG) == 0;) {
+    waited.elapsed() < kWaitForGil ? std::this_thread::sleep_for(1ms) : void(kill(child, SIGKILL));
+  }
   std::vector<char> buffer(256 * kKiB);
-  return std::string(dump_stacks(buffer));
+  return std::string(read_dump(buffer));
+}
+
+std::string dump_with_gil() {
+  const pybind11::gil_scoped_acquire gil;
+  try {
+    return pybind11::module_::import("ucc_safe._frames").attr("all_stacks")().cast<std::string>();
+  } catch (const pybind11::error_already_set&) {
+    return "";
+  }
 }
 
 struct GilIsHeld : std::exception {};
 
 }  // namespace
 
-void set_stack_printer(void (*handler)(int), int signal, int fd) {
-  printer_signal = signal;
-  printer_fd = fd;
+void set_stack_printer(void (*handler)(int), StackPrinter settings) {
+  printer_settings = settings;
   printer = handler;
 }
 
 std::string_view dump_stacks(std::span<char> buffer) {
-  const int fd = printer_fd;
-  if (printer == nullptr || Py_IsInitialized() == 0 || ftruncate(fd, 0) != 0 ||
-      lseek(fd, 0, SEEK_SET) != 0) {
+  if (!clear_dump()) {
     return {};
   }
-  printer.load()(printer_signal);
-  // If the dump does not fit, keep its end, which has the main thread.
-  const off_t start = std::max<off_t>(lseek(fd, 0, SEEK_CUR) - std::ssize(buffer), 0);
-  return {buffer.data(), static_cast<std::size_t>(
-                             std::max<ssize_t>(pread(fd, buffer.data(), buffer.size(), start), 0))};
+  printer.load()(printer_settings.all_threads);
+  // That shows only the newest 100 threads.
+  if (read_dump(buffer).find("Current thread") == std::string_view::npos &&
+      PyGILState_GetThisThreadState() != nullptr) {
+    write_all(printer_settings.fd, "\nCurrent thread: ");
+    printer.load()(printer_settings.own_thread);
+  }
+  return read_dump(buffer);
 }
 
 std::string describe_stacks() {
   if (retired()) {
     return "(exiting)";
   }
-  std::string stacks;
+  std::vector<Frames> threads;
   std::vector<std::string> lines;
   try {
     Stopwatch waited;
-    stacks = run_blocking(
-        [] {
-          const PyGILState_STATE gil = PyGILState_Ensure();
-          std::string text = dump();
-          PyGILState_Release(gil);
-          return text;
-        },
-        [&] {
-          if (waited.elapsed() > kWaitForGil) {
-            throw GilIsHeld();
-          }
-        });
+    threads = parse(run_blocking(dump_with_gil, [&] {
+      if (waited.elapsed() > kWaitForGil) {
+        throw GilIsHeld();
+      }
+    }));
   } catch (const GilIsHeld&) {
-    // Only native code keeps the GIL this long, and meanwhile no frame changes.
-    stacks = dump();
+    threads = parse(dump_without_gil());
     lines.emplace_back("(a native call is holding the GIL)");
   }
-  const auto threads = parse(stacks);
-  for (const auto& frames : window(std::span(threads), 0, 1 + kOtherThreads)) {
-    const bool is_main = &frames == threads.data();
-    if (!is_main) {
-      lines.emplace_back("another thread:");
-    }
-    for (const std::string& frame :
-         window(std::span(frames), 0, is_main ? kMainFrames : kOtherFrames)) {
-      lines.push_back((is_main ? "" : "  ") + frame);
+  if (threads.empty()) {
+    return join(lines, "\n");
+  }
+  std::ranges::copy(window(std::span(threads[0]), 0, kMainFrames), std::back_inserter(lines));
+  // Many threads in one place are usually an idle pool, so the rarest stacks come first.
+  std::map<Frames, int> counts;
+  for (const Frames& frames : std::span(threads).subspan(1)) {
+    ++counts[frames];
+  }
+  std::vector<std::pair<Frames, int>> others(counts.begin(), counts.end());
+  std::ranges::stable_sort(others, {}, [](const auto& other) {
+    return std::pair(other.first[0].find("/threading.py") != std::string::npos, other.second);
+  });
+  for (const auto& [frames, count] : window(std::span(others), 0, kOtherThreads)) {
+    lines.push_back(count == 1 ? "another thread:" : cat(count, " other threads:"));
+    for (const std::string& frame : window(std::span(frames), 0, kOtherFrames)) {
+      lines.push_back("  " + frame);
     }
   }
   return join(lines, "\n");

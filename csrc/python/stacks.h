@@ -5,9 +5,15 @@
 
 namespace ucc_safe::python {
 
-// `handler` is the C handler that faulthandler.register() has installed for `signal`, and `fd` the
-// memory file that it writes to. That handler is CPython's only public way to print stacks without
-// the GIL and without allocating.
-void set_stack_printer(void (*handler)(int), int signal, int fd);
+// The signals that faulthandler.register() has been given, and the memory file that it writes to.
+struct StackPrinter {
+  int all_threads = 0;
+  int own_thread = 0;
+  int fd = -1;
+};
+
+// `handler` is the C handler that faulthandler has installed for both. It is CPython's only public
+// way to print stacks without the GIL and without allocating.
+void set_stack_printer(void (*handler)(int), StackPrinter settings);
 
 }  // namespace ucc_safe::python

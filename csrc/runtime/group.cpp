@@ -7,7 +7,8 @@
 namespace ucc_safe {
 namespace {
 
-constexpr auto kWatchdogInterval = 10ms;
+constexpr Clock::duration kWatchdogInterval = 10ms;
+constexpr Clock::duration kLongestWatchdogInterval = 400ms;
 constexpr Seconds kCloseTimeout = 5s;
 // After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
@@ -25,12 +26,13 @@ Group::ActiveState::ActiveState(const GroupInfo& group_info, Topology given, boo
       matcher(group_info, topology) {}
 
 Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
-             CallCount calls)
+             CallCount calls, OriginHooks origin_hooks)
     : group_info_(std::move(group_info)),
       id_(membership ? membership->group() : 0),
       job_ranks_(membership ? membership->job_ranks() : std::vector<int>()),
       calls_made_(std::move(calls)),
       will_ring_(topology.inter_node.engine->traits().notifies),
+      origin_hooks_(origin_hooks),
       job_(membership ? membership->job() : nullptr),
       membership_(std::move(membership)),
       watchdog_(group_info_, membership_.get()) {
@@ -51,8 +53,27 @@ void Group::refuse_if_forked() const {
   }
 }
 
-void Group::enqueue(const CallPtr& call) {
+void Group::note_origin(Call& call, bool caller_waits) {
   refuse_if_forked();
+  call.futures = futures_;
+  origin_hooks_.label(call.origin);
+  if (!call.is_message() && PendingFutures::depth() > 0) {
+    ++futures_->callback_calls;
+  } else if (const std::uint64_t callback_calls = futures_->callback_calls;
+             !call.is_message() && !futures_->empty()) {
+    call.race = callback_calls;
+  }
+  if (!caller_waits || call.race || call.is_message()) {
+    locate(call);
+  }
+}
+
+void Group::locate(Call& call) const {
+  origin_hooks_.locate(call.origin);
+  call.origin.is_located.store(true, std::memory_order_release);
+}
+
+void Group::enqueue(const CallPtr& call) {
   const std::scoped_lock lock(inbox_mutex_);
   add_to_inbox(call);
 }
@@ -74,12 +95,13 @@ void Group::submit(const CallPtr& call, bool eager) {
   if (group_info_.size() == 1 && (call->is_message() || call->polls || busy())) {
     Progress::instance().start();
   }
+  note_origin(*call, false);
   enqueue(call);
   start(*call, eager);
 }
 
 bool Group::submit_launched(const CallPtr& message) {
-  refuse_if_forked();
+  note_origin(*message, false);
   const auto comes_first = [&](const CallPtr& other) {
     const Call::Envelope& envelope = other->envelope;
     return other->signature.kind == message->signature.kind && envelope.tag == 0 &&
@@ -135,7 +157,18 @@ void Group::hurry(const Call& call, Seconds spin) {
 }
 
 void Group::run(const CallPtr& call, const CancelCheck& cancel_check) {
+  note_origin(*call, true);
   enqueue(call);
+  if (const CallOrigin& origin = call->origin; !origin.is_located) {
+    // A signal handler may make calls that wait behind this one.
+    const auto locate_once = [&] { origin.is_located ? void() : locate(*call); };
+    drive([&] { return call->done() || origin.is_requested; }, kForever,
+          [&] {
+            locate_once();
+            cancel_check();
+          });
+    call->done() ? void() : locate_once();
+  }
   wait(*call, kForever, cancel_check);
 }
 
@@ -184,8 +217,8 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
         driver.emplace(*this);
       }
     }
-  } catch (const Interrupted&) {
-    interrupt();
+  } catch (const Interrupted& interrupted) {
+    interrupt(interrupted.remark);
     throw;
   }
 }
@@ -198,7 +231,6 @@ bool Group::poll() {
     advanced = advance();
     if (advanced) {
       since_progress_.reset();
-      stalled_for_.store({}, std::memory_order_relaxed);
     } else if (busy() && !failure_) {
       run_watchdog();
     }
@@ -274,7 +306,7 @@ bool Group::advance_collective() {
   Call& call = *queue_.front();
   Task& running = active_->running;
   if (!running) {
-    active_->guard.begin_call(call.number());
+    active_->guard.begin_call(call);
     running = call.run(active_->guard);
   }
   if (!running.step()) {
@@ -297,14 +329,28 @@ void Group::run_watchdog() {
   if (now < next_watchdog_run_) {
     return;
   }
-  next_watchdog_run_ = now + kWatchdogInterval;
-  if (!since_progress_) {
+  const bool calls_have_changed = !since_progress_;
+  if (calls_have_changed) {
     since_progress_.emplace();
   }
-  stalled_for_ = since_progress_->elapsed(now);
-  if (stalled_for_.load() > kStalled && membership_ && membership_->job()->has_devices()) {
+  const Seconds stalled = since_progress_->elapsed(now);
+  if (stalled > kStalled && membership_ && membership_->job()->has_devices()) {
     Progress::instance().decline_requests();
   }
+  if (close_is_hurried_ && stalled > kCloseTimeout && should_give_up()) {
+    has_given_up_ = true;
+  }
+  if (watchdog_.has_news(calls_have_changed)) {
+    if (const auto cause = watchdog_.inspect(calls_in_progress())) {
+      end_calls(*cause, true);
+    }
+  }
+  // With very many calls, look less often.
+  next_watchdog_run_ =
+      now + std::clamp(20 * (Clock::now() - now), kWatchdogInterval, kLongestWatchdogInterval);
+}
+
+std::vector<Call*> Group::calls_in_progress() const {
   std::vector<Call*> calls;
   if (!queue_.empty()) {
     calls.push_back(queue_.front().get());
@@ -312,9 +358,14 @@ void Group::run_watchdog() {
   for (const auto& [number, message] : active_->matcher.pending()) {
     calls.push_back(message.get());
   }
-  if (const auto cause = watchdog_.inspect(calls)) {
-    end_calls(*cause, true);
-  }
+  return calls;
+}
+
+bool Group::should_give_up() {
+  return close_is_hurried_ == true || !membership_ ||
+         std::ranges::all_of(calls_in_progress(), [&](const Call* call) {
+           return membership_->is_blocked_by_closing(*call);
+         });
 }
 
 void Group::end_calls(const Failure& cause, bool tell_others) {
@@ -331,6 +382,11 @@ void Group::end_calls(const Failure& cause, bool tell_others) {
     if (active_->running && active_->topology.inter_node.engine->traits().remote_access) {
       leak(queue_.front());
       leak(std::move(active_));
+    }
+    if (active_ && active_->topology.inter_node.engine &&
+        active_->topology.inter_node.engine->traits().needs_drain) {
+      active_->running = {};
+      failed_engines_.push_back(std::move(active_->topology.inter_node.engine));
     }
     active_.reset();
   }
@@ -371,29 +427,43 @@ void Group::fail(const Failure& cause) {
   poll();
 }
 
-void Group::abort() {
+void Group::abort(const std::string& remark) {
   was_aborted_ = true;
-  fail(aborted_by(group_info_, "aborted the group"));
+  fail(aborted_by(group_info_, "aborted the group" + remark));
 }
 
 Failure Group::destroyed() const { return aborted_by(group_info_, "has destroyed the group"); }
 
-void Group::interrupt() {
-  fail(aborted_by(group_info_, "was interrupted by a signal, and aborted the group"));
+void Group::interrupt(const std::string& remark) {
+  fail(aborted_by(group_info_, "was interrupted by a signal, and aborted the group" + remark));
+}
+
+void Group::begin_close(bool is_hurried) {
+  if (forked()) {
+    return;
+  }
+  const std::scoped_lock lock(drive_mutex_);
+  if (!close_is_hurried_ && busy() && membership_) {
+    membership_->announce_closing(calls_made());
+  }
+  close_is_hurried_ = is_hurried || close_is_hurried_.value_or(false);
+  watchdog_.begin_close();
 }
 
 void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   if (forked() || closing_.exchange(true)) {
     return;
   }
+  begin_close(false);
   std::exception_ptr interrupted;
   try {
-    drive([&] { return !busy() || stalled_for_.load() > kCloseTimeout; }, kForever, cancel_check);
+    drive([&] { return !busy() || has_given_up_; }, kForever, cancel_check);
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
   }
   std::unique_ptr<GroupMembership> membership;
   Topology topology;
+  Drainables failed_engines;
   {
     const std::scoped_lock lock(drive_mutex_);
     if (!failure_ && (busy() || watchdog_.has_engine_error())) {
@@ -413,6 +483,7 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
       membership_->announce_leave(leave_notice);
     }
     membership = std::move(membership_);
+    failed_engines = std::move(failed_engines_);
     const std::scoped_lock inbox_lock(inbox_mutex_);
     job_.reset();
   }
@@ -422,6 +493,9 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   }
   if (membership && !topology.drainables.empty()) {
     Progress::instance().drain(std::move(topology.drainables), std::move(membership));
+  }
+  if (!failed_engines.empty()) {
+    Progress::instance().drain(std::move(failed_engines), nullptr);
   }
   if (interrupted) {
     std::rethrow_exception(interrupted);

@@ -27,7 +27,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // `membership` is null for a group of one.
   Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
-        CallCount calls);
+        CallCount calls, OriginHooks origin_hooks);
 
   const GroupInfo& group_info() const { return group_info_; }
   void rename(std::string name) { group_info_.name = std::move(name); }  // before the first call
@@ -53,12 +53,17 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Fails the group. No call is in progress when this returns.
   void fail(const Failure& cause);
-  void abort();  // requested by the user
+  // A `remark` is appended to what the other ranks hear, such as "rank 2 aborted the group".
+  void abort(const std::string& remark);  // requested by the user
   bool was_aborted() const { return was_aborted_; }
-  Failure destroyed() const;  // what calls fail with after close()
-  void interrupt();           // aborts because of a signal
-  // Waits for calls as long as they make progress, and tells the other ranks that this one has
-  // left. `remark` is appended to their message "rank 2 left the group after call 7".
+  Failure destroyed() const;                  // what calls fail with after close()
+  void interrupt(const std::string& remark);  // aborts because of a signal
+  // Declares that no more calls will be made. Those in progress have their whole timeout, unless
+  // `is_hurried` or they wait only for ranks that are closing too. Then has_given_up() turns true
+  // after a few seconds without progress.
+  void begin_close(bool is_hurried);
+  bool has_given_up() const { return has_given_up_; }
+  // Waits for the calls in progress, and tells the other ranks that this one has left.
   void close(const std::string& remark, const CancelCheck& cancel_check);
 
   Status status();
@@ -96,6 +101,8 @@ class Group : public std::enable_shared_from_this<Group> {
     Task running;  // the body of the first collective
   };
 
+  void note_origin(Call& call, bool caller_waits);
+  void locate(Call& call) const;
   void enqueue(const CallPtr& call);
   void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
   void start(const Call& call, bool eager);
@@ -107,6 +114,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void admit();
   bool advance_collective();
   void run_watchdog();
+  std::vector<Call*> calls_in_progress() const;
+  bool should_give_up();
   void end_calls(const Failure& cause, bool tell_others);
   void complete(CallPtr call);
 
@@ -116,6 +125,8 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::vector<int> job_ranks_;
   const CallCount calls_made_;
   const bool will_ring_;
+  const OriginHooks origin_hooks_;
+  const std::shared_ptr<PendingFutures> futures_ = std::make_shared<PendingFutures>();
   std::atomic<std::size_t> incomplete_{0};
   std::atomic<std::size_t> polling_{0};  // incomplete calls that poll a device
   std::atomic<bool> request_poll_due_{false};
@@ -123,7 +134,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
   std::atomic<bool> was_aborted_{false};
-  std::atomic<Seconds> stalled_for_{};  // how long calls have made no progress
+  std::atomic<bool> has_given_up_{false};
 
   // Guards the members of this block. Held only briefly, so that submitting never waits for a poll.
   mutable std::mutex inbox_mutex_;
@@ -142,6 +153,8 @@ class Group : public std::enable_shared_from_this<Group> {
   std::deque<CallPtr> arrivals_;  // calls on their way to queue_, the matcher or completion
   std::vector<CallPtr> completed_;
   std::optional<Failure> failure_;
+  Drainables failed_engines_;  // released by close()
+  std::optional<bool> close_is_hurried_;
   std::uint64_t calls_finished_ = 0;
   Status status_;
   std::uint64_t inter_node_calls_ = 0;

@@ -35,8 +35,9 @@ class GroupBuilder {
     const int self = options_.group_info.own_global_rank();
     try {
       return build();
-    } catch (const Interrupted&) {
-      abandon(store_client_.failure({self}, cat("rank ", self, " was interrupted")));
+    } catch (const Interrupted& interrupted) {
+      abandon(store_client_.failure({self},
+                                    cat("rank ", self, " was interrupted", interrupted.remark)));
       throw;
     } catch (const Error& error) {
       abandon(error.failure());
@@ -77,7 +78,7 @@ class GroupBuilder {
       job.set_world_group(rendezvous_->nonce());
     }
     return std::make_shared<Group>(options_.group_info, std::move(topology), std::move(membership_),
-                                   calls_);
+                                   calls_, host_.origin_hooks);
   }
 
   void start_job() {
@@ -215,7 +216,8 @@ std::shared_ptr<Group> build_group(GroupOptions group_options, const HostCallbac
   Topology topology;
   topology.inter_node = {"local", host.make_local_engine()};
   return std::make_shared<Group>(std::move(group_options.group_info), std::move(topology), nullptr,
-                                 std::make_shared<std::atomic<std::uint64_t>>(0));
+                                 std::make_shared<std::atomic<std::uint64_t>>(0),
+                                 host.origin_hooks);
 }
 
 }  // namespace ucc_safe

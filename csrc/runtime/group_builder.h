@@ -28,6 +28,7 @@ struct HostCallbacks {
   std::function<std::vector<EngineFactory>(const Settings&)> factories;
   std::function<std::unique_ptr<Engine>()> make_local_engine;
   std::function<void()> start_threads = [] {};  // starts their long-lived threads
+  OriginHooks origin_hooks{};
 };
 
 // Collective over the group's ranks. A group of one uses neither the store nor the network.

@@ -1,5 +1,7 @@
 #include "runtime/group_membership.h"
 
+#include <numeric>
+
 namespace ucc_safe {
 namespace {
 
@@ -123,6 +125,23 @@ std::optional<Failure> GroupMembership::blame(const std::function<bool(const Pee
     std::ranges::sort(failure->ranks);
   }
   return failure;
+}
+
+bool GroupMembership::is_blocked_by_closing(const Call& call) {
+  const auto calls_of = [&](int rank) {
+    return job_->view().calls_at_closing(group_, job_ranks_[rank]);
+  };
+  const auto is_done = [&](int rank) {
+    return rank == group_info_.rank || calls_of(rank).has_value() || is_absent(rank);
+  };
+  std::vector<int> ranks(
+      call.is_message() && call.envelope.peer != Call::kAnyPeer ? 0 : group_info_.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  if (!call.is_message()) {
+    return std::ranges::any_of(
+        ranks, [&](int rank) { return calls_of(rank).value_or(UINT64_MAX) < call.number(); });
+  }
+  return ranks.empty() ? is_done(call.envelope.peer) : std::ranges::all_of(ranks, is_done);
 }
 
 bool GroupMembership::is_absent(int rank) {

@@ -25,6 +25,10 @@ class GroupMembership {
     job_->view().announce_leave(group_, leave_notice);
   }
 
+  void announce_closing(std::uint64_t calls) { job_->view().announce_closing(group_, calls); }
+  // Whether `call` needs a call that will never be made, because its rank is closing the group too.
+  bool is_blocked_by_closing(const Call& call);
+
   bool is_absent(int rank);
   bool all_others_left();
   // The first loss of a rank, not counting ranks that left cleanly.

@@ -28,7 +28,7 @@ class Progress {
   // waits for this rank in one group while this rank waits for it in another.
   void decline_requests();
 
-  // Keeps polling the engines of a group that this rank has left.
+  // Hands the engines of a group that this rank has left to the Reaper.
   void drain(Drainables engines, std::unique_ptr<GroupMembership> membership);
 
   // At exit: waits briefly for engines to drain, and then stops calling into their libraries.

@@ -21,41 +21,34 @@ bool Reaper::empty() const {
   return entries_.empty() || stopped_;
 }
 
-// Drained entries are polled too: ranks release engines in different orders, and a release waits
-// for its peers to poll.
 void Reaper::poll() {
   const std::scoped_lock lock(mutex_);
   if (stopped_) {
     return;
   }
-  for (Entry& entry : entries_) {
-    const bool lost = entry.membership->first_loss().has_value();
-    if (!lost) {
+  std::erase_if(entries_, [&](Entry& entry) {
+    if (entry.membership && !entry.membership->first_loss() &&
+        !entry.membership->all_others_left()) {
       std::ranges::for_each(entry.engines, &Drainable::poll_ignoring_errors);
+      return false;
     }
-    entry.is_drained = lost || entry.membership->all_others_left();
-    if (entry.is_drained && !reaping_) {
-      reaping_ = try_run_in_pool([this] { reap(); });
-    }
-  }
+    return try_release(entry);
+  });
 }
 
-void Reaper::reap() {
-  while (true) {
-    std::list<Entry> taken;
-    {
-      const std::scoped_lock lock(mutex_);
-      const auto is_drained = std::ranges::find_if(entries_, &Entry::is_drained);
-      if (is_drained == entries_.end() || stopped_) {
-        reaping_ = false;
-        return;
-      }
-      taken.splice(taken.end(), entries_, is_drained);
-    }
-    if (taken.front().membership->all_others_left()) {
-      std::ranges::for_each(taken.front().engines, &Drainable::release);
-    }
+bool Reaper::try_release(Entry& entry) {
+  const auto taken = std::make_shared<Entry>(std::move(entry));
+  ++releasing_;
+  const bool is_started = try_run_in_pool([this, taken] {
+    std::ranges::for_each(taken->engines, &Drainable::release);
+    *taken = {};
+    --releasing_;
+  });
+  if (!is_started) {
+    --releasing_;
+    entry = std::move(*taken);
   }
+  return is_started;
 }
 
 void Reaper::stop() {
@@ -74,7 +67,7 @@ void Reaper::stop() {
     stopped_ = true;
     abandoned.swap(entries_);
   }
-  wait_until(kReapAtExit, [&] { return !reaping_; });
+  wait_until(kReapAtExit, [&] { return releasing_ == 0; });
 }
 
 }  // namespace ucc_safe

@@ -1,4 +1,4 @@
-// Releases engines whose teardown needs their peers.
+// Releases the network engines of groups that this rank has left.
 #pragma once
 
 #include <list>
@@ -9,11 +9,11 @@
 
 namespace ucc_safe {
 
-// An engine is polled until all ranks have left its group. It is then released on a pool thread,
-// because that blocks until the peers poll too. If a rank is lost instead, the engine is dropped
-// without release(). Thread-safe.
+// A healthy engine may still hold this rank's last bytes, so it is polled until all ranks have left
+// its group or one is lost. Each is then released on a pool thread of its own. Thread-safe.
 class Reaper {
  public:
+  // Without a `membership`, the engines have failed, and are released without being polled.
   void add(Drainables engines, std::unique_ptr<GroupMembership> membership);
   void poll();
   bool empty() const;
@@ -23,14 +23,13 @@ class Reaper {
   struct Entry {
     std::unique_ptr<GroupMembership> membership;
     Drainables engines;
-    bool is_drained = false;
   };
 
-  void reap();
+  bool try_release(Entry& entry);
 
   mutable std::mutex mutex_;
   std::list<Entry> entries_;
-  bool reaping_ = false;
+  std::atomic<int> releasing_{0};
   bool stopped_ = false;
 };
 

@@ -37,7 +37,16 @@ void Watchdog::note_engine_error(std::string engine_error) {
   since_engine_error_.emplace();
 }
 
+bool Watchdog::has_news(bool calls_have_changed) {
+  const std::uint64_t events = Call::demands_ + (is_closing_ ? 1 : 0) +
+                               (has_engine_error() ? 1 : 0) +
+                               (membership_ != nullptr ? membership_->job()->view().version() : 0);
+  const bool is_due = clock_.elapsed() >= quiet_until_;
+  return std::exchange(events_seen_, events) != events || is_due || calls_have_changed;
+}
+
 std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
+  quiet_until_ = {};
   if (auto loss = find_loss(calls)) {
     return since_loss_.elapsed() >= kGrace ? loss : std::nullopt;
   }
@@ -80,21 +89,27 @@ std::optional<Failure> Watchdog::find_loss(const std::vector<Call*>& calls) {
 std::optional<Failure> Watchdog::find_stall(const std::vector<Call*>& calls) {
   const Call* overdue = nullptr;
   const Call* slow = nullptr;
-  const auto now = Clock::now();
+  const Seconds now = clock_.elapsed();
+  Seconds next_deadline = kForever;
   for (Call* call : calls) {
-    if (call->is_message() && !call->demanded_.load(std::memory_order_relaxed)) {
+    if (call->is_message() && !call->demanded_ && !is_closing_) {
       continue;
     }
-    if (std::exchange(call->made_progress, false) || !call->stalled_) {
-      call->stalled_.emplace();
+    if (std::exchange(call->made_progress, false) || !call->stalled_since_) {
+      call->stalled_since_ = now;
     }
-    const Seconds stalled = call->stalled_->elapsed(now);
+    const Seconds stalled = now - *call->stalled_since_;
+    for (const Seconds limit : {call->timeout, stall_warning_}) {
+      next_deadline =
+          limit > stalled ? std::min(next_deadline, now + limit - stalled) : next_deadline;
+    }
     overdue = overdue == nullptr && stalled >= call->timeout ? call : overdue;
     slow = slow == nullptr && stalled >= stall_warning_ ? call : slow;
   }
   warned_ = warned_ && slow != nullptr;
   const Call* call = overdue != nullptr ? overdue : warned_ ? nullptr : slow;
   if (call == nullptr) {
+    quiet_until_ = next_deadline;
     since_request_.reset();
     return std::nullopt;
   }
@@ -183,6 +198,7 @@ Failure Watchdog::explain_stall(const Call& call, const std::map<int, StatusRepl
     details +=
         reply.last_call.empty() ? " has made no call yet" : " last called " + reply.last_call;
     details += reply.stack.empty() ? "" : ", and is at\n" + indent(reply.stack, 4);
+    details += reply.refusal.empty() ? "" : "\n    Its next call was refused: " + reply.refusal;
   }
   if (failure.ranks.empty()) {
     for (const int rank : awaited_by(call)) {

@@ -15,8 +15,14 @@ class Watchdog {
   // `membership` is null for a group of one.
   Watchdog(const GroupInfo& group_info, GroupMembership* membership);
 
-  // Call every few milliseconds with the calls in progress. Returns a cause if the group must fail.
+  // Call every few milliseconds while no call makes progress. Returns whether inspect() could find
+  // anything new, so that many idle messages cost nothing.
+  bool has_news(bool calls_have_changed);
+  // Takes the calls in progress. Returns a cause if the group must fail.
   std::optional<Failure> inspect(const std::vector<Call*>& calls);
+
+  // From now on every message is timed, since the group waits for it.
+  void begin_close() { is_closing_ = true; }
 
   // After this the group polls no engine, and inspect() soon fails it.
   void note_engine_error(std::string engine_error);
@@ -33,6 +39,10 @@ class Watchdog {
   const GroupInfo& group_info_;
   GroupMembership* membership_;
   Seconds stall_warning_ = kForever;
+  Stopwatch clock_;
+  Seconds quiet_until_{};  // the next deadline, on clock_
+  std::uint64_t events_seen_ = 0;
+  bool is_closing_ = false;
   std::optional<CallLog::Ticket> blocked_call_;
   Stopwatch since_loss_;
   std::optional<Stopwatch> since_engine_error_;

@@ -1,6 +1,9 @@
 #include "tensors/callback_executor.h"
 
+#include <unistd.h>
+
 #include "common/blocking_pool.h"
+#include "common/doorbell.h"
 #include "common/log.h"
 #include "common/text.h"
 
@@ -8,20 +11,27 @@ namespace ucc_safe {
 namespace {
 
 constexpr auto kOvertakeDelay = 100ms;
-// Overtaking a callback of the same group may reorder that group's calls, so it is allowed only
-// late, to break a deadlock.
-constexpr auto kOvertakeDelayInGroup = 3s;
-constexpr Seconds kExitTimeout = 2s;
+constexpr auto kOvertakeDelayInGroup = 3s;  // programs may rely on the order within a group
+constexpr Seconds kSlowAtExit = 10s;
 
-thread_local int current_depth = 0;
+thread_local bool is_in_job = false;
+std::terminate_handler previous_terminate = nullptr;
+
+// Python ends a thread that asks for the GIL during its shutdown. Inside torch's C++ code that
+// calls std::terminate(), so such a thread sleeps instead until the process is gone.
+[[noreturn]] void sleep_if_in_job() {
+  while (is_in_job) {
+    pause();
+  }
+  previous_terminate();
+  std::abort();
+}
 
 }  // namespace
 
-int CallbackExecutor::depth() { return current_depth; }
-
-void CallbackExecutor::post(std::function<void()> job, int depth, const void* group) {
+void CallbackExecutor::post(Job job) {
   const std::scoped_lock lock(mutex_);
-  jobs_.push_back({std::move(job), depth, group, Clock::now()});
+  jobs_.push_back(std::move(job));
   keep_one_idle();
   changed_.notify_one();
 }
@@ -49,10 +59,11 @@ std::list<CallbackExecutor::Job>::iterator CallbackExecutor::next_job() {
   }
   const auto now = Clock::now();
   return std::ranges::find_if(jobs_, [&](const Job& job) {
-    const auto delay = now - std::max(job.posted, last_start_);
     return std::ranges::all_of(running_, [&](const Job& running) {
       return job.depth > running.depth ||
-             delay >= (job.group == running.group ? kOvertakeDelayInGroup : kOvertakeDelay);
+             now - running.started >= (job.group != nullptr && job.group == running.group
+                                           ? kOvertakeDelayInGroup
+                                           : kOvertakeDelay);
     });
   });
 }
@@ -71,35 +82,49 @@ void CallbackExecutor::work(bool is_permanent) {
     }
     running_.splice(running_.end(), jobs_, next);
     Job& job = *next;
-    last_start_ = Clock::now();
+    job.started = Clock::now();
     --idle_threads_;
     if (!jobs_.empty()) {
       keep_one_idle();
       changed_.notify_one();
     }
     lock.unlock();
-    current_depth = job.depth + 1;
+    is_in_job = true;
     try {
       job.run();
     } catch (const std::exception& error) {
       log(Level::Warning, cat("a callback of a future raised: ", error.what()));
     }
     job.run = nullptr;
-    current_depth = 0;
+    is_in_job = false;
     lock.lock();
     running_.erase(next);
     ++idle_threads_;
   }
 }
 
+void CallbackExecutor::drain(Seconds limit, const CancelCheck& cancel_check) {
+  Stopwatch waited;
+  bool has_warned = false;
+  const auto is_over = [&] {
+    if (waited.elapsed() > kSlowAtExit && !std::exchange(has_warned, true)) {
+      log(Level::Warning, "the process is waiting for the callback of a future before it exits");
+    }
+    const std::scoped_lock lock(mutex_);
+    const auto is_overdue = [](const Job& job) {
+      return job.group != nullptr && Clock::now() - job.started > job.timeout;
+    };
+    return waited.elapsed() > limit ||
+           (std::ranges::all_of(running_, is_overdue) && (jobs_.empty() || idle_threads_ == 0));
+  };
+  poll_until(is_over, cancel_check);
+}
+
 void CallbackExecutor::stop() {
-  std::unique_lock lock(mutex_);
-  for (Stopwatch waited; !(jobs_.empty() && running_.empty()) && waited.elapsed() < kExitTimeout;) {
-    lock.unlock();
-    std::this_thread::sleep_for(1ms);
-    lock.lock();
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(stopped_, true) && !running_.empty()) {
+    previous_terminate = std::set_terminate(sleep_if_in_job);
   }
-  stopped_ = true;
 }
 
 }  // namespace ucc_safe

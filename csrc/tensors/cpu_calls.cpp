@@ -17,6 +17,7 @@ class CpuCollective final : public TensorCall {
  private:
   // Inputs are staged only here, after earlier calls have written them.
   Task run(Guard& guard) override {
+    check_unmodified();
     if (ops().size() > 1) {  // no tensor may be written before all have been compared
       for (const TensorOp& tensor_op : ops()) {
         const Op sizes = sizes_only(tensor_op);
@@ -41,6 +42,7 @@ class CpuCollective final : public TensorCall {
       co_await guard.run(staging.op());
       staging.copy_back();
     }
+    check_unmodified();
   }
 
   int rank_;
@@ -56,7 +58,19 @@ class CpuMessage final : public TensorCall {
   }
 
  private:
-  void on_received() override { staging_.copy_back(); }
+  const std::byte* payload() override {
+    if (is_plain(ops()[0].out.tensors[0])) {  // any other has been copied
+      check_unmodified();
+    }
+    return envelope.data.data();
+  }
+
+  void on_received() override {
+    if (signature.kind == CallKind::Recv) {
+      check_unmodified();
+      staging_.copy_back();
+    }
+  }
 
   Staging staging_;
 };

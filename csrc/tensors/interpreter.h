@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "common/call_origin.h"
 #include "common/error.h"
 
 namespace ucc_safe::python {
@@ -35,8 +36,13 @@ void check_signals();
 // Whether Ctrl-C raises KeyboardInterrupt, rather than calling a handler of the user's.
 bool sigint_raises();
 
-// The remark for Group::close(), if this thread is handling an exception.
-std::string departure_remark();
+// " while handling ...", if this thread is handling an exception; else empty.
+std::string exception_remark();
+// The same for `exception`. Needs the GIL.
+std::string remark_on(PyObject* exception);
+
+// Sets the place, stack and remark from this thread's Python frames, if it has any.
+void locate_caller(CallOrigin& origin);
 
 // The Python stacks of all threads. Async-signal-safe; in faulthandler's format.
 std::string_view dump_stacks(std::span<char> buffer);

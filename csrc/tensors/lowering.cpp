@@ -38,13 +38,14 @@ Operator operator_of(const c10d::ReduceOp& op, CallKind call) {
     case c10d::ReduceOp::BOR: return Operator::Or;
     case c10d::ReduceOp::BXOR: return Operator::Xor;
     case c10d::ReduceOp::PREMUL_SUM: return Operator::PremulSum;
-    default: TORCH_CHECK_VALUE(false, Argument{call, "op"}, " is no reduction");
+    default: refuse(c10::str(Argument{call, "op"}, " is no reduction"));
   }
 }
 
 double factor_of(const c10d::ReduceOp& op, CallKind call) {
   const auto* given = dynamic_cast<const PremulSupplement*>(op.supplement_.get());
-  TORCH_CHECK_VALUE(given != nullptr, Argument{call, "op"}, " is PREMUL_SUM without a factor");
+  UCC_SAFE_CHECK_ARGUMENT(given != nullptr, Argument{call, "op"},
+                          " is PREMUL_SUM without a factor");
   return given->tensor_factor.defined() ? given->tensor_factor.item<double>()
                                         : given->double_factor;
 }
@@ -62,6 +63,31 @@ std::uint64_t digest(c10::ArrayRef<std::int64_t> values) {
     state = mix(state, value);
   }
   return state | 1;  // 0 stands for none
+}
+
+Shape shape_of(at::IntArrayRef sizes) {
+  return sizes.size() < 2 ? Shape() : Shape({sizes.data(), sizes.size()});
+}
+
+// `other` is the call's other argument, which gives its shape to the parts of an even split.
+std::vector<Shape> part_shapes(SplitArg split_arg, const TensorArgs& args,
+                               const at::Tensor& other) {
+  std::vector<Shape> shapes;
+  if (split_arg.is_list) {
+    for (const at::Tensor& tensor : split_arg.tensors) {
+      shapes.push_back(shape_of(tensor.sizes()));
+    }
+  } else if (split_arg.splits == nullptr) {
+    shapes.push_back(shape_of(other.sizes()));
+  } else if (const at::Tensor& tensor = split_arg.tensors[0];
+             tensor.dim() > 1 && tensor.numel() > 0) {
+    at::DimVector sizes(tensor.sizes());
+    for (const std::int64_t count : args.counts) {
+      sizes[0] = count / (tensor.numel() / tensor.size(0));
+      shapes.push_back(shape_of(sizes));
+    }
+  }
+  return shapes;
 }
 
 // A TensorOp with the dtype, device and size of `model`.
@@ -85,6 +111,7 @@ TensorOp make_op(const at::Tensor& model, Argument argument) {
 TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
                             bool writes) const {
   TensorOp tensor_op = make_op(tensor, {kind, "tensor"});
+  tensor_op.signature.shape = shape_of(tensor.sizes());
   tensor_op.out.tensors = {tensor};
   tensor_op.reads_out = reads;
   tensor_op.writes_out = writes;
@@ -110,7 +137,7 @@ TensorArgs Lowering::split_by_rank(SplitArg split_arg, Argument argument,
         args.tensors[0], *split_arg.splits,
         {argument.call, is_input ? "input_split_sizes" : "output_split_sizes"}, group_info_.size());
   } else if (!split_arg.is_list) {
-    check_count(args.tensors[0], argument, model.numel() * group_info_.size());
+    check_joined(args.tensors[0], argument, model, group_info_.size());
     args.counts.assign(group_info_.size(), model.numel());
   }
   return args;
@@ -129,6 +156,36 @@ void Lowering::set_parts(TensorOp& tensor_op, const TensorArgs& args) const {
   }
 }
 
+// An argument with no tensors is one that only the root passes.
+void Lowering::set_shapes(TensorOp& tensor_op, SplitArg output, SplitArg input) const {
+  const auto has_shape = [](const at::Tensor& tensor) { return tensor.dim() > 1; };
+  if (std::ranges::none_of(input.tensors, has_shape) &&
+      std::ranges::none_of(output.tensors, has_shape)) {
+    return;
+  }
+  const auto own_of = [&](SplitArg split_arg, SplitArg other) -> const at::Tensor& {
+    const auto tensors = split_arg.tensors.empty() ? other.tensors : split_arg.tensors;
+    return tensors[tensors.size() == 1 ? 0 : group_info_.rank];
+  };
+  const at::Tensor& in = own_of(input, output);
+  const at::Tensor& out = own_of(output, input);
+  if (input.splits != nullptr || (input.is_list && output.is_list)) {
+    const bool by_rows = input.splits != nullptr;
+    const Fit fit = fit_of(in.sizes(), out.sizes(),
+                           by_rows ? tensor_op.in.counts[group_info_.rank] : in.numel());
+    UCC_SAFE_CHECK_ARGUMENT(fit != Fit::Scrambled, Argument{tensor_op.signature.kind, "the input"},
+                            " has shape ", in.sizes(),
+                            ", which would be scrambled in an output of shape ", out.sizes());
+    // A program that reshapes its own part on the way means the same for the others'.
+    if (by_rows ? !in.sizes().slice(in.dim() > 0).equals(out.sizes().slice(out.dim() > 0))
+                : fit == Fit::Merged) {
+      return;
+    }
+  }
+  tensor_op.in.shapes = part_shapes(input, tensor_op.in, out);
+  tensor_op.out.shapes = part_shapes(output, tensor_op.out, in);
+}
+
 void Lowering::set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const {
   check_rank(root, {tensor_op.signature.kind, name}, group_info_.size());
   tensor_op.root = static_cast<int>(root);
@@ -141,9 +198,9 @@ void Lowering::set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) cons
   const auto scalar = scalar_of(tensor_op.dtype);
   const bool is_linear =
       ours == Operator::Sum || ours == Operator::Avg || ours == Operator::PremulSum;
-  TORCH_CHECK_VALUE(scalar.has_value(), Argument{call, "tensor"}, " has dtype ",
-                    tensor_op.signature.dtype.view(), ", which can be moved but not reduced");
-  TORCH_CHECK_VALUE(
+  UCC_SAFE_CHECK_ARGUMENT(scalar.has_value(), Argument{call, "tensor"}, " has dtype ",
+                          tensor_op.signature.dtype.view(), ", which can be moved but not reduced");
+  UCC_SAFE_CHECK_ARGUMENT(
       kernels::supports(*scalar, ours) && (is_linear || !c10::isComplexType(tensor_op.dtype)),
       Argument{call, "op"}, " is ", operator_name(ours), ", which is not defined for dtype ",
       tensor_op.signature.dtype.view());
@@ -162,16 +219,17 @@ TensorOp Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op
 }
 
 TensorOp Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+  check_sparse(tensor, {CallKind::AllReduce, "tensor"});
   TensorOp tensor_op = make_op(CallKind::SparseAllReduce, tensor);
   tensor_op.out.tensors = {tensor};
   tensor_op.reads_out = true;
   tensor_op.signature.layout = mix(digest(tensor.sizes()), tensor.sparse_dim()) | 1;
   set_reduction(tensor_op, op);
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
-  TORCH_CHECK_VALUE(tensor_op.reduction.op == Operator::Sum ||
-                        (tensor_op.reduction.op == Operator::Avg && fractional),
-                    Argument{CallKind::AllReduce, "op"},
-                    " must be SUM for a sparse tensor, or AVG for one of floats");
+  UCC_SAFE_CHECK_ARGUMENT(tensor_op.reduction.op == Operator::Sum ||
+                              (tensor_op.reduction.op == Operator::Avg && fractional),
+                          Argument{CallKind::AllReduce, "op"},
+                          " must be SUM for a sparse tensor, or AVG for one of floats");
   return tensor_op;
 }
 
@@ -199,6 +257,7 @@ TensorOp Lowering::reduce_scatter(const at::Tensor& output, SplitArg input,
   check_count(output, {kCall, "output"}, tensor_op.in.counts[group_info_.rank]);
   check_writable(output, {kCall, "output"});
   set_parts(tensor_op, tensor_op.in);
+  set_shapes(tensor_op, SplitArg::whole(output), input);
   set_reduction(tensor_op, op);
   return tensor_op;
 }
@@ -212,6 +271,7 @@ TensorOp Lowering::all_gather(SplitArg output, const at::Tensor& input) const {
   check_count(input, {kCall, "the input tensor"}, tensor_op.out.counts[group_info_.rank]);
   check_writable(output.tensors, outputs);
   set_parts(tensor_op, tensor_op.out);
+  set_shapes(tensor_op, output, SplitArg::whole(input));
   return tensor_op;
 }
 
@@ -227,6 +287,8 @@ TensorOp Lowering::gather(SplitArg output, const at::Tensor& input, std::int64_t
     check_count(input, {kCall, "tensor"}, tensor_op.out.counts[root]);
     check_writable(output.tensors, outputs);
   }
+  set_shapes(tensor_op, root == group_info_.rank ? output : SplitArg::list({}),
+             SplitArg::whole(input));
   return tensor_op;
 }
 
@@ -241,6 +303,8 @@ TensorOp Lowering::scatter(const at::Tensor& output, SplitArg input, std::int64_
     tensor_op.in = split_by_rank(input, {kCall, "scatter_list"}, output);
     check_count(output, {kCall, "tensor"}, tensor_op.in.counts[root]);
   }
+  set_shapes(tensor_op, SplitArg::whole(output),
+             root == group_info_.rank ? input : SplitArg::list({}));
   return tensor_op;
 }
 
@@ -258,10 +322,11 @@ TensorOp Lowering::all_to_all(SplitArg output, SplitArg input) const {
   tensor_op.signature.count = c10::sum_integers(tensor_op.in.counts);
   check_writable(output.tensors, outputs);
   const int self = group_info_.rank;
-  TORCH_CHECK_VALUE(tensor_op.in.counts[self] == tensor_op.out.counts[self], outputs, " has ",
-                    tensor_op.out.counts[self],
-                    " elements for what this rank sends to itself, but ", inputs.name, " has ",
-                    tensor_op.in.counts[self], "; check the split sizes");
+  UCC_SAFE_CHECK_ARGUMENT(tensor_op.in.counts[self] == tensor_op.out.counts[self], outputs, " has ",
+                          tensor_op.out.counts[self],
+                          " elements for what this rank sends to itself, but ", inputs.name,
+                          " has ", tensor_op.in.counts[self], "; check the split sizes");
+  set_shapes(tensor_op, output, input);
   return tensor_op;
 }
 

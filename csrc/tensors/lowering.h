@@ -10,11 +10,14 @@ namespace ucc_safe {
 
 // An argument that is divided among the ranks: a list with a tensor for each, or one tensor.
 struct SplitArg {
-  static SplitArg list(const Tensors& tensors) { return {tensors, nullptr, true}; }
+  static SplitArg list(c10::ArrayRef<at::Tensor> tensors) { return {tensors, nullptr, true}; }
   static SplitArg evenly(const at::Tensor& tensor) { return {tensor, nullptr, false}; }
   static SplitArg by_rows(const at::Tensor& tensor, const std::vector<std::int64_t>& splits) {
     return {tensor, &splits, false};
   }
+
+  // Not divided: it is all for one rank, or the same for each.
+  static SplitArg whole(const at::Tensor& tensor) { return {tensor, nullptr, true}; }
 
   c10::ArrayRef<at::Tensor> tensors;
   const std::vector<std::int64_t>* splits = nullptr;
@@ -43,6 +46,7 @@ class Lowering {
   TensorArgs split_by_rank(SplitArg split_arg, Argument argument, const at::Tensor& model) const;
   TensorArgs only_for(std::int64_t rank, const at::Tensor& tensor) const;
   void set_parts(TensorOp& tensor_op, const TensorArgs& args) const;
+  void set_shapes(TensorOp& tensor_op, SplitArg output, SplitArg input) const;
   void set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const;
   void set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) const;
 

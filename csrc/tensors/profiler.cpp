@@ -19,6 +19,11 @@ struct Recording : ProfilerStateBase {
 
 }  // namespace
 
+bool is_profiled() {
+  const auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+  return callbacks && callbacks->callbacks_.size() > 1;
+}
+
 Label label_of(const Signature& signature) {
   using c10d::OpType;
   switch (signature.kind) {
@@ -51,7 +56,7 @@ Tensors profiled_inputs(const TensorOps& ops) {
 }
 
 ProfiledLaunch::ProfiledLaunch(const TensorOps& ops) {
-  if (at::hasCallbacks() && record_.emplace(at::RecordScope::USER_SCOPE).isActive()) {
+  if (is_profiled() && record_.emplace(at::RecordScope::USER_SCOPE).isActive()) {
     const Tensors tensors = profiled_inputs(ops);
     const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
     record_->before(label_of(ops.front().signature).title,

@@ -15,6 +15,8 @@ struct Label {
   const char* title;  // as the profiler shows it
 };
 
+// Whether anything but follow_labels() observes record_function() scopes on this thread.
+bool is_profiled();
 Label label_of(const Signature& signature);
 Tensors profiled_inputs(const TensorOps& ops);
 

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include "tensors/staging.h"
+#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
@@ -21,6 +22,7 @@ const at::Tensor& unchanged_tensor(const TensorOp& tensor_op) {
   TORCH_CHECK(tensor.scalar_type() == tensor_op.dtype &&
                   std::cmp_equal(tensor.numel(), tensor_op.signature.count),
               "the sparse tensor was given another dtype or size during the call");
+  check_sparse(tensor, {CallKind::AllReduce, "tensor"});
   return tensor;
 }
 

@@ -5,6 +5,8 @@
 
 #include <map>
 
+#include "tensors/storage_guard.h"
+
 namespace ucc_safe {
 namespace {
 
@@ -14,21 +16,48 @@ Bytes memory_of(const at::Tensor& tensor, bool writes) {
   return {static_cast<std::byte*>(data), tensor.nbytes()};
 }
 
-// From its first element to the end of its last.
-ConstBytes extent_of(const at::Tensor& tensor) {
-  if (tensor.numel() == 0 || !tensor.has_storage()) {
-    return {};
+Op without_memory(const TensorOp& tensor_op) {
+  return {.signature = tensor_op.signature,
+          .in = {},
+          .out = {},
+          .element_size = c10::elementSize(tensor_op.dtype),
+          .root = tensor_op.root,
+          .reduction = tensor_op.reduction,
+          .factor = tensor_op.factor,
+          .in_shapes = tensor_op.in.shapes,
+          .out_shapes = tensor_op.out.shapes,
+          .shared = tensor_op.shared};
+}
+
+// Changes if an output moves, or is being moved.
+std::uint64_t address_digest(const TensorOp& tensor_op) {
+  std::uint64_t digest = 0;
+  for (const at::Tensor& tensor : tensor_op.out.tensors) {
+    if (tensor_op.writes_out && tensor.has_storage()) {
+      digest = mix(digest, is_being_moved(tensor.storage())
+                               ? random_word()
+                               : reinterpret_cast<std::uintptr_t>(tensor.storage().data()));
+    }
   }
-  return {static_cast<const std::byte*>(tensor.const_data_ptr()),
-          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
+  return digest;
 }
 
 }  // namespace
 
+std::size_t extent_bytes(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+}
+
+ConstBytes extent_of(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || !tensor.has_storage()) {
+    return {};
+  }
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()), extent_bytes(tensor)};
+}
+
 Op sizes_only(const TensorOp& tensor_op) {
   static std::byte placeholder;
-  Op op{tensor_op.signature, {}, {}, c10::elementSize(tensor_op.dtype), tensor_op.root,
-        tensor_op.reduction};
+  Op op = without_memory(tensor_op);
   if (is_pairwise(tensor_op.signature.kind)) {
     for (std::size_t rank = 0; rank < tensor_op.in.counts.size(); ++rank) {
       op.in.emplace_back(&placeholder, tensor_op.in.counts[rank] * op.element_size);
@@ -62,15 +91,10 @@ bool ops_overlap(const TensorOps& ops) {
 }
 
 Staging::Staging(const TensorOp& tensor_op, int rank, bool snapshot)
-    : snapshot_(snapshot), op_{tensor_op.signature,
-                               {},
-                               {},
-                               c10::elementSize(tensor_op.dtype),
-                               tensor_op.root,
-                               tensor_op.reduction,
-                               tensor_op.factor} {
+    : tensor_op_(&tensor_op), snapshot_(snapshot), op_(without_memory(tensor_op)) {
   add_parts(tensor_op.in, true, false, op_.in);
   add_parts(tensor_op.out, tensor_op.reads_out, tensor_op.writes_out, op_.out);
+  addresses_ = address_digest(tensor_op);
   if (!op_.in.empty()) {
     protect_inputs(rank);
   }
@@ -129,6 +153,11 @@ void Staging::copy_back() const {
   for (const auto& [tensor, copy] : outputs_) {
     const BelowAutograd guard;
     tensor->copy_(copy);
+  }
+  if (address_digest(*tensor_op_) != addresses_) {
+    throw std::runtime_error(cat("the output of its ", call_name(op_.signature.kind),
+                                 " was moved to other memory during the call, as share_memory_() "
+                                 "and a multiprocessing queue do; wait() for the call first"));
   }
 }
 

@@ -21,6 +21,10 @@ inline bool is_plain(const at::Tensor& tensor) {
          !tensor._is_zerotensor();
 }
 
+// From its first element to the end of its last.
+std::size_t extent_bytes(const at::Tensor& tensor);
+ConstBytes extent_of(const at::Tensor& tensor);
+
 // An Op with the right sizes and no memory, for Guard::compare.
 Op sizes_only(const TensorOp& tensor_op);
 
@@ -35,6 +39,7 @@ class Staging {
   Staging(const TensorOp& tensor_op, int rank, bool snapshot = false);
 
   const Op& op() const { return op_; }
+  // Throws if an output has moved to other memory meanwhile.
   void copy_back() const;
 
  private:
@@ -42,6 +47,8 @@ class Staging {
   void add_parts(const TensorArgs& args, bool reads, bool writes, std::vector<View>& parts);
   void protect_inputs(int rank);
 
+  const TensorOp* tensor_op_;
+  std::uint64_t addresses_ = 0;
   bool snapshot_;
   Op op_;
   std::vector<at::Tensor> copies_;

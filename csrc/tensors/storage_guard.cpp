@@ -1,5 +1,9 @@
 #include "tensors/storage_guard.h"
 
+#include <ATen/ops/resize_ops.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
 #include <mutex>
 #include <unordered_map>
 
@@ -9,60 +13,170 @@
 namespace ucc_safe {
 namespace {
 
-// The storages that we have made non-resizable, and the number of guarded tensors in each.
-struct LockedStorages {
-  std::mutex mutex;
-  std::unordered_map<const c10::StorageImpl*, std::size_t> users;
+// Calls run one after another if they are a group's collectives, or its sends, or its recvs.
+using CallQueue = std::pair<const void*, CallKind>;
+
+CallQueue queue_of(const TensorOp& tensor_op, const void* group) {
+  const CallKind kind = tensor_op.signature.kind;
+  return {group, is_message(kind) ? kind : CallKind::Barrier};
+}
+
+struct GuardedStorage {
+  std::uint32_t foreign_writes() const { return version.current_version() - queued_writes; }
+
+  std::size_t users = 0;
+  bool was_resizable = false;
+  c10::VariableVersion version{c10::VariableVersion::DISABLED};  // of a tensor that covers it
+  CallQueue queue;                                               // of that tensor's call
+  std::uint32_t queued_writes = 0;  // the increments of `version` by later calls in `queue`
 };
 
-// Returns false if the storage was not resizable to begin with.
-bool lock_size(c10::StorageImpl* storage) {
-  auto& all = per_process<LockedStorages>();
-  const std::scoped_lock lock(all.mutex);
-  if (!storage->resizable() && !all.users.contains(storage)) {
-    return false;
+struct GuardedStorages {
+  std::atomic<bool> any{false};
+  std::mutex mutex;
+  std::unordered_map<const c10::StorageImpl*, GuardedStorage> by_storage;
+
+  // Needs the mutex. In a forked child, the map is empty.
+  GuardedStorage* find(const c10::Storage& storage) {
+    const auto found = by_storage.find(storage.unsafeGetStorageImpl());
+    return found == by_storage.end() ? nullptr : &found->second;
   }
-  ++all.users[storage];
-  storage->set_resizable(false);
-  return true;
+};
+
+bool covers_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
 }
 
-void unlock_size(c10::StorageImpl* storage) {
-  auto& all = per_process<LockedStorages>();
-  const std::scoped_lock lock(all.mutex);
-  // In a forked child, the map is empty.
-  if (const auto found = all.users.find(storage);
-      found != all.users.end() && --found->second == 0) {
-    all.users.erase(found);
-    storage->set_resizable(storage->allocator() != nullptr);
+// torch's resize_() sets the new sizes before it finds that the storage cannot grow, which leaves a
+// tensor that reaches past its memory.
+const at::Tensor& resize_unless_guarded(c10::DispatchKeySet keys, const at::Tensor& tensor,
+                                        c10::SymIntArrayRef sizes,
+                                        std::optional<at::MemoryFormat> format) {
+  auto& all = per_process<GuardedStorages>();
+  if (const auto known = c10::asIntArrayRefSlowOpt(sizes);
+      all.any && known && tensor.has_storage()) {
+    const std::scoped_lock lock(all.mutex);
+    const std::int64_t count = c10::multiply_integers(*known);
+    TORCH_CHECK(
+        all.find(tensor.storage()) == nullptr || count <= 0 ||
+            (tensor.storage_offset() + count) * tensor.itemsize() <= tensor.storage().nbytes(),
+        "Trying to resize storage that is not resizable, because a ucc_safe call is using "
+        "it; wait() for that first");
   }
+  const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  return at::_ops::resize_::redispatch(keys & below, tensor, sizes, format);
 }
+
+void keep_during_move(void* /*memory*/) {}
 
 }  // namespace
 
-StorageGuard::StorageGuard(TensorOps& ops) : given_(ops) {
+// NOLINTNEXTLINE(cert-err58-cpp,bugprone-throwing-static-initialization): torch's way to register
+TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
+  library.impl("resize_", TORCH_FN(resize_unless_guarded));
+}
+
+void bump_versions(const TensorOps& ops, const void* group) {
+  auto& all = per_process<GuardedStorages>();
+  std::unique_lock lock(all.mutex, std::defer_lock);
+  if (all.any) {
+    lock.lock();
+  }
+  for (const TensorOp& tensor_op : ops) {
+    for (const at::Tensor& tensor : tensor_op.out.tensors) {
+      if (!tensor_op.writes_out || tensor.is_inference() || tensor.numel() == 0) {
+        continue;
+      }
+      GuardedStorage* const guarded =
+          lock && tensor.has_storage() ? all.find(tensor.storage()) : nullptr;
+      const bool is_queued = guarded != nullptr && guarded->version.enabled() &&
+                             guarded->queue == queue_of(tensor_op, group);
+      const std::uint32_t before = is_queued ? guarded->version.current_version() : 0;
+      tensor.unsafeGetTensorImpl()->bump_version();
+      if (is_queued) {  // `x.data` has a version of its own
+        guarded->queued_writes += guarded->version.current_version() - before;
+      }
+    }
+  }
+}
+
+StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
   const BelowAutograd guard;
+  auto& all = per_process<GuardedStorages>();
   for (TensorOp& tensor_op : ops) {
     for (TensorArgs* args : {&tensor_op.in, &tensor_op.out}) {
       for (at::Tensor& tensor : args->tensors) {
         if (!tensor.has_storage()) {
           continue;
         }
+        const c10::VariableVersion version = tensor.unsafeGetTensorImpl()->version_counter();
         tensor = tensor.tensor_data();
-        if (lock_size(tensor.storage().unsafeGetStorageImpl())) {
-          locked_.push_back(tensor.storage());
+        Use& use = uses_.emplace_back(Use{tensor.storage(), {}});
+        const std::scoped_lock lock(all.mutex);
+        GuardedStorage& guarded = all.by_storage[use.storage.unsafeGetStorageImpl()];
+        all.any = true;
+        if (guarded.users++ == 0) {
+          guarded.was_resizable = use.storage.resizable();
+          use.storage.unsafeGetStorageImpl()->set_resizable(false);
+        }
+        if (version.enabled() && covers_storage(tensor)) {
+          if (!guarded.version.enabled()) {
+            guarded.version = version;
+            guarded.queue = queue_of(tensor_op, group);
+          }
+          if (guarded.queue == queue_of(tensor_op, group)) {
+            use.writes = guarded.foreign_writes();
+          }
         }
       }
     }
   }
 }
 
-void StorageGuard::end() noexcept {
-  if (!std::exchange(ended_, true)) {
-    for (const c10::Storage& storage : locked_) {
-      unlock_size(storage.unsafeGetStorageImpl());
+void StorageGuard::check_unmodified() const {
+  auto& all = per_process<GuardedStorages>();
+  const std::scoped_lock lock(all.mutex);
+  for (const Use& use : uses_) {
+    const GuardedStorage* const guarded = use.writes && !ended_ ? all.find(use.storage) : nullptr;
+    if (guarded != nullptr && guarded->foreign_writes() != use.writes) {
+      throw std::runtime_error(cat("a tensor of its ", call_name(given_[0].signature.kind),
+                                   " was modified in place while the call was using it; wait() for "
+                                   "the call first"));
     }
   }
+}
+
+void StorageGuard::end() noexcept {
+  if (std::exchange(ended_, true)) {
+    return;
+  }
+  auto& all = per_process<GuardedStorages>();
+  const std::scoped_lock lock(all.mutex);
+  for (const Use& use : uses_) {
+    if (GuardedStorage* guarded = all.find(use.storage);
+        guarded != nullptr && --guarded->users == 0) {
+      c10::StorageImpl* const storage = use.storage.unsafeGetStorageImpl();
+      storage->set_resizable(guarded->was_resizable && storage->allocator() != nullptr);
+      all.by_storage.erase(storage);
+    }
+  }
+  all.any = !all.by_storage.empty();
+}
+
+at::DataPtr move_keeping_memory(const c10::Storage& storage, const std::function<void()>& move) {
+  void* const address = storage.mutable_data();
+  at::DataPtr memory = storage.set_data_ptr({address, address, keep_during_move, storage.device()});
+  const auto undo_unless_moved = c10::make_scope_exit([&] {
+    if (is_being_moved(storage)) {
+      storage.set_data_ptr_noswap(std::move(memory));
+    }
+  });
+  move();
+  return is_being_moved(storage) ? at::DataPtr() : std::move(memory);
+}
+
+bool is_being_moved(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == keep_during_move;
 }
 
 }  // namespace ucc_safe

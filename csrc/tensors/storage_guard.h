@@ -1,9 +1,13 @@
-// Keeps the memory of an async call's tensors valid until the call ends.
+// Keeps the memory of an async call's tensors valid until the call ends, and notices writes to it.
 #pragma once
 
 #include "tensors/tensor_op.h"
 
 namespace ucc_safe {
+
+// Tells autograd that the call overwrites its outputs. Call it once for each call, before its
+// StorageGuard exists. `group` only tells groups apart.
+void bump_versions(const TensorOps& ops, const void* group);
 
 // Holding a tensor is not enough: `x.data = y` replaces its memory and size, and a resize frees its
 // memory. So the call gets its own views, and their storage is marked non-resizable. Used by one
@@ -11,10 +15,14 @@ namespace ucc_safe {
 class StorageGuard {
  public:
   // Replaces the dense tensors in `ops` with those views.
-  explicit StorageGuard(TensorOps& ops);
+  StorageGuard(TensorOps& ops, const void* group);
   StorageGuard(const StorageGuard&) = delete;
   StorageGuard& operator=(const StorageGuard&) = delete;
   ~StorageGuard() { end(); }
+
+  // Throws if one of torch's in-place operations has changed a tensor that covers its storage. A
+  // later call that runs after this one does not count.
+  void check_unmodified() const;
 
   // Allows resizing again. It releases no tensor, so it never takes the GIL.
   void end() noexcept;
@@ -24,9 +32,19 @@ class StorageGuard {
   const TensorOps& given() const { return given_; }
 
  private:
+  struct Use {
+    c10::Storage storage;
+    std::optional<std::uint32_t> writes;  // by others, before the call; set if they are watched
+  };
+
   const TensorOps given_;
-  c10::SmallVector<c10::Storage, 2> locked_;
+  c10::SmallVector<Use, 2> uses_;
   bool ended_ = false;
 };
+
+// Runs `move`, which moves `storage` to other memory and frees the old. Calls may still be using
+// that, so it is returned instead. Calls that write to it meanwhile see is_being_moved().
+at::DataPtr move_keeping_memory(const c10::Storage& storage, const std::function<void()>& move);
+bool is_being_moved(const c10::Storage& storage);
 
 }  // namespace ucc_safe

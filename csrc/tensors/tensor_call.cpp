@@ -9,7 +9,7 @@
 namespace ucc_safe {
 
 TensorCall::TensorCall(TensorOps ops)
-    : ops_(std::move(ops)), callback_depth_(CallbackExecutor::depth()) {
+    : ops_(std::move(ops)), callback_depth_(PendingFutures::depth()) {
   signature = ops_.front().signature;
 }
 
@@ -23,22 +23,31 @@ void TensorCall::on_completing() noexcept {
   }
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future() {
+c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future(std::shared_ptr<TensorCall> self) {
   demand();
-  if (!done()) {
+  if (!done() || !futures->empty()) {
     CallbackExecutor::instance().start();  // a world of one has no job that did
   }
   c10::intrusive_ptr<c10::ivalue::Future> future;
+  bool was_published = false;
   {
     const std::scoped_lock lock(mutex_);
     if (!future_) {
       future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices());
+      if (!is_message()) {
+        futures->add(number(), callback_depth_);
+      }
     }
     future = future_;
+    was_published = is_published_;
   }
-  if (done()) {
-    publish();
+  if (!done()) {
+    return future;
   }
+  // A callback that is added to a complete future runs at once, and would overtake earlier ones.
+  const bool must_queue = !was_published && !is_message() && callback_depth_ == 0 &&
+                          PendingFutures::depth() == 0 && futures->has_before(number());
+  must_queue ? publish_later(std::move(self)) : publish();
   return future;
 }
 
@@ -50,6 +59,7 @@ void TensorCall::publish() {
   std::unique_lock lock(mutex_);
   const std::function<void()> profiler_end = std::exchange(profiler_end_, nullptr);
   const auto future = future_;
+  is_published_ = true;
   lock.unlock();
   if (profiler_end) {
     profiler_end();
@@ -75,11 +85,21 @@ void TensorCall::publish() {
   lock.unlock();
   if (lost) {
     future->wait();
-  } else if (raised) {
-    future->setError(raised);
-  } else {
-    future->markCompleted(std::move(value));
+    return;
   }
+  const PendingFutures::CallbackScope scope(*futures, is_message() ? 0 : number(), callback_depth_);
+  raised ? future->setError(raised) : future->markCompleted(std::move(value));
+}
+
+void TensorCall::publish_later(std::shared_ptr<Call> self) {
+  std::unique_lock lock(mutex_);
+  const void* const ordered_in = future_ ? group() : nullptr;
+  lock.unlock();
+  auto job = [this, self = std::move(self)] {
+    prepare_thread();
+    publish();
+  };
+  CallbackExecutor::instance().post({std::move(job), callback_depth_, ordered_in, timeout});
 }
 
 // Even dropping a tensor may take the GIL, which the progress thread must never wait for.
@@ -88,11 +108,7 @@ void TensorCall::on_completed(std::shared_ptr<Call> self) noexcept {
   const bool awaited = future_ || profiler_end_;
   lock.unlock();
   if (awaited || Progress::on_its_thread()) {
-    auto job = [this, self = std::move(self)] {
-      prepare_thread();
-      publish();
-    };
-    CallbackExecutor::instance().post(std::move(job), callback_depth_, group());
+    publish_later(std::move(self));
   }
 }
 

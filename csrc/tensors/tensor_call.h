@@ -19,7 +19,7 @@ class TensorCall : public Call {
   Tensors results() const;
 
   // Made on demand, since most calls never need one.
-  c10::intrusive_ptr<c10::ivalue::Future> future();
+  c10::intrusive_ptr<c10::ivalue::Future> future(std::shared_ptr<TensorCall> self);
   // Call these two before submitting.
   void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
     storage_guard_ = std::move(storage_guard);
@@ -39,11 +39,17 @@ class TensorCall : public Call {
 
  protected:
   void on_completing() noexcept override;
+  void check_unmodified() const {
+    if (storage_guard_) {
+      storage_guard_->check_unmodified();
+    }
+  }
 
  private:
   // Called on our own thread before it completes the future or drops the call.
   virtual void prepare_thread() const noexcept {}
   virtual std::optional<c10::Stream> stream_for_future() const { return std::nullopt; }
+  void publish_later(std::shared_ptr<Call> self);
   void on_completed(std::shared_ptr<Call> self) noexcept final;
 
   const TensorOps ops_;
@@ -53,6 +59,7 @@ class TensorCall : public Call {
   std::mutex mutex_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   bool future_claimed_ = false;
+  bool is_published_ = false;
   std::function<void()> profiler_end_;
 };
 

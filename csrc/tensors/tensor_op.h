@@ -5,8 +5,7 @@
 
 #include <vector>
 
-#include "common/signature.h"
-#include "kernels/reduce.h"
+#include "collectives/op.h"
 
 namespace ucc_safe {
 
@@ -19,6 +18,7 @@ struct TensorArgs {
   // The number of elements for or from each rank, held in one tensor per rank or back to back in a
   // single tensor. Empty if the argument is not split among ranks.
   std::vector<std::int64_t> counts;
+  std::vector<Shape> shapes{};  // as in Op
 };
 
 // `in` and `out` are laid out as in Op. An in-place call has only `out`.
@@ -32,6 +32,7 @@ struct TensorOp {
   at::ScalarType dtype = at::kByte;
   kernels::Reduction reduction;
   double factor = 1;
+  SharedMemory shared;
 };
 
 // A coalesced call has several ops.

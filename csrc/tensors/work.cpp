@@ -38,8 +38,8 @@ Failure expired(const Call& call, const GroupInfo& group_info, Seconds timeout) 
 
 Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
     : c10d::Work(group->group_info().rank, label_of(call->signature).type,
-                 at::hasCallbacks() ? label_of(call->signature).title : nullptr,
-                 at::hasCallbacks() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
+                 is_profiled() ? label_of(call->signature).title : nullptr,
+                 is_profiled() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
       group_(std::move(group)),
       call_(std::move(call)) {
   call_->set_profiler_end(
@@ -88,6 +88,9 @@ bool Work::wait(std::chrono::milliseconds timeout) {
     std::rethrow_exception(call_->error());
   }
   call_->order_stream();
+  if (c10d::allow_inflight_collective_as_graph_input()) {
+    c10d::Work::synchronize();  // takes it off torch's list of unwaited calls
+  }
   return true;
 }
 
@@ -105,7 +108,7 @@ void Work::blockCurrentStream() {
 void Work::abort() {
   if (!isCompleted()) {
     python::note_failure_known();
-    group_->abort();
+    group_->abort(python::exception_remark());
   }
 }
 
@@ -113,7 +116,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   if (is_small_collective(*call_)) {
     group_->hurry(*call_, kSpinForFuture);
   }
-  return call_->future();
+  return call_->future(call_);
 }
 
 bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }

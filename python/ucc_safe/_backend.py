@@ -1,5 +1,8 @@
 """Creates our backend for torch, and finds it in a process group."""
 
+import difflib
+import os
+import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -8,6 +11,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from ucc_safe import _compat, _delegates, _native
+
+# Variables that only the build and the tests read.
+_BUILD_SETTINGS = ("BUILD_DIR", "CHANNEL", "NATIVE_", "SANITIZE", "TEST_", "WERROR", "WITH_UCC")
 
 # Keeps a store written in Python alive for later groups: torch holds only its C++ base.
 _python_store: Store | None = None
@@ -25,7 +31,7 @@ def create(options: Any, pg_options: object) -> object:
     global _python_store
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
-    _compat.keep_nccl_from_splitting(native.Backend)
+    _compat.adapt_to(native)
 
     is_world = not options.global_ranks_in_group
     ranks = list(range(options.group_size) if is_world else options.global_ranks_in_group)
@@ -34,6 +40,7 @@ def create(options: Any, pg_options: object) -> object:
     if is_world:
         store = _compat.innermost_store(options.store)
         _python_store = None if type(store).__module__.startswith("torch._C") else store
+        _warn_of_unknown_settings([row["name"] for row in native.settings()])
     job, timeout = None, options.timeout
     if isinstance(pg_options, ShrinkOptions):
         job, timeout = pg_options.job, pg_options.bootstrap_timeout
@@ -61,6 +68,18 @@ def create(options: Any, pg_options: object) -> object:
         raise
     backend._set_default_timeout(options.timeout)
     return backend
+
+
+def _warn_of_unknown_settings(known: list[str]) -> None:
+    prefix = "UCC_SAFE_"
+    for name in os.environ:
+        rest = name.upper().removeprefix(prefix)
+        if rest != name.upper() and name not in known and not rest.startswith(_BUILD_SETTINGS):
+            names = [one.removeprefix(prefix) for one in known]
+            nearest = prefix + difflib.get_close_matches(rest, names, cutoff=0)[0]
+            warnings.warn(
+                f"ucc_safe has no setting {name!r}; the nearest is {nearest}", stacklevel=1
+            )
 
 
 def find(group: dist.ProcessGroup | None) -> Any:

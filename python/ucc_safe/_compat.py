@@ -1,7 +1,9 @@
 """Wrappers and uses of torch's private API. Each says which torch versions need it."""
 
+import contextlib
 import functools
 import sys
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +18,19 @@ def _is_before_2_14() -> bool:
     return (int(major), int(minor)) < (2, 14)
 
 
+def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces `owner.name` by the decorated function, which gets the original first."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        wrapped = functools.wraps(original)(
+            lambda *args, **kwargs: wrapper(original, *args, **kwargs)
+        )
+        setattr(owner, name, wrapped)
+
+    return replace
+
+
 def fix_default_backend_type(name: str) -> None:
     """Sets the backend type of groups such as "cpu:gloo". Not needed from torch 2.14.
 
@@ -24,10 +39,9 @@ def fix_default_backend_type(name: str) -> None:
     """
     if not _is_before_2_14():
         return
-    original = distributed_c10d._new_process_group_helper
 
-    @functools.wraps(original)
-    def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+    @_around(distributed_c10d, "_new_process_group_helper")
+    def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         group, store = original(*args, **kwargs)
         if type(group) is dist.ProcessGroup and group.name() == "undefined":
             if name in str(distributed_c10d._world.pg_backend_config.get(group)):
@@ -36,17 +50,16 @@ def fix_default_backend_type(name: str) -> None:
                 group._set_default_backend(group.BackendType.GLOO)
         return group, store
 
-    distributed_c10d._new_process_group_helper = new_process_group_helper
-
 
 def extend_set_pg_timeout(name: str) -> None:
     """Makes _set_pg_timeout reach us, and not only NCCL and Gloo. Not needed from torch 2.14."""
     if not _is_before_2_14():
         return
-    original = distributed_c10d._set_pg_timeout
 
-    @functools.wraps(original)
-    def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
+    @_around(distributed_c10d, "_set_pg_timeout")
+    def set_pg_timeout(
+        original: Callable[..., None], timeout: timedelta, group: dist.ProcessGroup | None = None
+    ) -> None:
         backends = backends_of(group)
         ours = [backend for backend in backends if backend.name() == name]
         for backend in ours:
@@ -54,46 +67,89 @@ def extend_set_pg_timeout(name: str) -> None:
         if not ours or len(ours) < len(backends):
             original(timeout, group)
 
-    distributed_c10d._set_pg_timeout = set_pg_timeout
-
 
 @functools.cache
-def keep_nccl_from_splitting(ours: type) -> None:
-    """Stops new_group(backend="nccl") from splitting our backend. Still needed in torch 2.14.
+def adapt_to(native: Any) -> None:
+    """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.14."""
 
-    With device_id, torch assumes that the default group's backend is NCCL.
+    @_around(distributed_c10d, "_get_split_source")
+    def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:
+        """With device_id, new_group(backend="nccl") takes the default group's backend for NCCL."""
+        source = original(*args)
+        return None if isinstance(source, native.Backend) else source
+
+    @_around(distributed_c10d, "_create_process_group_wrapper")
+    def never_wrap_ours(
+        original: Callable[..., Any], wrapped_pg: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL repeats our checks, but can hang."""
+        is_ours = isinstance(wrapped_pg, native.Backend)
+        return wrapped_pg if is_ours else original(wrapped_pg, *args, **kwargs)
+
+    @_around(distributed_c10d, "_process_group_name")
+    def name_group(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+        if not dist.is_initialized() and not _Renaming.is_active:
+            _Renaming.suffix = ""  # A new job, whose ranks may have different pasts.
+        return original(*args, **kwargs) + _Renaming.suffix
+
+    @_around(distributed_c10d, "_finalize_shrunk_group")
+    def finish_shrink_group(
+        original: Callable[..., Any], info: Any, excluded: Any, backend: Any
+    ) -> Any:
+        """torch lists the members of a shrunk default group by their former ranks."""
+        if not isinstance(backend, native.Backend):
+            return original(info, excluded, backend)
+        is_world = info["is_default_group"]
+        with new_group_names(backend.size(), 0) if is_world else contextlib.nullcontext():
+            group = original(info, excluded, backend)
+        members = backend.status()["ranks"]
+        distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
+        return group
+
+    def share(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
+        """Moving a storage to shared memory frees its old memory, which a call may be using."""
+        move = functools.partial(original, storage, *args, **kwargs)
+        is_moved = storage.device.type == "cpu" and storage.nbytes() and not storage.is_shared()
+        return native.move_storage(storage, move) if is_moved else move()
+
+    for method in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        _around(torch.UntypedStorage, method)(share)
+
+
+class _Renaming:
+    suffix = ""
+    is_active = False
+
+
+@contextlib.contextmanager
+def new_group_names(size: int, shrinks: int) -> Iterator[None]:
+    """Gives a shrunk default group, and all its subgroups, names that no earlier group had.
+
+    An old DeviceMesh looks its groups up by name. A job never grows, so its size and the number of
+    shrinks to that size make a unique suffix.
     """
-    original = distributed_c10d._get_split_source
-
-    def unless_ours(pg: dist.ProcessGroup) -> Any:
-        source = original(pg)
-        return None if isinstance(source, ours) else source
-
-    distributed_c10d._get_split_source = unless_ours
-
-
-def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
-    """Returns the group's backends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
-    group = group or dist.group.WORLD
-    if not isinstance(group, dist.ProcessGroup):
-        return []
-    backends = [group._get_backend(device) for device in group._device_types]
-    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
-
-
-def forget_failed_init() -> None:
-    """Resets the group counter, or a retry of init_process_group would use other store keys."""
-    distributed_c10d._world.group_count = 0
-
-
-def invalidate_meshes(first_name: int) -> None:
-    """Gives new groups unused names, because an old DeviceMesh looks its groups up by name."""
-    distributed_c10d._world.group_count = first_name
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
     # them imports numpy, which may be missing.
     if tensor := sys.modules.get("torch.distributed.tensor"):
         tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
+    _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{shrinks}", True
+    try:
+        yield
+    finally:
+        _Renaming.is_active = False
+
+
+def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
+    group = group or dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        return []
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def forget_failed_init() -> None:
+    """Resets the group counter, or a retry of init_process_group would use other store keys."""
+    distributed_c10d._world.group_count = 0
 
 
 def innermost_store(store: Store) -> Store:

@@ -1,6 +1,9 @@
 """Hooks that report a rank's uncaught exception or crash, and close its groups at exit."""
 
+import contextlib
 import faulthandler
+import functools
+import itertools
 import multiprocessing
 import multiprocessing.util
 import os
@@ -9,12 +12,10 @@ import sys
 import threading
 import traceback
 from types import TracebackType
+from typing import NoReturn
 
-from ucc_safe import _native
+from ucc_safe import _frames, _native
 from ucc_safe.errors import Error
-
-_MAX_SUMMARY_LENGTH = 4000
-_LIBRARY_FOLDERS = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "ucc_safe"))
 
 _installed_in: int | None = None
 _handlers_enabled = True
@@ -32,7 +33,7 @@ def install() -> None:
     if _installed_in == os.getpid():
         return
     if _installed_in is None:
-        _chain_excepthook()
+        _watch_exceptions()
     _installed_in = os.getpid()
     _set_up_stack_dumps()
     if multiprocessing.parent_process() is not None:
@@ -40,47 +41,72 @@ def install() -> None:
         multiprocessing.util.Finalize(None, _at_end_of_child, exitpriority=-100)
 
 
-def departure_remark() -> str:
-    """Tells peers the exception in flight, as in `finally: dist.destroy_process_group()`."""
-    error = _failure_in(sys.exc_info()[1])
-    return f" while handling\n  {_summary(error)}" if error else ""
-
-
 def _set_up_stack_dumps() -> None:
     """Gives C++ faulthandler's stack dumper, which works without the GIL.
 
-    Python exports it only as a signal handler, so we register it for an unused signal. C++ then
-    takes the function pointer and restores the signal.
+    Python exports it only as a signal handler, so we register it for unused signals. C++ then
+    takes the function pointer and restores the signals.
     """
     spare = range(signal.SIGRTMAX - 1, signal.SIGRTMIN, -1)
-    number = next(filter(_native.load().is_signal_unused, spare), None)
-    try:
-        if number is not None:
-            file = _native.load().create_memory_file("ucc_safe-stacks")
-            faulthandler.unregister(number)  # Or in a forked child, registering does nothing.
-            faulthandler.register(number, file, all_threads=True)
-            _native.load().take_stack_printer(number, file)
-    except RuntimeError:
-        pass  # Reports then lack their stacks.
+    native = _native.load()
+    numbers = list(itertools.islice(filter(native.is_signal_unused, spare), 2))
+    with contextlib.suppress(RuntimeError):  # Reports then lack their stacks.
+        if len(numbers) == 2:
+            file = native.create_memory_file("ucc_safe-stacks")
+            for number in numbers:
+                faulthandler.unregister(number)  # Or in a forked child, registering does nothing.
+                faulthandler.register(number, file, all_threads=number == numbers[0])
+            native.take_stack_printer(*numbers, file)
 
 
-def _chain_excepthook() -> None:
-    previous = sys.excepthook
+def _watch_exceptions() -> None:
+    # The audit hook sees an uncaught exception even if the program replaces sys.excepthook.
+    _native.load().before_any_excepthook(_report_unless_exiting)
+    previous_hook, previous_exit = sys.excepthook, sys.exit
 
     def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
         try:
-            if threading.main_thread().is_alive():  # Errors during shutdown are not failures.
-                _report(error)
+            _report_unless_exiting(error)
         finally:
-            previous(kind, error, where)
+            previous_hook(kind, error, where)
 
-    sys.excepthook = hook
+    @functools.wraps(previous_exit)
+    def exit(status: str | int | None = None, /) -> NoReturn:
+        try:
+            previous_exit(status)
+        except SystemExit as error:
+            if error.code and threading.current_thread() is threading.main_thread():
+                vars(error)["_ucc_safe_watch"] = _ExitWatch(error)
+            raise
+
+    sys.excepthook, sys.exit = hook, exit
+
+
+class _ExitWatch:
+    """Reports the SystemExit that it is attached to, if nothing catches that.
+
+    Python calls no hook for one. But it drops an uncaught one when no frame is left.
+    """
+
+    def __init__(self, error: SystemExit) -> None:
+        self._stand_in = SystemExit(error.code)  # The error itself would make a cycle.
+        self._stand_in.__context__ = error.__context__
+        caller = traceback.extract_stack(limit=3)[0]
+        self._where = f" ({os.path.basename(caller.filename)}:{caller.lineno} in {caller.name})"
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None and threading.current_thread() is threading.main_thread():
+            _report_unless_exiting(self._stand_in, self._where)
+
+
+def _report_unless_exiting(error: BaseException, where: str = "") -> None:
+    if threading.main_thread().is_alive():  # Errors during shutdown are not failures.
+        _report(error, where)
 
 
 def at_exit() -> None:
-    # Our excepthook misses the error if another hook replaced it, or under multiprocessing.
-    _report(sys.exc_info()[1] or getattr(sys, "last_value", None))
-    _native.load().close_all_groups()
+    _report(sys.exc_info()[1])  # multiprocessing calls no excepthook.
+    _native.load().close_all_groups(_frames.remark_on(_reported))
 
 
 def _at_end_of_child() -> None:
@@ -91,40 +117,21 @@ def _at_end_of_child() -> None:
     at_exit()
 
 
-def _failure_in(error: BaseException | None) -> BaseException | None:
-    if isinstance(error, SystemExit):
-        return _failure_in(error.__context__) if error.code else None
-    return error
-
-
-def _report(raised: BaseException | None) -> None:
+def _report(raised: BaseException | None, where: str = "") -> None:
     global _reported
-    error = _failure_in(raised)
+    error = _frames.failure_in(raised)
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
-    if error is None or error is _reported or interactive or not _handlers_enabled:
+    if error is None or error is _reported or interactive:
         return
     _reported = error
+    if not _handlers_enabled:
+        return
     ours = error if isinstance(error, Error) else None
-    summary = _summary(error)
+    summary = _frames.summary(error) + (where if error is raised else "")
     _native.load().report_exception(
         type(error).__name__ if ours else "exception",
         summary,
-        _encodable(str(error)) if ours else summary,
-        _encodable("".join(traceback.format_exception(error))),
+        _frames.printable(str(error)) if ours else summary,
+        _frames.printable("".join(traceback.format_exception(error))),
         ours.ranks if ours else [],
     )
-
-
-def _summary(error: BaseException) -> str:
-    """Returns "RuntimeError: bad dtype (model.py:88 in forward)", naming the user's own code."""
-    text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_SUMMARY_LENGTH]
-    frames = traceback.extract_tb(error.__traceback__)
-    user_frames = [one for one in frames if not one.filename.startswith(_LIBRARY_FOLDERS)]
-    if frames and not isinstance(error, Error):
-        frame = (user_frames or frames)[-1]
-        text += f" ({os.path.basename(frame.filename)}:{frame.lineno} in {frame.name})"
-    return _encodable(text)
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

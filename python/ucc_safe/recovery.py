@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -24,10 +24,12 @@ _POLL_SECONDS = 0.002
 _DETECTION_SECONDS = 1.0  # How long the failure detector may need to notice a loss.
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 
-# Shrinks so far for each set of survivors. It keeps a shrink from using an earlier one's store.
+# Shrinks so far to each set of survivors. It keeps a shrink from using an earlier one's store.
 _shrinks: Counter[tuple[int, ...]] = Counter()
 # A shrink that raised, and that the next call resumes.
 _unfinished: "_Shrink | None" = None
+_lock = threading.RLock()  # Guards these, and is held for a whole shrink.
+_last_result: list[int] = []
 
 
 def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) -> list[int]:
@@ -39,17 +41,25 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     unless `allow_minority` is set; the others get a PeerError. `timeout` bounds the wait for the
     other survivors, and defaults to the default group's.
     """
-    global _unfinished
+    global _last_result
     if timeout is not None and not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    earlier_result = _last_result
+    with _lock:
+        if _last_result is earlier_result:  # Otherwise another thread has shrunk meanwhile.
+            _last_result = _shrink(allow_minority, timeout)
+        return list(_last_result)
+
+
+def _shrink(allow_minority: bool, timeout: timedelta | None) -> list[int]:
+    global _unfinished
     if dist.is_initialized() or _unfinished is None:
         backend = _backend.require(None)
         assert dist.group.WORLD is not None
         group_timeout, device = backend.options._timeout, dist.group.WORLD.bound_device_id
         if backend.size() == 1:
             dist.destroy_process_group()
-            _shrinks[()] += 1
-            _init_world(HashStore(), 0, 1, _shrinks[()], timeout=group_timeout, device_id=device)
+            _init_world(HashStore(), 0, 1, (), timeout=group_timeout, device_id=device)
             return [0]
         if backend.job is None:
             raise ValueError("cannot shrink: the default group has been shut down")
@@ -59,10 +69,20 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     return former_ranks
 
 
-def _init_world(store: Store, rank: int, size: int, shrinks: int, **options: Any) -> None:
-    # Group names start at a number that all survivors agree on, far from those used so far.
-    _compat.invalidate_meshes(1_000_000 * size + 1000 * shrinks)
-    dist.init_process_group("ucc_safe", store=store, rank=rank, world_size=size, **options)
+def _init_world(store: Store, rank: int, size: int, key: tuple[int, ...], **options: Any) -> None:
+    key = key if size > 1 else ()  # A rank that is alone has no job.
+    with _compat.new_group_names(size, _shrinks[key] + 1):
+        dist.init_process_group("ucc_safe", store=store, rank=rank, world_size=size, **options)
+    _shrinks[key] += 1
+
+
+def _polls(seconds: float) -> Iterator[None]:
+    """Yields every few milliseconds for that long, not counting time spent suspended."""
+    while seconds > 0:
+        started = time.monotonic()
+        yield
+        time.sleep(_POLL_SECONDS)
+        seconds -= min(time.monotonic() - started, 0.5)
 
 
 class _AnotherLoss(Exception):
@@ -130,10 +150,7 @@ class _Shrink:
             )
 
     def wait_for_loss(self, survivors: list[int]) -> bool:
-        deadline = time.monotonic() + _DETECTION_SECONDS
-        while self.survivors() == survivors and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return self.survivors() != survivors
+        return any(self.survivors() != survivors for _ in _polls(_DETECTION_SECONDS))
 
     def attempt(self, survivors: list[int]) -> None:
         key = (self.job.id, *survivors)
@@ -146,7 +163,7 @@ class _Shrink:
                 PrefixStore(digest.hex(), store),
                 survivors.index(self.job.member),
                 len(survivors),
-                _shrinks[key],
+                key,
                 timeout=self.group_timeout,
                 pg_options=_backend.ShrinkOptions(self.job, self.limit),
                 device_id=self.device,
@@ -157,7 +174,6 @@ class _Shrink:
                 f"cannot shrink, because of former {name_ranks(former)}. In the new numbering:"
             )
             raise type(error)(f"{message}\n  {error}", former) from None
-        _shrinks[key] += 1
 
     def find_store(self, survivors: list[int], attempt: int) -> Store:
         host = survivors[0]
@@ -171,19 +187,17 @@ class _Shrink:
         return self.poll(connection.store, survivors)
 
     def poll(self, get: Callable[[], T | None], survivors: list[int]) -> T:
-        started = time.monotonic()
-        while (value := get()) is None:
+        for _ in _polls(self.limit.total_seconds()):
+            if (value := get()) is not None:
+                return value
             if self.survivors() != survivors:
                 raise _AnotherLoss
-            if time.monotonic() - started > self.limit.total_seconds():
-                host = self.former_ranks(survivors[:1])
-                raise BootstrapError(
-                    f"cannot shrink: {name_ranks(host)} is alive, but did not call shrink() within "
-                    f"the timeout of {self.limit.total_seconds():g} s",
-                    host,
-                )
-            time.sleep(_POLL_SECONDS)
-        return value
+        host = self.former_ranks(survivors[:1])
+        raise BootstrapError(
+            f"cannot shrink: {name_ranks(host)} is alive, but did not call shrink() within the "
+            f"timeout of {self.limit.total_seconds():g} s",
+            host,
+        )
 
 
 def _host_store(address: str) -> TCPStore:

@@ -129,7 +129,7 @@ void test_engine(const EngineFactory& factory) {
     }
     expect_failure(*groups[2], rank == 1 ? 5 : 4, Failure::Kind::Mismatch);
     if (rank == 1) {
-      groups[3]->abort();
+      groups[3]->abort("");
     }
     expect_failure(*groups[3], 100'000, Failure::Kind::Aborted);
     test_blame_for_engine_error(*groups[0]);

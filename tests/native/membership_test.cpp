@@ -20,7 +20,7 @@ std::unique_ptr<MembershipView> start(Listener listener, int job_rank,
   auto view = std::make_unique<MembershipView>(
       std::move(listener), Credentials{kToken, job_rank, static_cast<int>(endpoints.size())},
       FailureDetector::Timing{}, MembershipView::Hooks{[] {}, [] { return ""; }});
-  view->detector().connect(endpoints);
+  view->detector().connect(endpoints, [](int) { return false; });
   return view;
 }
 
@@ -75,7 +75,7 @@ void test_failure_detection(int size) {
   };
   CHECK(eventually(
       [&] { return all([](MembershipView& view) { return view.detector().connected(); }); }));
-  const std::size_t max_links = std::size_t{2} * std::bit_width(static_cast<unsigned>(size - 1));
+  const std::size_t max_links = std::size_t{4} * std::bit_width(static_cast<unsigned>(size - 1));
   CHECK(all([&](MembershipView& view) { return view.detector().link_count() <= max_links; }));
 
   Link wrong_token({{1, 2}, 1, size}, 0, endpoints[0], Link::Purpose::Heartbeat);

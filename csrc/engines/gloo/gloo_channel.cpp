@@ -13,12 +13,12 @@
 namespace ucc_safe {
 namespace {
 
-// Frames start with their length, since Gloo does not report how much it received. An empty frame
-// stops the reader thread.
+// Frames start with their length, since Gloo does not report how much it received.
 using Length = std::uint64_t;
 constexpr std::size_t kMaxFrame = 512 * kKiB;
 constexpr std::size_t kFramesInFlight = 8;  // to one peer
 constexpr int kTag = 0;
+constexpr int kUnusedTag = 1;
 
 struct PeerFrame {
   int peer = 0;
@@ -38,10 +38,12 @@ struct GlooChannel::Shared {
     for (int failures = 0; failures < gloo->getSize();) {
       try {
         const auto work = gloo->recvAnysource(tensors, kTag);
-        work->wait();
+        if (!note_reading(work) || !work->wait()) {
+          return;
+        }
         Length length = 0;
         std::memcpy(&length, buffer.data(), sizeof length);
-        if (length == 0 || length > kMaxFrame) {
+        if (length > kMaxFrame) {
           return;
         }
         const ConstBytes frame = std::span(buffer).subspan(sizeof length, length);
@@ -54,6 +56,12 @@ struct GlooChannel::Shared {
       }
       Doorbell::own().ring();
     }
+  }
+
+  bool note_reading(const c10::intrusive_ptr<c10d::Work>& work) {
+    const std::scoped_lock lock(mutex);
+    reading = work;
+    return !disconnected;
   }
 
   void write() {
@@ -87,6 +95,8 @@ struct GlooChannel::Shared {
   std::vector<std::size_t> unsent;  // by peer
   std::deque<PeerFrame> received;
   std::string send_error;
+  c10::weak_intrusive_ptr<c10d::Work> reading{c10::intrusive_ptr<c10d::Work>()};
+  bool disconnected = false;
   bool closed = false;
 };
 
@@ -106,7 +116,10 @@ GlooChannel::~GlooChannel() {
 
 std::size_t GlooChannel::max_frame() const { return kMaxFrame; }
 
-void GlooChannel::enqueue(int peer, ConstBytes head, ConstBytes body) {
+bool GlooChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
+  if (unflushed(peer) >= kFramesInFlight) {
+    return false;
+  }
   PeerFrame frame{peer, {}};
   const Length length = head.size() + body.size();
   frame.bytes.reserve(sizeof length + length);
@@ -120,13 +133,6 @@ void GlooChannel::enqueue(int peer, ConstBytes head, ConstBytes body) {
   shared_->outgoing.push_back(std::move(frame));
   ++shared_->unsent[peer];
   shared_->wakeup.notify_one();
-}
-
-bool GlooChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
-  if (unflushed(peer) >= kFramesInFlight) {
-    return false;
-  }
-  enqueue(peer, head, body);
   return true;
 }
 
@@ -153,9 +159,21 @@ bool GlooChannel::poll(Receiver& receiver) {
   return true;
 }
 
-void GlooChannel::stop_next_reader() {
-  const c10d::Backend& gloo = *shared_->gloo;
-  enqueue((gloo.getRank() + 1) % gloo.getSize(), {}, {});
+// Gloo has no abort, but an expired wait closes all connections and fails all work on them.
+void GlooChannel::disconnect() {
+  {
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->disconnected = true;
+    if (const auto work = shared_->reading.lock()) {
+      work->abort();
+    }
+  }
+  std::vector<std::byte> byte(1);
+  auto tensors = as_tensors(byte);
+  try {
+    shared_->gloo->recvAnysource(tensors, kUnusedTag)->wait(1ms);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it always expires
+  }
 }
 
 }  // namespace ucc_safe

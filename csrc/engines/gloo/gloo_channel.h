@@ -9,8 +9,7 @@ namespace ucc_safe {
 
 // Gloo's send and recv complete only inside wait(), and a wait that times out closes the connection
 // permanently. So a reader and a writer thread wait without a timeout, on buffers of their own.
-// They share ownership of the Gloo group and may outlive the channel. If one never returns, the
-// group is leaked.
+// They share ownership of the Gloo group and may outlive the channel.
 class GlooChannel final : public Channel {
  public:
   explicit GlooChannel(c10::intrusive_ptr<c10d::Backend> gloo);
@@ -23,13 +22,11 @@ class GlooChannel final : public Channel {
   std::size_t unflushed(int peer) override;
   bool poll(Receiver& receiver) override;
 
-  // Stops the next rank's reader thread. Every rank calls it, after all have left the group.
-  void stop_next_reader();
+  // Closes the connections, which ends both threads and all work of the Gloo group.
+  void disconnect();
 
  private:
   struct Shared;
-
-  void enqueue(int peer, ConstBytes head, ConstBytes body);
 
   std::shared_ptr<Shared> shared_;
   bool has_writer_ = false;

@@ -35,7 +35,7 @@ class GlooEngine final : public NetworkEngine {
   GlooEngine(const GlooEngine&) = delete;
   GlooEngine& operator=(const GlooEngine&) = delete;
 
-  // Destroying a Gloo group waits for its work, and closes connections that others may be using.
+  // Destroying a Gloo group waits for its work.
   ~GlooEngine() override {
     if (!released_) {
       leak(std::make_shared<c10::intrusive_ptr<c10d::Backend>>(gloo_));
@@ -52,7 +52,7 @@ class GlooEngine final : public NetworkEngine {
   Channel& channel() override { return channel_; }
 
   void release() override {
-    channel_.stop_next_reader();
+    channel_.disconnect();
     released_ = true;
   }
 

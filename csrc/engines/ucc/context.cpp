@@ -2,6 +2,7 @@
 
 #include "common/process.h"
 #include "common/text.h"
+#include "engines/ucc/worker_hooks.h"
 
 namespace ucc_safe::ucc {
 
@@ -42,6 +43,7 @@ struct Context::OutOfBand {
 Context::Context(const Config& config, Vote& vote)
     : out_of_band_(std::make_unique<OutOfBand>(OutOfBand{&vote, &log_, nullptr})) {
   const LogScope scope(log_);
+  const WorkerScope recording(WorkerScope::Mode::Record, workers_);
   create_context(config);
   create_team(vote.group_info());
 }
@@ -128,8 +130,14 @@ void Context::poll_ignoring_errors() {
 }
 
 void Context::release() {
+  if (workers_.empty()) {  // this UCC could not be hooked
+    return;
+  }
   Log ignored;
   const LogScope scope(ignored);
+  // First, because that completes the requests of UCC's unfinished tasks.
+  std::ranges::for_each(workers_, api_.ucp_worker_destroy);
+  const WorkerScope destroyed(WorkerScope::Mode::Destroyed, workers_);
   while (api_.ucc_team_destroy(team_) == UCC_INPROGRESS) {
   }
   api_.ucc_context_destroy(context_);

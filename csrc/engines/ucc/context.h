@@ -8,8 +8,8 @@
 
 namespace ucc_safe::ucc {
 
-// Used by one thread at a time. UCC can neither cancel nor force-close, so after a failure the
-// context is never polled again. Only release() frees it; the destructor does not.
+// Used by one thread at a time. UCC cannot cancel a call, so after a failure the context is
+// never polled again. Only release() frees it; the destructor does not.
 class Context {
  public:
   // All ranks construct it together. Throws EngineError or Declined.
@@ -24,7 +24,7 @@ class Context {
 
   const Log& log() const { return log_; }
   void poll_ignoring_errors();
-  void release();  // blocks until the peers poll
+  void release();  // needs nothing from the peers, and touches no buffer of a call
 
  private:
   struct OutOfBand;
@@ -38,6 +38,7 @@ class Context {
   Log log_;
   ucc_context_h context_ = nullptr;
   ucc_team_h team_ = nullptr;
+  std::vector<ucp_worker_h> workers_;
 };
 
 }  // namespace ucc_safe::ucc

@@ -12,14 +12,15 @@
 #include "common/process.h"
 #include "common/text.h"
 #include "engines/ucc/log_hook.h"
+#include "engines/ucc/worker_hooks.h"
 
 namespace ucc_safe::ucc {
 namespace {
 
 using std::filesystem::path;
 
-// Older versions choose interfaces that have no route, and then report success with wrong data.
-constexpr std::array<unsigned, 3> kOldestUcx{1, 20, 1};
+// Older versions abort the process when an RDMA link is lost.
+constexpr std::array<unsigned, 3> kOldestUcx{1, 22, 0};
 
 struct State {
   std::mutex mutex;
@@ -73,6 +74,36 @@ void* load(const path& file) {
   return handle;
 }
 
+// Whether UCX should use the host's rdma-core, whose providers match the host's drivers.
+bool host_rdma_core_serves() {
+  if (dlsym(RTLD_DEFAULT, "ibv_get_device_list") != nullptr) {
+    return true;  // global symbols would be bound in place of the bundled ones anyway
+  }
+  void* const verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (verbs == nullptr || dlsym(verbs, "ibv_is_fork_initialized") == nullptr) {
+    return false;  // missing, or older than 35
+  }
+  if (std::error_code error; !std::filesystem::exists("/dev/infiniband", error)) {
+    return true;  // there is no card
+  }
+  int cards = 0;
+  if (void* list = reinterpret_cast<void* (*)(int*)>(dlsym(verbs, "ibv_get_device_list"))(&cards)) {
+    reinterpret_cast<void (*)(void*)>(dlsym(verbs, "ibv_free_device_list"))(list);
+  }
+  return cards > 0;
+}
+
+// Once loaded, the bundled rdma-core takes the place of the host's; see cmake/bundle_rdma.py.
+void choose_rdma_core(const path& bundled) {
+  if (std::error_code error; !std::filesystem::exists(bundled, error) || host_rdma_core_serves()) {
+    return;
+  }
+  load(bundled / "uccibverbs.so.1");
+  for (const auto& file : std::filesystem::directory_iterator(bundled)) {
+    load(file.path());  // a provider registers itself
+  }
+}
+
 class Loader {
  public:
   explicit Loader(const std::vector<std::string>& paths) {
@@ -82,6 +113,9 @@ class Loader {
     void* const preloaded = already_loaded(paths[0]);
     ucx_was_preloaded_ = preloaded != nullptr;
     const SignalHandlerGuard signal_guard;
+    if (!ucx_was_preloaded_) {
+      choose_rdma_core(path(paths[0]).replace_filename("rdma-core"));
+    }
     for (const path file : paths) {
       if (file == paths.back()) {
         check_ucx_version();  // else an old UCX shows up only as a missing symbol in UCC
@@ -114,6 +148,7 @@ class Loader {
     bind(start_ucc, "ucc_constructor");
     start_ucc();
     hook_logs(push_ucx, push_ucc, ucx_was_preloaded_);
+    hook_workers(library);
     return library;
   }
 

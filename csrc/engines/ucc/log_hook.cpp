@@ -58,7 +58,10 @@ void Log::check() const {
 
 std::string Log::quote() const {
   const std::string& line = first_error.empty() ? last_warning : first_error;
-  return line.empty() ? "" : "; UCX said: " + line;
+  const bool lacks_descriptors = line.find("Too many open files") != std::string::npos;
+  return line.empty() ? ""
+                      : cat("; UCX said: ", line,
+                            lacks_descriptors ? "; raise the limit with ulimit -n" : "");
 }
 
 LogScope::LogScope(Log& log) : outer_(std::exchange(current_log, &log)) {}

@@ -63,15 +63,11 @@ Worker::Worker(const Config& config)
   api_.ucp_worker_release_address(worker, attributes.address);
 }
 
-// A forced close needs nothing from the peer.
 Worker::~Worker() {
   Log ignored;
   const LogScope scope(ignored);
-  ucp_request_param_t params{};
-  params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-  params.flags = UCP_EP_CLOSE_FLAG_FORCE;
   for (const auto& [address, endpoint] : endpoints_) {
-    track_request(abandoned_.emplace_back(), api_.ucp_ep_close_nbx(endpoint.handle, &params));
+    close(*endpoint);
   }
   for (Stopwatch waited; !abandoned_.empty() && waited.elapsed() < 100ms;) {
     progress();
@@ -105,27 +101,38 @@ void Worker::check(ucs_status_t status, const char* doing, const Log& log) const
   }
 }
 
-Worker::Endpoint& Worker::endpoint(const std::string& address) {
-  const auto [entry, is_new] = endpoints_.try_emplace(address);
-  if (is_new) {
-    Log log;
-    const LogScope scope(log);
-    ucp_ep_params_t params{};
-    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    params.address = reinterpret_cast<const ucp_address_t*>(address.data());
-    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    params.err_handler = {[](void* self, ucp_ep_h, ucs_status_t status) {
-                            static_cast<Endpoint*>(self)->status = status;
-                          },
-                          &entry->second};
-    if (const auto status = api_.ucp_ep_create(worker_.get(), &params, &entry->second.handle);
-        status != UCS_OK) {
-      endpoints_.erase(entry);
-      check(status, "connecting", log);
+// A forced close needs nothing from the peer.
+void Worker::close(Endpoint& endpoint) {
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  params.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  track_request(abandoned_.emplace_back(), api_.ucp_ep_close_nbx(endpoint.handle, &params));
+}
+
+// Channels that have used a failed connection may have lost frames, so they keep it and its error.
+// Others get a new one.
+std::shared_ptr<Worker::Endpoint> Worker::endpoint(const std::string& address) {
+  Log log;
+  const LogScope scope(log);
+  progress();
+  if (const auto known = endpoints_.find(address); known != endpoints_.end()) {
+    if (known->second->status == UCS_OK) {
+      return known->second;
     }
+    close(*endpoints_.extract(known).mapped());
   }
-  return entry->second;
+  const auto endpoint = std::make_shared<Endpoint>();
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(address.data());
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler = {[](void* self, ucp_ep_h, ucs_status_t status) {
+                          static_cast<Endpoint*>(self)->status = status;
+                        },
+                        endpoint.get()};
+  check(api_.ucp_ep_create(worker_.get(), &params, &endpoint->handle), "connecting", log);
+  return endpoints_[address] = endpoint;
 }
 
 Worker::Frame Worker::new_frame(std::size_t size) {
@@ -213,8 +220,8 @@ bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   }
   const std::scoped_lock lock(worker_->mutex_);
   const LogScope scope(log_);
-  Worker::Endpoint*& endpoint = endpoints_[peer];
-  endpoint = endpoint != nullptr ? endpoint : &worker_->endpoint(addresses_[peer]);
+  auto& endpoint = endpoints_[peer];
+  endpoint = endpoint != nullptr ? endpoint : worker_->endpoint(addresses_[peer]);
   worker_->check(endpoint->status, "a connection", log_);
   Worker::Frame& frame = sent.emplace_back(worker_->new_frame(head.size() + body.size()));
   copy_bytes(frame.bytes.get(), head);

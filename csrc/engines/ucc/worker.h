@@ -50,7 +50,8 @@ class Worker {
   };
 
   // These need mutex_.
-  Endpoint& endpoint(const std::string& address);
+  std::shared_ptr<Endpoint> endpoint(const std::string& address);
+  void close(Endpoint& endpoint);
   Frame new_frame(std::size_t size);
   void recycle(Frame frame);
   static void track_request(Frame& frame, ucs_status_ptr_t started);
@@ -65,9 +66,9 @@ class Worker {
   std::string address_;
 
   std::mutex mutex_;
-  std::map<std::string, Endpoint> endpoints_;  // by address
-  std::map<std::uint64_t, Inbox> inboxes_;     // by the receiver's bits of the tag
-  std::list<Frame> abandoned_;                 // of closed channels, kept until UCX completes them
+  std::map<std::string, std::shared_ptr<Endpoint>> endpoints_;  // by address
+  std::map<std::uint64_t, Inbox> inboxes_;                      // by the receiver's bits of the tag
+  std::list<Frame> abandoned_;  // of closed channels, kept until UCX completes them
   std::vector<std::unique_ptr<std::byte[]>> spare_buffers_;
 };
 
@@ -96,7 +97,7 @@ class WorkerChannel final : public Channel {
   const int rank_;
   const std::vector<std::string> addresses_;
   std::map<int, Worker::Frames> sent_;  // by receiver
-  std::map<int, Worker::Endpoint*> endpoints_;
+  std::map<int, std::shared_ptr<Worker::Endpoint>> endpoints_;
   Log log_;
 };
 

@@ -1,0 +1,36 @@
+// Where in the program a call was made, for comparing calls and for errors.
+#pragma once
+
+#include <atomic>
+
+#include "common/text.h"
+
+namespace ucc_safe {
+
+// Written by the thread that makes the call. Reading its Python stack takes the GIL, so a thread
+// that waits for its call does that only on request.
+struct CallOrigin {
+  FixedText<95> label;      // the innermost record_function() scope
+  std::uint32_t layer = 0;  // a digest of the label if it is FSDP's, which ranks compare; else 0
+
+  std::atomic<bool> is_requested{false};
+  std::atomic<bool> is_located{false};  // the fields below may be read
+  FixedText<191> place;                 // "train.py:88 in step, on thread MainThread"
+  std::string remark;                   // " while handling ...", or empty
+  std::uint32_t stack = 0;              // a digest of the innermost functions
+
+  // Continues the sentence "rank 2 made it".
+  std::string text() const {
+    return cat(place.view().empty() ? " outside Python" : " at ", place.view(),
+               label.view().empty() ? "" : cat(", under \"", label.view(), "\""), remark);
+  }
+};
+
+// Implemented above this layer. Both run on the thread that makes the call, and `locate` takes the
+// GIL.
+struct OriginHooks {
+  void (*label)(CallOrigin&) = [](CallOrigin&) {};
+  void (*locate)(CallOrigin&) = [](CallOrigin&) {};
+};
+
+}  // namespace ucc_safe
