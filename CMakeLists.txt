@@ -38,8 +38,10 @@ if(NOT UCC_SAFE_CORE_ONLY)
   # GCC then takes those files for headers, where private types would be a mistake.
   target_compile_options(_C PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
+  # CMake would skip a file that it installed within a second of its last change.
+  install(CODE [[set(ENV{CMAKE_INSTALL_ALWAYS} 1)]])
   install(TARGETS _C LIBRARY DESTINATION ucc_safe)
-  install(FILES "${UCC_SAFE_BUILD_INFO}" DESTINATION ucc_safe)
+  install(FILES "${PROJECT_BINARY_DIR}/dependencies/_build_info.json" DESTINATION ucc_safe)
   # Plugins left by an earlier build would be loaded along with the new ones.
   install(CODE [[file(REMOVE_RECURSE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/ucc_safe/_ucc")]])
   if(UCC_SAFE_BUNDLE)

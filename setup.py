@@ -13,27 +13,16 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT / "cmake"))
 
-from requirements import runtime_requirements  # noqa: E402
-
-# Passed on every time, so that a kept build folder does not remember an earlier value.
-CMAKE_SETTINGS = (
-    "UCC_HOME",
-    "UCX_HOME",
-    "UCC_SAFE_WITH_UCC",
-    "UCC_SAFE_CHANNEL",
-    "UCC_SAFE_SANITIZE",
-    "UCC_SAFE_WERROR",
-    "UCC_SAFE_NATIVE_TESTS",
-    "CMAKE_BUILD_TYPE",
-)
+from find_torch import find_torch  # noqa: E402
 
 
 def job_count() -> int:
     """Returns how many compilers to run at once. Each can take 2 GiB on torch's headers."""
-    if asked := os.environ.get("MAX_JOBS", "").strip():
-        if not asked.isdecimal() or int(asked) == 0:
-            sys.exit(f"ucc_safe: MAX_JOBS is {asked!r}; it takes a positive number")
-        return int(asked)
+    for name in ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"):
+        if asked := os.environ.get(name, "").strip():
+            if not asked.isdecimal() or int(asked) == 0:
+                sys.exit(f"ucc_safe: {name} is {asked!r}; it takes a positive number")
+            return int(asked)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(1, min(len(os.sched_getaffinity(0)), memory >> 31, 16))
 
@@ -59,18 +48,18 @@ class CMakeBuild(build_ext):
         """Builds in UCC_SAFE_BUILD_DIR, else in a folder that no earlier build has touched."""
         jobs = job_count()
         prefix = Path(self.get_ext_fullpath("ucc_safe._C")).resolve().parents[1]
-        settings = {name: os.environ.get(name, "") for name in CMAKE_SETTINGS}
-        settings.update(Python_EXECUTABLE=sys.executable, CMAKE_MAKE_PROGRAM=tool("ninja"))
-        definitions = [f"-D{name}={value}" for name, value in settings.items()]
+        settings = [
+            "-UUC[CX]_*",  # A kept folder forgets these, and takes them from the environment again.
+            f"-DCMAKE_BUILD_TYPE={os.environ.get('CMAKE_BUILD_TYPE', '')}",
+            f"-DCMAKE_MAKE_PROGRAM={tool('ninja')}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-DUCC_SAFE_TORCH={find_torch() or ''}",
+        ]
         with tempfile.TemporaryDirectory(prefix="ucc_safe-") as scratch:
             folder = os.environ.get("UCC_SAFE_BUILD_DIR") or scratch
-            cmake("-S", str(ROOT), "-B", folder, "-G", "Ninja", *definitions)
+            cmake("-S", str(ROOT), "-B", folder, "-G", "Ninja", *settings)
             cmake("--build", folder, "--parallel", str(jobs))
             cmake("--install", folder, "--prefix", str(prefix))
 
 
-setup(
-    ext_modules=[Extension("ucc_safe._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    install_requires=runtime_requirements(),
-)
+setup(ext_modules=[Extension("ucc_safe._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

@@ -13,6 +13,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/configure.py"
           "--output=${PROJECT_BINARY_DIR}/dependencies" "--ucc-home=${UCC_HOME}"
           "--ucx-home=${UCX_HOME}" "--channel=${UCC_SAFE_CHANNEL}" "--strip=${CMAKE_STRIP}"
+          "--compiler=${CMAKE_CXX_COMPILER}" "--torch=${UCC_SAFE_TORCH}"
           "--with-ucc=${UCC_SAFE_WITH_UCC}" ${core_only}
   RESULT_VARIABLE status
   ERROR_VARIABLE problem)

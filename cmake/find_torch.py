@@ -1,14 +1,13 @@
 """Finds the torch that the extension will run with, without importing it."""
 
+import glob
 import importlib.util
 import os
 import re
-import runpy
+import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 # The folders in which pip, build and uv put the requirements of an isolated build.
@@ -16,55 +15,30 @@ _BUILD_ENVIRONMENT = re.compile(r"/(pip-)?build-env-|/builds-v\d+/")
 
 _PROBE = """
 import importlib.util, sys, sysconfig
-spec = importlib.util.find_spec("torch")
-if spec and spec.origin and sysconfig.get_config_var("SOABI") == sys.argv[1]:
-    print(spec.origin)
+if sysconfig.get_config_var("SOABI") == sys.argv[1]:
+    print(importlib.util.find_spec("torch").origin)
 """
 
 
-@dataclass(frozen=True)
-class Torch:
-    """An installed torch package."""
-
-    root: Path
-    version: str
-    git_version: str
-    cuda_major: int | None
-
-    @property
-    def only_for_this_build(self) -> bool:
-        """Whether the installer fetched it into an isolated build environment."""
-        return _BUILD_ENVIRONMENT.search(str(self.root)) is not None
-
-
-def find_torch() -> Torch | None:
-    """Returns the torch that is importable here, else the one that build isolation hides."""
+def find_torch() -> Path | None:
+    """Returns the folder of the importable torch, else of the one that build isolation hides."""
     spec = importlib.util.find_spec("torch")
-    if spec is not None and spec.origin is not None:
-        return _describe(Path(spec.origin).parent)
-    for python in _user_interpreters():
-        # -E ignores the variables that pip isolates with. Unlike -I, it keeps the user's site.
-        command = [python, "-E", "-c", _PROBE, sysconfig.get_config_var("SOABI")]
-        probe = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/")
-        if probe.returncode == 0 and probe.stdout.strip():
-            return _describe(Path(probe.stdout.splitlines()[-1]).parent)
-    return None
+    if spec and spec.origin:
+        return Path(spec.origin).parent
+    # -E ignores the variables that pip isolates with. Unlike -I, it keeps the user's site.
+    command = [_target_python(), "-E", "-c", _PROBE, sysconfig.get_config_var("SOABI")]
+    probe = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/")
+    found = re.search(r"^(.+)/__init__\.py$", probe.stdout, re.MULTILINE)
+    return Path(found[1]) if found else None
 
 
-def _user_interpreters() -> Iterator[str]:
-    """Yields the interpreter of the environment that is being installed into, if it is known."""
+def _target_python() -> str:
+    """Returns the interpreter of the environment that is being installed into."""
     if not _BUILD_ENVIRONMENT.search(sys.prefix):
-        yield sys.executable  # pip builds with that interpreter.
-        return
-    # build and uv make an interpreter of their own; the activated one is next on PATH.
-    for folder in os.get_exec_path():
-        python = os.path.join(folder, "python3")
-        if not _BUILD_ENVIRONMENT.search(python) and os.access(python, os.X_OK):
-            yield python
-            return
-
-
-def _describe(root: Path) -> Torch:
-    facts = runpy.run_path(str(root / "version.py"))
-    cuda_major = int(facts["cuda"].split(".")[0]) if facts["cuda"] else None
-    return Torch(root, facts["__version__"], facts["git_version"], cuda_major)
+        return sys.executable  # pip builds with that interpreter.
+    # uv does not name its target, but holds a lock file in it, if it is a virtual environment.
+    for file in map(Path, map(os.path.realpath, glob.glob(f"/proc/{os.getppid()}/fd/*"))):
+        if file.name == ".lock" and file.with_name("pyvenv.cfg").exists():
+            return str(file.parent / "bin/python")
+    activated = (folder for folder in os.get_exec_path() if not _BUILD_ENVIRONMENT.search(folder))
+    return shutil.which("python3", path=os.pathsep.join(activated)) or sys.executable

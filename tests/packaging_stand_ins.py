@@ -1,12 +1,15 @@
 """Tiny stand-ins for torch, UCC and our C++, so that the real build scripts run in seconds."""
 
+import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -42,18 +45,26 @@ def clean_environment(folder, conda_client=None):
     """An environment with a compiler and git, but no UCC, torch, or conda client unless given."""
     tools = folder / "tools"
     tools.mkdir(parents=True)
-    for name in ("c++", "as", "ld", "ar", "ranlib", "strip", "git", "uname", conda_client):
+    compiler = ("c++", "as", "ld", "ar", "ranlib", "strip", "uname")
+    for name in (*compiler, "git", "basename", "sed", conda_client):
         if name:
             (tools / name).symlink_to(shutil.which(name))
     return {"PATH": str(tools), "HOME": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
 
 
-def shared_library(path, text="stand-in"):
-    """Compiles a library, with debug information, that holds `text`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+@functools.cache
+def _compiled(soname, text):
     source = f'extern "C" {{ char text[] = "{text}"; }}'
-    flags = ["-shared", "-fPIC", "-g", "-nostdlib", f"-Wl,-soname,{path.name}"]
-    run("c++", *flags, "-x", "c++", "-", "-o", path, input=source)
+    flags = ["-shared", "-fPIC", "-g", "-nostdlib", f"-Wl,-soname,{soname}"]
+    with tempfile.TemporaryDirectory() as folder:
+        run("c++", *flags, "-x", "c++", "-", "-o", "library", input=source, cwd=folder)
+        return Path(folder, "library").read_bytes()
+
+
+def shared_library(path, text="stand-in"):
+    """Writes a library, with debug information, that holds `text`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(_compiled(path.name, text))
 
 
 def make_torch(site, version, cuda=None, commit="a" * 40):
@@ -67,17 +78,44 @@ def make_torch(site, version, cuda=None, commit="a" * 40):
         shared_library(torch / "lib" / f"lib{name}.so")
 
 
-def make_torch_wheel(wheelhouse, version):
-    site = wheelhouse / "unpacked"
-    make_torch(site, version)
-    metadata = site / f"torch-{version}.dist-info"
-    write(metadata / "METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+def make_wheel(wheelhouse, name, version, site):
+    """Packs the folder `site`."""
+    metadata = site / f"{name}-{version}.dist-info"
+    write(metadata / "METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     write(metadata / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
     write(metadata / "RECORD")
-    with zipfile.ZipFile(wheelhouse / f"torch-{version}-py3-none-any.whl", "w") as wheel:
-        for path in filter(Path.is_file, site.rglob("*")):
-            wheel.write(path, path.relative_to(site))
-    shutil.rmtree(site)
+    files = [path.relative_to(site) for path in site.rglob("*") if path.is_file()]
+    write(metadata / "RECORD", "".join(f"{file},,\n" for file in files))
+    with zipfile.ZipFile(wheelhouse / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for file in files:
+            wheel.write(site / file, file)
+
+
+def make_wheelhouse(folder, torch_versions):
+    """Makes wheels of stand-in torches, and wheels that only point to our own build tools.
+
+    Those install at once, and a build still has only the tools that it asks for.
+    """
+    for version in torch_versions:
+        make_torch(folder / version, version)
+        make_wheel(folder, "torch", version, folder / version)
+    for name in ("setuptools", "py_rattler"):
+        ours, links = importlib.metadata.distribution(name), folder / f"{name} links"
+        links.mkdir()
+        for top in {file.parts[0] for file in ours.files} - {".."}:
+            (links / top).symlink_to(ours.locate_file(top))
+        write(folder / name / f"{name}.pth", str(links))
+        entry_points = folder / name / f"{name}-{ours.version}.dist-info/entry_points.txt"
+        write(entry_points, ours.read_text("entry_points.txt") or "")
+        make_wheel(folder, name, ours.version, folder / name)
+    for name in ("cmake", "ninja"):
+        ours = importlib.metadata.distribution(name)
+        programs = [file.locate() for file in ours.files if file.name == name]
+        script = folder / name / f"{name}-{ours.version}.data/scripts" / name
+        write(script, f'#!/bin/sh\nexec "{max(programs, key=os.path.getsize)}" "$@"\n')
+        script.chmod(0o755)
+        make_wheel(folder, name, ours.version, folder / name)
+    return folder
 
 
 def _versioned_library(path, text="stand-in"):
@@ -90,16 +128,13 @@ def _versioned_library(path, text="stand-in"):
 
 def make_ucc(prefix, version="1.8.0", lib="lib"):
     write(prefix / "include/ucc/api/ucc_version.h", f'#define UCC_VERSION_STRING "{version}"\n')
-    write(prefix / lib / "pkgconfig/ucc.pc", f"Name: ucc\nVersion: {version}\n")
     _versioned_library(prefix / lib / "libucc.so.1")
     return prefix
 
 
 def make_ucx(prefix, version="1.22.0", lib="lib"):
-    major, minor, _ = version.split(".")
-    header = f"#define UCP_API_MAJOR {major}\n#define UCP_API_MINOR {minor}\n"
-    write(prefix / "include/ucp/api/ucp_version.h", header)
-    write(prefix / lib / "pkgconfig/ucx.pc", f"Name: ucx\nVersion: {version}\n")
+    write(prefix / "include/uct/api/version.h", f'#define UCT_VERNO_STRING   "{version}"\n')
+    write(prefix / "include/ucp/api/ucp.h")
     for name in UCX_LIBRARIES:
         _versioned_library(prefix / lib / name)
     return prefix
@@ -110,11 +145,15 @@ def make_channel(folder):
     ucc, ucx = make_ucc(folder / "ucc"), make_ucx(folder / "ucx")
     _versioned_library(ucc / "lib/ucc/libucc_tl_ucp.so.1")
     _versioned_library(ucc / "lib/ucc/libucc_tl_nccl.so.1", "libcudart.so.12")
-    _versioned_library(ucx / "lib/ucx/libuct_ib.so.0")
+    _versioned_library(ucx / "lib/ucx/libuct_ib.so.0", "needs libibverbs.so.1")
     _versioned_library(ucx / "lib/ucx/libuct_cuda.so.0")
     _versioned_library(ucx / "lib/ucx/libucm_cuda.so.0", "libcudart.so.12")
     _versioned_library(ucx / "lib/ucx/libucx_perftest_mad.so.0")
-    _versioned_library(folder / "rdma-core/lib/libibverbs.so.1")
+    for name in ("ibverbs", "mlx5", "efa"):
+        _versioned_library(folder / f"rdma-core/lib/lib{name}.so.1", f"{name.upper()}_1.1")
+    shared_library(folder / "rdma-core/lib/libibverbs/librxe-rdmav65.so")
+    for name in ("libnl-3.so.200", "libnl-route-3.so.200"):
+        _versioned_library(folder / "libnl/lib" / name)
     machine = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
     runtime = f"cuda-cudart_linux-{machine}"
     _versioned_library(folder / runtime / "targets/any/lib/libcudart.so.12")
@@ -126,7 +165,9 @@ def make_channel(folder):
         for name, version, depends in (
             ("ucc", "1.8.0", ["ucx", "rdma-core"]),
             ("ucx", "1.22.0", ["rdma-core"]),
-            ("rdma-core", "65.0", []),
+            ("rdma-core", "65.0", ["libnl", "libudev1"]),
+            ("libnl", "3.11.0", []),
+            ("libudev1", "262", []),
             ("cuda-version", "12.9", []),
             (runtime, "12.9", []),
         )
@@ -151,7 +192,8 @@ def _conda_package(tree, version, depends, subdir):
     record.update(depends=depends, subdir=subdir.name, noarch="generic")
     write(tree / "info/index.json", json.dumps(record))
     write(tree / "info/paths.json", json.dumps({"paths_version": 1, "paths": paths}))
-    write(tree / "info/licenses/LICENSE", f"licence of {tree.name}")
+    if paths:
+        write(tree / "info/licenses/LICENSE", f"licence of {tree.name}")
     archive = subdir / f"{tree.name}-{version}-0.tar.bz2"
     with tarfile.open(archive, "w:bz2") as tar:
         for path in tree.iterdir():

@@ -104,18 +104,27 @@ def _unusable(problem: str, info: BuildInfo | None) -> ImportError:
         command.append(f"UCC_HOME={shlex.quote(info['ucc_home'])}")
         if info["ucx_home"] != info["ucc_home"]:
             command.append(f"UCX_HOME={shlex.quote(info['ucx_home'])}")
-    # Without --no-cache-dir, pip may reinstall the wheel that it built for the other torch.
-    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps"]
+    pip = [sys.executable, "-m", "pip", "install"]
+    if _installer_record("INSTALLER").strip() == "uv":  # Its environments have no pip.
+        pip = ["uv", "pip", "install", "--python", sys.executable]
     source = _source()
-    command.append(shlex.join([*pip, "--no-cache-dir", *(source or ["."])]))
+    # Without --no-cache-dir, the wheel that was built for the other torch may be reinstalled.
+    options = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
+    command.append(shlex.join([*pip, *options, *(source or ["."])]))
     where = "" if source else ", in a checkout of its source,"
     message = f"{problem}. Rebuild it{where} with:\n  {' '.join(command)}"
     return ImportError(message, name="ucc_safe._C")
 
 
+def _installer_record(name: str) -> str:
+    import importlib.metadata
+
+    found = importlib.metadata.distributions(name="ucc_safe")
+    return next((one.read_text(name) or "" for one in found), "")
+
+
 def _source() -> list[str] | None:
     """Returns pip's arguments for the source that we were installed from, if it is still known."""
-    import importlib.metadata
     import json
     from urllib.parse import unquote
 
@@ -123,10 +132,9 @@ def _source() -> list[str] | None:
     if os.path.isfile(os.path.join(checkout, "csrc", "python", "module.cpp")):
         return ["--editable", checkout]
     try:
-        recorded = importlib.metadata.distribution("ucc_safe").read_text("direct_url.json")
-        origin = json.loads(recorded or "{}")
+        origin = json.loads(_installer_record("direct_url.json"))
         url: str = origin["url"]
-    except (importlib.metadata.PackageNotFoundError, ValueError, KeyError):
+    except (ValueError, KeyError):
         return None
     if vcs := origin.get("vcs_info"):
         return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]

@@ -1,4 +1,4 @@
-"""Real pip, with build isolation, in new environments.
+"""Real pip and uv, with build isolation, in new environments.
 
 Except in the slow test, the packaging is wrapped around a stand-in extension and a stand-in torch.
 """
@@ -15,19 +15,22 @@ from pathlib import Path
 import pip
 import pytest
 import torch
+import uv
 
 from packaging_stand_ins import (
     ROOT,
     clean_environment,
     make_channel,
     make_project,
-    make_torch_wheel,
     make_ucc,
     make_ucx,
+    make_wheelhouse,
     needs_no_system_ucc,
     run,
     write,
 )
+
+TOO_OLD, USUAL, NEWEST = "2.10.0", "2.11.0", "2.99.0"
 
 REPORT = """
 import ctypes, importlib.metadata, json
@@ -40,20 +43,14 @@ print(json.dumps({
     "torch_headers": extension.torch_headers,
     "ucc_headers": extension.ucc_headers,
     "installed_torch": importlib.metadata.version("torch"),
-    "requires": importlib.metadata.requires("ucc_safe")[0],
 }))
 """
 
 
 @pytest.fixture(scope="module")
 def wheelhouse(tmp_path_factory):
-    """All that pip may install: the real build tools, and three stand-in releases of torch."""
-    folder = tmp_path_factory.mktemp("wheelhouse")
-    tools = ["setuptools", "packaging", "cmake", "ninja", "py-rattler"]
-    run(sys.executable, "-m", "pip", "download", "--dest", folder, *tools)
-    for version in ("2.10.0", "2.12.0", "2.14.0"):
-        make_torch_wheel(folder, version)
-    return folder
+    """All that may be installed."""
+    return make_wheelhouse(tmp_path_factory.mktemp("wheelhouse"), (TOO_OLD, USUAL, NEWEST))
 
 
 class Environment:
@@ -73,6 +70,12 @@ class Environment:
     def pip(self, *arguments, **options):
         return self.run(self.python, "-m", "pip", *arguments, **options)
 
+    def uv(self, *arguments, **options):
+        return self.run("uv", "pip", *arguments, "--python", self.python, **options)
+
+    def install_torch(self, version):
+        self.uv("install", f"torch=={version}")
+
     def report(self):
         return json.loads(self.run(self.python, "-c", REPORT).stdout)
 
@@ -83,6 +86,8 @@ def environment(tmp_path, wheelhouse):
     # PIP_NO_COMPILE=0 turns compiling off: pip stores the value in its `compile` option.
     variables.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_COMPILE="0")
     variables.update(PIP_FIND_LINKS=wheelhouse, PIP_DISABLE_PIP_VERSION_CHECK="1")
+    variables.update(UV_NO_CONFIG="1", UV_OFFLINE="1", UV_FIND_LINKS=wheelhouse)
+    Path(variables["PATH"], "uv").symlink_to(uv.find_uv_bin())
     return Environment(tmp_path / "venv", variables)
 
 
@@ -103,8 +108,8 @@ def build_sdist(project, folder):
 
 
 @needs_no_system_ucc
-def test_wheel_made_with_rattler_stands_alone(environment, project, tmp_path):
-    environment.pip("install", "torch==2.12.0")
+def test_wheel_made_with_rattler_stands_alone_and_replaces_no_torch(environment, project, tmp_path):
+    environment.install_torch(USUAL)
     write(project / "python/ucc_safe/_ucc/lib/left_by_an_earlier_build.py")
     channel = make_channel(tmp_path / "conda")
     environment.pip("wheel", "--no-deps", project, UCC_SAFE_CHANNEL=channel)
@@ -118,17 +123,23 @@ def test_wheel_made_with_rattler_stands_alone(environment, project, tmp_path):
     environment.pip("install", wheel)
 
     report = environment.report()
-    assert report["torch_headers"] == report["installed_torch"] == "2.12.0"
-    assert set(report["requires"].removeprefix("torch").split(",")) == {">=2.11", "<2.15"}
+    assert report["torch_headers"] == report["installed_torch"] == USUAL
     assert report["ucc_lib_dir"] == str(environment.site / "ucc_safe/_ucc/lib")
     (entry_points,) = environment.site.glob("ucc_safe-*/entry_points.txt")
     for group in ("torch.backends", "torch.distributed.backends"):
         assert f"[{group}]\nucc_safe = ucc_safe._registration:register" in entry_points.read_text()
     assert (environment.folder / "bin/ucc-safe").is_file()
 
+    for version in (TOO_OLD, NEWEST):
+        environment.install_torch(version)
+        for installer in (environment.pip, environment.uv):
+            environment.uv("uninstall", "ucc_safe")
+            installer("install", wheel)
+            assert (environment.site / f"torch-{version}.dist-info").is_dir()
+
 
 def test_build_without_ucc(environment, project):
-    environment.pip("install", "torch==2.12.0")
+    environment.install_torch(USUAL)
     log = environment.pip("install", "-v", project, UCC_SAFE_WITH_UCC="OFF").stdout
     assert "rattler" not in log
 
@@ -143,38 +154,56 @@ def test_sdist_without_any_torch_gets_the_one_it_was_built_for(
     log = environment.pip("install", "-v", build_sdist(project, tmp_path), UCC_HOME=ucc_home).stdout
 
     report = environment.report()
-    assert report["torch_headers"] == report["installed_torch"] == "2.14.0"
-    assert report["requires"] == "torch==2.14.0"
+    assert report["torch_headers"] == report["installed_torch"] == NEWEST
     assert report["ucc_headers"] == "1.9.0"
     assert not (environment.site / "ucc_safe/_ucc").exists()
-    assert "Collecting py-rattler" not in log
+    assert "rattler" not in log
 
 
-def test_git_install_is_repaired_by_the_command_in_the_error(environment, project, ucc_home):
+@pytest.mark.parametrize("installer", [Environment.pip, Environment.uv], ids=["pip", "uv"])
+def test_git_install_is_repaired_by_the_command_in_the_error(
+    environment, project, ucc_home, installer
+):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Start"]):
         environment.run("git", "-C", project, *command)
     commit = environment.run("git", "-C", project, "rev-parse", "HEAD").stdout.strip()
-    environment.pip("install", "torch==2.12.0")
-    # With a commit in the URL, pip caches the wheel.
-    environment.pip("install", f"git+{project.as_uri()}@{commit}", UCC_HOME=ucc_home)
-    assert environment.report()["torch_headers"] == "2.12.0"
+    if installer is Environment.uv:
+        (environment.site / "pip").unlink()
+    environment.install_torch(USUAL)
+    # With a commit in the URL, the wheel is cached.
+    installer(environment, "install", f"git+{project.as_uri()}@{commit}", UCC_HOME=ucc_home)
+    report = environment.report()
+    assert report["torch_headers"] == report["installed_torch"] == USUAL
 
-    environment.pip("install", "torch==2.14.0")
+    environment.install_torch(NEWEST)
     error = environment.run(environment.python, "-c", REPORT, check=False).stdout
-    assert "ImportError: ucc_safe was built for torch 2.12.0, but this is torch 2.14.0" in error
+    assert f"ImportError: ucc_safe was built for torch {USUAL}, but this is torch {NEWEST}" in error
     environment.run("/bin/sh", "-c", error.splitlines()[-1])
 
     report = environment.report()
-    assert (report["torch_headers"], report["ucc_home"]) == ("2.14.0", str(ucc_home))
+    assert (report["torch_headers"], report["ucc_home"]) == (NEWEST, str(ucc_home))
 
 
-def test_unsupported_torch_is_refused_not_replaced(environment, project, ucc_home):
-    environment.pip("install", "torch==2.10.0")
-    result = environment.pip("install", project, UCC_HOME=ucc_home, check=False)
+@pytest.mark.parametrize("installer", [Environment.pip, Environment.uv], ids=["pip", "uv"])
+def test_too_old_a_torch_is_refused_not_replaced(environment, project, ucc_home, installer):
+    environment.install_torch(TOO_OLD)
+    result = installer(environment, "install", project, UCC_HOME=ucc_home, check=False)
     assert result.returncode != 0
-    assert "is torch 2.10.0, and we need torch>=2.11,<2.15" in result.stdout
-    assert (environment.site / "torch-2.10.0.dist-info").is_dir()
+    assert f"is torch {TOO_OLD}, and we need 2.11 or newer" in " ".join(result.stdout.split())
+    assert (environment.site / f"torch-{TOO_OLD}.dist-info").is_dir()
+
+
+def test_setup_py_takes_new_settings_in_a_kept_folder(environment, project, ucc_home, tmp_path):
+    environment.uv("install", f"torch=={USUAL}", "setuptools", "cmake", "ninja")
+    variables = environment.variables | {"UCC_SAFE_BUILD_DIR": tmp_path / "kept"}
+    build = [environment.python, "setup.py", "build_ext", "--inplace"]
+    record = project / "python/ucc_safe/_build_info.json"
+
+    run(*build, cwd=project, env=variables | {"UCC_SAFE_WITH_UCC": "OFF"})
+    assert json.loads(record.read_text())["ucc_source"] == "none"
+    run(*build, cwd=project, env=variables | {"UCC_HOME": ucc_home})
+    assert json.loads(record.read_text())["ucc_home"] == str(ucc_home)
 
 
 ALLREDUCE = """

@@ -21,6 +21,9 @@ from packaging_stand_ins import (
 from ucc_safe import _native
 
 CPU_LIBRARIES = {*UCX_LIBRARIES, "libucc.so.1", "ucc/libucc_tl_ucp.so", "ucx/libuct_ib.so.0"}
+CPU_LIBRARIES |= {f"ucc{name}.so.1" for name in ("ibverbs", "mlx5", "efa")}
+CPU_LIBRARIES |= {f"rdma-core/ucc{name}.so.200" for name in ("nl-3", "nl-route-3")}
+CPU_LIBRARIES |= {"rdma-core/uccibverbs.so.1", "rdma-core/librxe-rdmav65.so"}
 CUDA_PLUGINS = {"ucc/libucc_tl_nccl.so", "ucx/libuct_cuda.so.0", "ucx/libucm_cuda.so.0"}
 
 
@@ -41,7 +44,7 @@ class Configure:
 
     def __call__(self, *arguments, check=True, **variables):
         script = [sys.executable, ROOT / "cmake/configure.py", "--output", self.output]
-        script += ["--strip", shutil.which("strip")]
+        script += ["--compiler", "c++", "--strip", shutil.which("strip")]
         return run(*script, *arguments, env=self.environment | variables, check=check)
 
     @property
@@ -103,7 +106,7 @@ def test_wrong_ucc_home_is_an_error_not_a_download(configure, tmp_path, channel)
 @needs_no_system_ucc
 @pytest.mark.parametrize(
     ("ucc", "ucx", "complaint"),
-    [("1.8.0", "1.20.0", "UCX 1.20.0"), ("1.3.0", "1.22.0", "UCC 1.3.0")],
+    [("1.8.0", "1.21.1", "UCX 1.21.1"), ("1.3.0", "1.22.0", "UCC 1.3.0")],
 )
 def test_old_installation_is_skipped_or_refused(configure, tmp_path, channel, ucc, ucx, complaint):
     old = make_ucx(make_ucc(tmp_path / "old", ucc), ucx)
@@ -118,16 +121,9 @@ def test_old_installation_is_skipped_or_refused(configure, tmp_path, channel, uc
     assert "Traceback" not in named.stdout
 
 
-def test_named_ucx_of_unknown_patch_level_is_taken(configure, tmp_path):
-    home = make_ucx(make_ucc(tmp_path / "ucc"), "1.20.1")
-    (home / "lib/pkgconfig/ucx.pc").unlink()
-    configure("--ucc-home", home)
-    assert configure.info["ucx_version"] == "1.20"
-
-
 def test_oldest_good_ucx_is_taken(configure, tmp_path):
-    configure(HPCX_UCC_DIR=make_ucx(make_ucc(tmp_path / "ucc"), "1.20.1"))
-    assert (configure.info["ucc_source"], configure.info["ucx_version"]) == ("system", "1.20.1")
+    configure(HPCX_UCC_DIR=make_ucx(make_ucc(tmp_path / "ucc"), "1.22.0"))
+    assert (configure.info["ucc_source"], configure.info["ucx_version"]) == ("system", "1.22.0")
 
 
 @needs_no_system_ucc
@@ -146,7 +142,8 @@ def test_bundle_from_a_channel(tmp_path, channel, client):
         library = configure.bundle / "lib" / name
         assert not library.is_symlink()
         assert b".debug_info" not in library.read_bytes()
-    for name in ("ucc", "ucx"):
+    assert b"needs uccibverbs.so.1" in (configure.bundle / "lib/ucx/libuct_ib.so.0").read_bytes()
+    for name in ("ucc", "ucx", "rdma-core", "libnl"):
         licence = configure.bundle / "licenses" / name / "LICENSE"
         assert licence.read_text() == f"licence of {name}"
     assert "downloading" not in configure("--channel", channel).stdout
@@ -161,6 +158,14 @@ def test_cuda_plugins_bring_their_runtime_if_torch_has_another(tmp_path, channel
     assert configure.info["cuda_plugins_major"] == 12
     assert configure.info["cuda_plugins_omitted"] is None
     assert len(list(configure.bundle.glob("licenses/cuda-cudart*/LICENSE"))) == len(runtime)
+
+
+@needs_no_system_ucc
+def test_cuda_plugins_are_left_out_for_an_older_cuda(tmp_path, channel):
+    configure = Configure(tmp_path, "11.8")
+    configure("--channel", channel)
+    assert configure.libraries == CPU_LIBRARIES
+    assert configure.info["cuda_plugins_omitted"] == "torch was built for CUDA 11"
 
 
 @needs_no_system_ucc
