@@ -1,4 +1,4 @@
-"""The tests of the C++ core that need no torch: kernels, the monitor alone, groups of threads."""
+"""The tests of the C++ core that need no torch: kernels, the failure detector, groups."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ import pytest
 from ucc_safe import _native
 
 
+@pytest.mark.slow  # It compiles the core again.
 @pytest.mark.timeout(900)
 def test_native_tests_pass(tmp_path):
     info = _native.build_info()
