@@ -1,34 +1,42 @@
-"""`ucc_safe.init()` under real launchers, and its reading of their variables.
+"""`ucc_safe.init()` under real launchers.
 
 Each mpirun is taken from UCC_SAFE_TEST_OPENMPI or UCC_SAFE_TEST_MPICH, or else from PATH. The Slurm
-tests start a one-node cluster of their own on loopback, which needs root.
+tests start a cluster of their own, with two nodes on loopback, which needs root.
 """
 
 import contextlib
 import json
 import os
+import re
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
-import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from mishaps import wait_until
-from ucc_safe.launchers import Launch, detect, init, open_store, store_discovery
-from ucc_safe.launchers.launch import StoreLocation
-from ucc_safe.launchers.slurm import first_node
 
 LAUNCHER_VARIABLES = (
-    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_", "TORCHELASTIC_"),
-    *("OMPI_", "PMI", "MPI_LOCAL", "SLURM"),
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
+    *("OMPI_", "PMI", "MPI_LOCAL", "SLURM", "FLUX_", "PALS_", "PET_", "MV2_", "JSM_", "ALPS_"),
 )
+
+NODES = ["127.0.0.2", "127.0.0.3"]  # Slurm's, named so that they resolve.
+
+# It does not import torch, so it is quick.
+DETECT = """
+import os
+from ucc_safe.launchers import detect
+
+try:
+    found = detect().world_size
+except ValueError as error:
+    found = "refused" if "srun --pty" in str(error) else error
+os.write(1, f"<{found}>\\n".encode())
+"""
 
 JOB = """
 import dataclasses, json, os, sys, time
@@ -63,6 +71,14 @@ def job(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(JOB)
     return [sys.executable, str(script)]
+
+
+@pytest.fixture
+def detect(tmp_path):
+    """A shell command that prints the world size in angle brackets."""
+    script = tmp_path / "detect.py"
+    script.write_text(DETECT)
+    return f"{sys.executable} {script}"
 
 
 def output_of(*command, **env):
@@ -110,7 +126,7 @@ def mpirun(kind):
 
 @pytest.fixture(scope="module")
 def slurm_conf(tmp_path_factory):
-    programs = ["munged", "mungekey", "slurmctld", "slurmd", "sinfo", "srun", "sbatch"]
+    programs = ["munged", "mungekey", "slurmctld", "slurmd", "sinfo", "srun", "sbatch", "salloc"]
     if os.geteuid() != 0 or not all(map(shutil.which, programs)):
         pytest.skip(f"a private Slurm cluster needs root and {', '.join(programs)}")
     folder = tmp_path_factory.mktemp("slurm")
@@ -119,19 +135,20 @@ def slurm_conf(tmp_path_factory):
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={free_port()}
-SlurmdPort={free_port()}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={folder}/munge
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}
+SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=8
+LaunchParameters=use_interactive_step
+NodeName={NODES[0]} NodeHostname=a NodeAddr=127.0.0.1 Port={free_port()} CPUs=8
+NodeName={NODES[1]} NodeHostname=b NodeAddr=127.0.0.1 Port={free_port()} CPUs=8
 PartitionName=test Nodes=ALL Default=YES
 """)
     subprocess.run(["mungekey", "--create", f"--keyfile={folder}/key"], check=True)
@@ -146,7 +163,9 @@ PartitionName=test Nodes=ALL Default=YES
         start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         wait_until((folder / "munge").exists)
         start("slurmctld", "-D", "-f", conf)
-        start("slurmd", "-D", "-f", conf, "-N", "localhost")
+        for node in NODES:
+            (folder / node).mkdir()
+            start("slurmd", "-D", "-f", conf, "-N", node)
         wait_until(lambda: subprocess.run(sinfo, capture_output=True).stdout == b"idle\n")
         yield str(conf)
 
@@ -187,10 +206,51 @@ def test_srun(slurm_conf, job):
     assert run("srun", "-n2", *job, "0", SLURM_CONF=slurm_conf) == two_ranks("slurm")
 
 
-@pytest.mark.parametrize("address", [{}, {"MASTER_ADDR": "127.0.0.1"}], ids=["alone", "and host"])
-def test_srun_with_a_port_given(slurm_conf, job, address):
-    env = {"SLURM_CONF": slurm_conf, "MASTER_PORT": str(free_port()), **address}
+def test_srun_with_a_port_given(slurm_conf, job):
+    env = {"SLURM_CONF": slurm_conf, "MASTER_PORT": str(free_port())}
     assert run("srun", "-n2", "--mpi=pmi2", *job, "0", **env) == two_ranks("slurm")
+
+
+def test_a_heterogeneous_step_whose_node_0_is_listed_last(slurm_conf, job):
+    first, second = (["--quiet", "-w", node, *job, "0"] for node in reversed(NODES))
+    ranks = run("srun", *first, ":", *second, SLURM_CONF=slurm_conf)
+    assert ranks == [[0, 2, 0, "slurm", 1], [1, 2, 0, "slurm", 1]]
+
+
+def test_pals_with_the_apinfo_file_that_slurm_writes(slurm_conf, job):
+    srun = ["srun", "-N2", "--mpi=cray_shasta", "env", "-u", "SLURM_STEP_NUM_TASKS"]
+    ranks = run(*srun, *job, "0", SLURM_CONF=slurm_conf)
+    assert ranks == [[0, 2, 0, "pals", 1], [1, 2, 0, "pals", 1]]
+
+
+@pytest.mark.parametrize(
+    ("command", "typed", "sizes"),
+    [
+        ("srun -n2 --pty sh", "{0}; srun --overlap -n2 sh -c 'timeout 60 {0}; :'", "refused 2 2"),
+        ("srun -n2 --pty sh -c '{0}; :'", "", "2"),
+        ("salloc -n2", "{0}; srun {0}", "1 2 2"),
+    ],
+    ids=["shell", "script", "interactive step"],
+)
+def test_slurm_on_a_terminal(command, typed, sizes, slurm_conf, detect):
+    on_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    on_terminal += ["timeout", "--foreground", "-k5", "60"]
+    done = subprocess.run(
+        [*on_terminal, *shlex.split(command.format(detect))],
+        env=os.environ | {"SLURM_CONF": slurm_conf, "SHELL": "/bin/sh"},
+        input=f"{typed.format(detect)}; exit\n",
+        capture_output=True,
+        text=True,
+    )
+    assert re.findall("<(.*)>", done.stdout) == sizes.split(), done.stdout + done.stderr
+
+
+def test_a_batch_script_that_a_task_submits_is_a_world_of_one(slurm_conf, detect, tmp_path):
+    output, done = tmp_path / "output", tmp_path / "done"
+    sbatch = f"sbatch --quiet -o {output} --wrap '{detect}; touch {done}'"
+    run("srun", "-n2", "sh", "-c", f"[ $SLURM_PROCID = 1 ] || {sbatch}", SLURM_CONF=slurm_conf)
+    wait_until(done.exists)
+    assert output.read_text() == "<1>\n"
 
 
 def test_torchrun_under_srun(slurm_conf, job):
@@ -218,145 +278,3 @@ def test_doctor(kind, request):
     report = json.loads(output_of(*launcher, sys.executable, "-m", "ucc_safe", "doctor", "--json"))
     assert (report["launcher"], report["job"]["result"]) == (kind, "passed")
     assert [host["ranks"] for host in report["hosts"]] == [[0, 1]]
-
-
-def set_variables(monkeypatch, variables):
-    for assignment in variables.split():
-        monkeypatch.setenv(*assignment.split("="))
-
-
-STEP = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1"
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        (STEP, Launch(3, 4, 1, "slurm")),
-        (f"{STEP} WORLD_SIZE=4", Launch(3, 4, 1, "slurm")),
-        (f"{STEP} RANK=5 WORLD_SIZE=8", Launch(5, 8, 0, "env")),
-        (f"{STEP} SLURM_STEP_ID=4294967290", Launch(0, 1, 0, "none")),
-    ],
-)
-def test_detect(variables, expected, monkeypatch):
-    set_variables(monkeypatch, variables)
-    assert detect() == expected
-
-
-@pytest.mark.parametrize(
-    ("variables", "arguments", "message"),
-    [
-        ("RANK=4 WORLD_SIZE=4", {}, "RANK is '4', but must be a number from 0 to 3"),
-        ("RANK=0 WORLD_SIZE=two", {}, "WORLD_SIZE is 'two'"),
-        ("RANK=0 WORLD_SIZE=2", {}, "set MASTER_ADDR and MASTER_PORT"),
-        ("RANK=1", {}, "set WORLD_SIZE too"),
-        ("WORLD_SIZE=2", {}, "set RANK too"),
-        ("", {"rank": 0}, "or pass world_size"),
-        ("MPI_LOCALRANKID=0", {}, "did not set PMI_SIZE"),
-        ("MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_RANK=0 PMI_SIZE=2", {}, "set MASTER_ADDR"),
-        (f"{STEP} SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=n[1-", {}, "cannot read the Slurm"),
-        (STEP, {"rank": 1, "world_size": 2}, "where 2 ranks should meet"),
-    ],
-)
-def test_errors_say_what_to_set(variables, arguments, message, monkeypatch):
-    set_variables(monkeypatch, variables)
-    with pytest.raises(ValueError, match=message):
-        init(**arguments)
-    assert not dist.is_initialized()
-
-
-def test_a_host_and_a_port_are_enough_under_a_launcher_that_cannot_be_asked(monkeypatch):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    monkeypatch.setattr(store_discovery, "_servers", {})
-    stores = [open_store(Launch(rank, 2, rank, "mpich"), timedelta(seconds=9)) for rank in (0, 1)]
-    assert [store.add("met", 1) for store in stores] == [1, 2]
-
-
-@pytest.mark.parametrize("form", ["rank", "world_size", "query"])
-def test_a_place_may_come_in_parts(run, form):
-    def body(me):
-        url = f"file://{me.folder}/store"
-        if form == "query":
-            return init(init_method=f"{url}?rank={me.rank}&world_size=2")
-        place = {"rank": me.rank, "world_size": 2}
-        os.environ[form.upper()] = str(place.pop(form))
-        return init(init_method=url, **place)
-
-    assert run(body, init=False).values == [Launch(rank, 2, 0, "none") for rank in range(2)]
-
-
-@pytest.mark.parametrize(
-    ("variables", "arguments"), [("RANK=3", {"world_size": 1}), ("WORLD_SIZE=1", {})]
-)
-def test_a_world_of_one_needs_no_rank(variables, arguments, monkeypatch):
-    set_variables(monkeypatch, variables)
-    assert init(backend="gloo", **arguments) == Launch(0, 1, 0, "none")
-    dist.destroy_process_group()
-
-
-def test_arguments_win(monkeypatch, tmp_path):
-    set_variables(monkeypatch, STEP)
-    launch = init(backend="gloo", rank=0, world_size=1, init_method=f"file://{tmp_path}/store")
-    try:
-        assert launch == Launch(0, 1, 1, "slurm")
-        assert dist.get_backend() == "gloo"
-        assert (tmp_path / "store").exists()
-        with pytest.raises(ValueError, match="exists already"):
-            init()
-    finally:
-        dist.destroy_process_group()
-
-
-@pytest.mark.parametrize(
-    ("node_list", "first"),
-    [
-        ("node7", "node7"),
-        ("gpu-a,gpu-b", "gpu-a"),
-        ("node[007-012,20],login", "node007"),
-        ("rack[2,4]-gpu[08-09].ib,x[1-2]", "rack2-gpu08.ib"),
-        ("n[1-99999999999]", "n1"),
-    ],
-)
-def test_first_node(node_list, first):
-    assert first_node(node_list) == first
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.text("ab019-,[] "))
-def test_any_node_list_gives_a_name_or_a_clear_error(node_list):
-    try:
-        assert set(first_node(node_list)) <= set("ab019-")
-    except ValueError as error:
-        assert "set MASTER_ADDR" in str(error)
-
-
-def meet(job, rank, size=2, seconds=20, host="127.0.0.1"):
-    location = StoreLocation(host, job, serves=rank == 0)
-    launch = Launch(rank, size, rank, "slurm")
-    return store_discovery.open_at_any_port(location, launch, timedelta(seconds=seconds))
-
-
-def test_jobs_whose_ports_collide_do_not_mix(monkeypatch):
-    ports = [free_port(), free_port()]
-    monkeypatch.setattr(store_discovery, "candidate_ports", lambda job: ports)
-    with ThreadPoolExecutor(4) as pool:
-        first = pool.submit(meet, "first", 0)
-        wait_until(lambda: store_discovery._ask("127.0.0.1", ports[0], "first"))
-        second = list(pool.map(meet, ["second"] * 2, [0, 1]))
-        first_member = meet("first", 1)
-    assert second[0].port == second[1].port != first_member.port == first.result().port
-
-
-def test_the_store_is_not_bound_to_what_the_hosts_name_resolves_to():
-    job = uuid.uuid4().hex
-    with ThreadPoolExecutor() as pool:
-        server = pool.submit(meet, job, 0, host="127.0.1.1")
-        meet(job, 1, host="127.0.0.2").set("key", "value")
-    assert server.result().get("key") == b"value"
-
-
-def test_a_timeout_names_who_is_missing():
-    with pytest.raises(dist.DistStoreError, match=r"ranks 1 and 2 did not reach ucc_safe\.init"):
-        meet(uuid.uuid4().hex, 0, size=3, seconds=0.2)
-    with pytest.raises(dist.DistStoreError, match=r"did not answer on 127\.0\.0\.1"):
-        meet(uuid.uuid4().hex, 1, seconds=0.2)

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from enum import Enum
 
 from .. import _native
-from ..launchers import Launch, detect, mpich
+from ..launchers import Launch, detect, pmi
 from ..wording import name_ranks
 from . import advice, child, facts, network_test
 from .child import Deadline
@@ -50,7 +50,7 @@ def run_checks(limit: float) -> Report:
         remedy = "Correct the launcher's variables, or unset them to check this host alone."
         return Report("unknown", 0, findings=[Finding("error", str(error), remedy)])
     if launch.launcher == "mpich":
-        mpich.finalize_at_exit()  # The child talks to mpirun, and runs no exit hooks.
+        pmi.finalize_at_exit()  # The child talks to mpirun, and runs no exit hooks.
     deadline = Deadline(limit - _SPARE_SECONDS)
     checks = _Checks(launch, deadline)
     with child.start(lambda: ((step, checks.report) for step in checks.run()), deadline) as wait:

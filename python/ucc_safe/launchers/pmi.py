@@ -1,6 +1,6 @@
-"""Asks MPICH's mpirun (Hydra) where the store should be, over the PMI-1 wire protocol.
+"""Asks MPICH's mpirun (Hydra) or Flux about the job, over the PMI-1 wire protocol.
 
-We never send `init`. Hydra answers without it, and an MPI library in this process can still send
+We never send `init`. Both answer without it, and an MPI library in this process can still send
 its own, before or after our queries.
 """
 
@@ -15,8 +15,6 @@ import socket
 import stat
 import time
 
-from .launch import LOOPBACK, StoreLocation, integer
-
 _MAX_REPLY = 4096
 _MAX_POLL_SECONDS = 3600
 _FINALIZE_SECONDS = 2
@@ -24,22 +22,21 @@ _KEY = "ucc_safe_host"
 _hosts: dict[str, str] = {}  # By job: PMI allows a key to be put only once.
 
 
-def store_location(host: str | None, timeout: float) -> StoreLocation:
-    deadline = time.monotonic() + timeout
-    finalize_at_exit()
-    serves = integer("PMI_RANK", 0) == 0
-    if not host and integer("MPI_LOCALNRANKS", 1) == integer("PMI_SIZE", 1):
-        host = LOOPBACK
-    try:
-        job = _ask("get_my_kvsname", deadline)["kvsname"]
-        if not host and job not in _hosts:
-            _hosts[job] = _share_host(job, serves, deadline)
-    except (OSError, KeyError, ValueError) as error:
-        raise ValueError(
-            f"cannot ask mpirun where the ranks should meet ({error}): set MASTER_ADDR and "
-            "MASTER_PORT to rank 0's host and a free port there"
-        ) from error
-    return StoreLocation(host or _hosts[job], f"mpich {job}", serves)
+def job_name(timeout: float) -> str:
+    return _ask("get_my_kvsname", timeout, "kvsname")
+
+
+def host_of_rank_zero(timeout: float) -> str:
+    job = job_name(timeout)
+    if job not in _hosts:
+        if os.environ.get("PMI_RANK") == "0":
+            # PMI_HOSTNAME is the name by which Hydra reached this host.
+            name = os.environ.get("PMI_HOSTNAME", "localhost")
+            name = socket.gethostname() if name == "localhost" else name
+            _ask(f"put kvsname={job} key={_KEY} value={name}", timeout)
+        _ask("barrier_in", timeout)
+        _hosts[job] = _ask(f"get kvsname={job} key={_KEY}", timeout, "value")
+    return _hosts[job]
 
 
 @functools.cache
@@ -49,9 +46,9 @@ def finalize_at_exit() -> None:
 
 
 def _finalize(pid: int) -> None:
-    with contextlib.suppress(OSError, KeyError, ValueError):
+    with contextlib.suppress(OSError, ValueError):
         if pid == os.getpid() and not _mpi_has_started():
-            _ask("finalize", time.monotonic() + _FINALIZE_SECONDS)
+            _exchange("finalize", _FINALIZE_SECONDS)
 
 
 def _mpi_has_started() -> bool:
@@ -66,17 +63,22 @@ def _mpi_has_started() -> bool:
     return False
 
 
-def _share_host(job: str, serves: bool, deadline: float) -> str:
-    if serves:
-        # PMI_HOSTNAME is the name by which mpirun reached this host.
-        name = os.environ.get("PMI_HOSTNAME", "localhost")
-        name = socket.gethostname() if name == "localhost" else name
-        _ask(f"put kvsname={job} key={_KEY} value={name}", deadline)
-    _ask("barrier_in", deadline)
-    return _ask(f"get kvsname={job} key={_KEY}", deadline)["value"]
+def _ask(command: str, timeout: float, field: str = "cmd") -> str:
+    """Returns one field of the reply."""
+    finalize_at_exit()
+    try:
+        return _exchange(command, timeout)[field]
+    except (OSError, KeyError, ValueError) as error:
+        raise ValueError(
+            f"cannot ask the launcher where the ranks should meet ({error}): set MASTER_ADDR and "
+            "MASTER_PORT to rank 0's host and a free port there"
+        ) from error
 
 
-def _ask(command: str, deadline: float) -> dict[str, str]:
+def _exchange(command: str, timeout: float) -> dict[str, str]:
+    deadline = time.monotonic() + timeout
+    if "PMI_FD" not in os.environ:
+        raise OSError("PMI_FD is not set")
     descriptor = int(os.environ["PMI_FD"])
     if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
         raise OSError("a wrapper closed PMI_FD")
