@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 _QUOTED_CHARACTERS = 300
+_LATE = "it did not end in time"
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 
@@ -45,38 +46,36 @@ def start(function: Callable[[], object], deadline: Deadline) -> Iterator[Callab
     If `function` is a generator, the value is the last one it yielded, even if it then crashed.
     This forks, so the caller must have no other threads.
     """
-    reader, writer = multiprocessing.Pipe(duplex=False)
 
     def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         for stream in (1, 2):  # UCX logs to stdout, where the report goes.
             os.dup2(output.fileno(), stream)
+        value = None
         try:
             returned = function()
             for value in returned if isinstance(returned, Generator) else [returned]:
-                writer.send(("value", value))
-            writer.send(("end", None))
+                writer.send(Result(value, _LATE, timed_out=True))  # Holds if nothing follows.
+            writer.send(Result(value))
         except Exception as error:
-            writer.send(("end", describe(error)))
+            writer.send(Result(value, describe(error)))
         os._exit(0)  # Exit hooks would wait for peers that may be gone.
 
     def wait() -> Result:
-        value = None
+        result = Result(None, _LATE, timed_out=True)
         try:
-            while reader.poll(deadline.left()):
-                kind, content = reader.recv()
-                if kind == "end":
-                    return Result(value, error=content)
-                value = content
+            while result.timed_out and reader.poll(deadline.left()):
+                result = reader.recv()
         except (EOFError, OSError):
             child.join(deadline.left())
-        if (status := child.exitcode) is None:
-            return Result(value, "it did not end in time", timed_out=True)
+        if not result.timed_out or (status := child.exitcode) is None:
+            return result
         how = signal.strsignal(-status) if status < 0 else f"status {status}"
         output.seek(0)
         tail = " ".join(output.read().decode(errors="replace")[-_QUOTED_CHARACTERS:].split())
-        return Result(value, f"the process ended ({how}) {tail}".strip())
+        return Result(result.value, f"the process ended ({how}) {tail}".strip())
 
+    reader, writer = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=main)
     with reader, memory_file() as output:
         with writer:
