@@ -138,12 +138,16 @@ class Host:
         with (self.folder / "hosts").open("a") as file:
             file.write(f"{address} {name}\n")
 
-    def drop(self, match):
+    def reject(self, match):
+        """Answers TCP packets with resets, as a firewall may."""
+        self.drop(f"{match} tcp flags & rst == 0", "reject with tcp reset")
+
+    def drop(self, match, verdict="drop"):
         """Drops the packets as they arrive, so that their sender is told nothing."""
         rules = f"""
             add table inet test
             add chain inet test arrivals {{ type filter hook input priority 0; }}
-            add rule inet test arrivals {match} drop
+            add rule inet test arrivals {match} {verdict}
         """
         self.command("nft", "-f", "-", script=rules)
 

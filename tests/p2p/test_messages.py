@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import ucc_safe
+from mishaps import footprint
 from ranks import check_sum
 from reference import sample
 
@@ -144,3 +145,20 @@ def test_a_message_that_does_not_fit_is_an_error_at_both_ends(run, wrong):
         assert caught.value.ranks == [0, 1] and not wrong.any()
 
     run(body)
+
+
+def test_messages_that_come_early_take_bounded_memory(run):
+    def body(me):
+        x, count = torch.ones(8000), 4000  # 128 MB in all.
+        before = footprint()[0]
+        if me.rank == 0:
+            works = [dist.isend(x, 1, tag=tag) for tag in range(count + 1)]
+            return all(work.wait() for work in works)
+        dist.recv(x, 0, tag=count)
+        grown = footprint()[0] - before
+        for tag in reversed(range(count)):
+            dist.recv(x.zero_(), 0, tag=tag)
+            assert x[-1] == 1
+        return grown < 48
+
+    assert run(body).values == [True, True]

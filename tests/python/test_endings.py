@@ -78,3 +78,41 @@ if __name__ == "__main__":
     child.join()
 """
     assert output_of(script) == ["pool worked", "thread worked"]
+
+
+TWO_RANKS = """
+import os, sys
+rank = int(os.fork() == 0)
+dist.init_process_group("ucc_safe", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+dist.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "sys.excepthook = lambda *_: os._exit(1); raise ValueError('no more ' + 'disk')",
+        "sys.stderr = open(os.devnull, 'w'); sys.exit('no more ' + 'disk')",
+    ],
+    ids=["own excepthook", "sys.exit"],
+)
+def test_peers_hear_why_a_script_ended(output_of, ending):
+    script = f"""
+if rank == 1:
+    {ending}
+try:
+    dist.barrier()
+except dist.DistBackendError as error:
+    print(error.ranks, "no more disk" in str(error))
+"""
+    assert output_of(TWO_RANKS + script) == ["[1] True"]
+
+
+def test_exit_waits_for_a_late_peer_and_then_for_the_callbacks(output_of):
+    script = """
+x = torch.ones(2_000_000)
+time.sleep(6 * (rank == 0))  # Longer than a failing rank would wait.
+future = dist.all_reduce(x, async_op=True).get_future()
+future.then(lambda _: (time.sleep(0.5), os.write(1, f"{rank} {x.max().item()}\\n".encode())))
+"""
+    assert output_of(TWO_RANKS + script) == ["0 2.0", "1 2.0"]

@@ -1,0 +1,132 @@
+"""What a program may do to the tensors of a call, and what torch knows of the call's writes."""
+
+import mmap
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ucc_safe
+from ranks import check_sum
+
+
+def while_in_flight(me, x, act):
+    """Rank 0 acts while its allreduce of x waits for rank 1. Returns the call's Work."""
+    if me.rank == 0:
+        work = dist.all_reduce(x, async_op=True)
+        act()
+    me.meet()
+    return work if me.rank == 0 else dist.all_reduce(x, async_op=True)
+
+
+def test_autograd_notices_what_a_call_overwrote(run):
+    def body(me):
+        writers = [
+            dist.all_reduce,
+            lambda x: dist.all_gather_into_tensor(x, torch.ones(2)),
+            lambda x: dist.all_reduce(x, async_op=True).wait(),
+        ]
+        for write in writers:
+            saved = torch.ones(4, requires_grad=True).sigmoid()
+            write(saved.detach())
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                saved.sum().backward()
+
+        leaf = torch.zeros(4, requires_grad=True)
+        saved = leaf.sigmoid()
+        dist.reduce_scatter_tensor(torch.empty(2), saved.detach())
+        saved.sum().backward()
+        assert leaf.grad.eq(0.25).all()
+
+    run(body)
+
+
+def test_a_write_in_flight_fails_the_call_on_every_rank(run):
+    def body(me):
+        x = torch.ones(50_000)
+        with pytest.raises(ucc_safe.Error, match=r"rank 0.*in-place") as caught:
+            while_in_flight(me, x, lambda: x.mul_(3)).wait()
+        assert caught.value.ranks == [0]
+
+    run(body)
+
+
+def test_other_slices_and_chained_calls_may_write(run):
+    def body(me):
+        rows = torch.ones(2, 50_000)
+        while_in_flight(me, rows[0], lambda: rows[1].mul_(3)).wait()
+        assert rows[:, 0].tolist() == [2, 1 if me.rank else 3]
+        x = torch.ones(50_000)
+        for work in [dist.all_reduce(x, async_op=True) for _ in range(3)]:
+            work.wait()
+        assert x.eq(8).all()
+
+    run(body)
+
+
+def test_a_refused_resize_keeps_the_shape(run):
+    def body(me):
+        x = torch.ones(10, 10)
+
+        def resize():
+            with pytest.raises(RuntimeError, match="resiz"):
+                x.resize_(1000)
+            assert x.shape == (10, 10)
+
+        while_in_flight(me, x, resize).wait()
+        assert x.eq(2).all() and x.resize_(1000).shape == (1000,)
+
+    run(body)
+
+
+def test_a_move_to_shared_memory_in_flight_is_right_or_an_error(run):
+    def body(me):
+        x = torch.ones(2_000_000)
+        try:
+            while_in_flight(me, x, x.share_memory_).wait()
+        except ucc_safe.Error as error:
+            assert error.ranks == [0]
+        else:
+            assert x.eq(2).all()
+
+    run(body)
+
+
+def test_lazy_views_get_their_results(run):
+    def body(me):
+        z = torch.tensor([2 + 5j, -1 + 3j])
+        dist.all_reduce(z.conj().imag)
+        assert z.tolist() == [2 + 10j, -1 + 6j]
+        dist.broadcast((z * 1).conj() if me.rank == 0 else (z := z * 0).conj(), 0)
+        assert z.tolist() == [2 + 10j, -1 + 6j]
+
+    run(body)
+
+
+def test_a_read_only_mapping_is_an_input_and_never_an_output(run, tmp_path):
+    (tmp_path / "weights").write_bytes(bytes([7]) * 8192)
+
+    def body(me):
+        with (tmp_path / "weights").open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            weights = torch.frombuffer(mapping, dtype=torch.uint8)
+        with pytest.raises(ValueError, match="read-only"):
+            dist.all_reduce(weights)
+        dist.all_gather_into_tensor(both := torch.zeros(16384, dtype=torch.uint8), weights)
+        assert both.eq(7).all()
+
+    run(body)
+
+
+def test_a_sparse_tensor_without_its_storage_is_refused(run):
+    def body(me):
+        for part in (torch.Tensor._indices, torch.Tensor._values):
+            x = torch.eye(300).to_sparse()
+            part(x).untyped_storage().resize_(0)
+            with pytest.raises(ValueError, match="storage"):
+                dist.all_reduce(x)
+        check_sum()
+
+    run(body)
