@@ -76,9 +76,10 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a report from UCC_SAFE_REPORT_DIR, a log (plain or gzip), a folder of either, "
-        "or - for standard input",
+        help="a report from UCC_SAFE_REPORT_DIR, a log (plain or gzip), a Flight Recorder dump, "
+        "a folder of these, or - for standard input",
     )
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     parser.set_defaults(run=_explain)
 
 
@@ -86,7 +87,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     try:
         explanation = explain.explain(arguments.paths)
     except explain.InputError as error:
-        print(f"ucc-safe explain: {error}", file=sys.stderr)
+        print(f"ucc-safe explain: {explain.printable(str(error), 5000)}", file=sys.stderr)
         return 2
-    print(explanation.text)
+    print(explanation.json if arguments.json else explanation.text)
     return 0 if explanation.cause_found else 1

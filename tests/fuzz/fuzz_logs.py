@@ -1,23 +1,27 @@
 """Any log gives one printable screen or a clear refusal."""
 
-import io
 import sys
 
 import atheris
 
 with atheris.instrument_imports(include=["ucc_safe"]):
     from ucc_safe.explain import InputError
-    from ucc_safe.explain.logs import read_log
+    from ucc_safe.explain.findings import Evidence
+    from ucc_safe.explain.logs import LogReader
+    from ucc_safe.explain.processes import Processes
     from ucc_safe.explain.render import SCREEN_LINES, render
     from ucc_safe.explain.verdict import judge
 
 
 def check(data):
     try:
-        evidence = read_log(io.BufferedReader(io.BytesIO(data)))
+        evidence = Evidence()
+        processes = Processes(evidence)
+        LogReader(evidence, processes).read([data.decode(errors="ignore")])
+        processes.finish()
     except InputError:
         return
-    lines = render(judge(evidence.findings), evidence).split("\n")
+    lines = render(judge(evidence), evidence).text.split("\n")
     assert len(lines) <= SCREEN_LINES and all(line.isprintable() for line in lines)
 
 

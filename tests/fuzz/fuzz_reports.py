@@ -1,26 +1,25 @@
-"""Any reports give one printable screen or a clear refusal. A line of input is one report."""
+"""Any reports or dumps give one printable screen or a clear refusal. Two blank lines end a file."""
 
-import contextlib
 import sys
+import tempfile
+from pathlib import Path
 
 import atheris
 
 with atheris.instrument_imports(include=["ucc_safe"]):
-    from ucc_safe.explain import InputError
-    from ucc_safe.explain.render import SCREEN_LINES, render
-    from ucc_safe.explain.reports import DamagedReport, latest_job, parse_report
-    from ucc_safe.explain.verdict import judge
+    from ucc_safe.explain import InputError, explain
+    from ucc_safe.explain.render import SCREEN_LINES
 
 
 def check(data):
-    reports = []
-    for line in data.splitlines():
-        with contextlib.suppress(DamagedReport, InputError):
-            reports.append(parse_report(line))
-    if reports:
-        evidence = latest_job(reports, set())
-        lines = render(judge(evidence.findings), evidence).split("\n")
-        assert len(lines) <= SCREEN_LINES and all(line.isprintable() for line in lines)
+    with tempfile.TemporaryDirectory() as folder:
+        for rank, content in enumerate(data.split(b"\n\n\n")[:8]):
+            Path(folder, f"rank-{rank}-{rank}.json").write_bytes(content)
+        try:
+            lines = explain([Path(folder)]).text.split("\n")
+        except InputError:
+            return
+    assert len(lines) <= SCREEN_LINES and all(line.isprintable() for line in lines)
 
 
 if __name__ == "__main__":

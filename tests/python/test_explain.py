@@ -1,9 +1,11 @@
-"""`ucc-safe explain` on reports, on logs, and on real jobs."""
+"""`ucc-safe explain` on reports, on logs, and on real jobs. See also test_explain_*.py."""
 
 import gzip
+import html
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from ucc_safe import cli
-from ucc_safe.explain import InputError, explain, limits, lines
+from ucc_safe.explain import InputError, explain, inputs, limits
 from ucc_safe.explain.render import SCREEN_LINES
 
 SAMPLES = Path(__file__).parents[1] / "fuzz" / "samples"
@@ -77,6 +79,7 @@ def test_blame_counts_before_clocks():
         "These only followed:",
         "  rank 0: PeerError",
         "",
+        "The reports are of job 00000000000000aa, which failed at 2025-12-25T05:20:00+00:00.",
         "No report from ranks 1 and 3. A killed, stuck or healthy rank leaves none.",
     ]
 
@@ -85,7 +88,7 @@ def test_blame_is_followed_to_a_rank_that_left_no_report(tmp_path):
     write_report(tmp_path, 0, "PeerError", f"{CANNOT_FINISH} rank 1 left the group", [1], time=1)
     write_report(tmp_path, 1, "PeerError", f"{CANNOT_FINISH} {PLACE} died without a word", [2])
     text = text_of(tmp_path)
-    assert text.startswith(f"Rank 2 failed first, as the other ranks saw it:\n  {PLACE} died")
+    assert text.startswith(f"R{PLACE[1:]} failed first, as the other ranks saw it:\n  {PLACE} died")
     assert "ranks 0 and 1: PeerError" in text
 
 
@@ -107,7 +110,7 @@ def test_a_chain_of_timeouts_ends_at_the_rank_that_waits_for_nobody(tmp_path):
     write_report(tmp_path, 0, "CollectiveTimeoutError", timeout(1), [1], time=1)
     write_report(tmp_path, 1, "CollectiveTimeoutError", timeout(2), [2])
     write_report(tmp_path, 2, "PeerError", f"{CANNOT_FINISH} rank 0 failed first with", [0])
-    assert text_of(tmp_path).startswith("Rank 2 kept the others waiting:")
+    assert text_of(tmp_path).startswith("Rank 2 (node7, pid 11) kept the others waiting:")
 
 
 def test_circles_of_blame(tmp_path):
@@ -127,12 +130,52 @@ def test_failures_that_the_cause_does_not_explain_are_listed(tmp_path):
     assert text.startswith("Rank 2 ") and "Also failed:\n  rank 1: KeyError: 'x'" in text
 
 
+def test_reports_of_stalls_blame_the_end_of_the_chain(tmp_path):
+    for rank in (0, 1):
+        message = f'barrier (call 5) of group "g" has waited 9 s: rank {rank + 1} did not make it'
+        write_report(tmp_path, rank, "stall", message, [rank + 1])
+    assert text_of(tmp_path).startswith("Rank 2 kept the others waiting:")
+
+
+def test_a_report_of_a_checkpoint_names_the_rank_that_could_not_write(tmp_path):
+    message = "CheckpointException: CheckpointException ranks:dict_keys([2])"
+    inner = traceback("OSError: disk full").replace("last):", "last): (RANK 2)")
+    failure = {"kind": "exception", "message": message, "ranks": [0]}
+    write_report(
+        tmp_path, 0, "", "", [], failure=failure | {"traceback": traceback(message) + inner}
+    )
+    text = text_of(tmp_path)
+    assert text.startswith("Rank 2 failed first") and "OSError: disk full" in text
+
+
+def test_json(tmp_path, capsys):
+    assert cli.main(["explain", "--json", str(SAMPLES / "reports")]) == 0
+    assert json.loads(capsys.readouterr().out) == {
+        "version": 1,
+        "outcome": "cause",
+        "kind": "exception",
+        "ranks": [2],
+        "hosts": ["node7"],
+        "cause": "RuntimeError: expected scalar type Float but found BFloat16 "
+        "(model.py:88 in forward)",
+        "doubt": None,
+        "job": "00000000000000aa",
+        "date": "2025-12-25T05:20:00+00:00",
+    }
+    cancelled = json.loads(explain([SAMPLES / "logs" / "srun-cancelled.txt"]).json)
+    assert (cancelled["kind"], cancelled["ranks"], cancelled["hosts"]) == ("cancelled", [], [])
+    (tmp_path / "empty.log").write_text("\n")
+    assert cli.main(["explain", "--json", str(tmp_path)]) == 1
+    empty = json.loads(capsys.readouterr().out)
+    assert (empty["outcome"], empty["doubt"]) == ("unknown", "the log is empty")
+
+
 def test_the_latest_job_is_explained(tmp_path):
     write_report(tmp_path, 0, "exception", "KeyError: 'old'", [0], time=1, job="f" * 16)
     write_report(tmp_path, 0, "MismatchError", MISMATCH, [1])
     text = text_of(tmp_path)
     assert text.startswith("Rank 1 made a call that does not match:") and "old" not in text
-    assert f"2 jobs. This is the latest, {'a' * 16}" in text
+    assert f"job {'a' * 16}, which failed at 1970-01-01T00:01:40" in text and "of 2 jobs" in text
 
 
 @pytest.mark.parametrize(
@@ -161,10 +204,10 @@ def test_a_damaged_report_is_named_and_the_rest_are_used(damage, reason, tmp_pat
         ("torchrun-killed", "Rank 1 (localhost, pid 6971) failed", "died of SIGKILL"),
         ("torchrun-abort", "Rank 0 (localhost, pid 7951) failed", "collective mismatch"),
         ("torchrun-tee-segfault", "Rank 1 (localhost, pid 7259) failed", "519 in string_at"),
-        ("torchrun-stuck", "The cause cannot be told", "Look at rank 1,"),
+        ("torchrun-stuck", "Rank 1 (localhost, pid 7927) kept the others", "Timed out waiting"),
         ("openmpi-exception", "Rank 1 failed", "ranks 0 and 2: lost the connection"),
         ("openmpi-killed", "Rank 1 (node1, pid 7465) failed", "died of SIGKILL"),
-        ("mpich-segfault", "This failed first, on a rank that the input does not", "SIGSEGV"),
+        ("mpich-segfault", "An unnamed rank failed first", "SIGSEGV"),
         ("srun-exception", "Rank 1 (node1) failed", "to have the same dtype"),
         ("srun-killed", "Rank 1 (node1) failed", "died of SIGKILL"),
         ("srun-cancelled", "The job was stopped from outside", "CANCELLED AT"),
@@ -175,7 +218,20 @@ def test_sample_logs_however_they_were_saved(name, start, detail, explain_log, m
     log = (SAMPLES / "logs" / f"{name}.txt").read_text()
     text = explain_log(log)
     assert text.startswith(start) and detail in text and "Also failed" not in text
-    monkeypatch.setattr(lines, "CHUNK_SIZE", 1001)
+    width = 90
+    for pasted in [
+        log.replace("\n", " "),
+        re.sub(r"\s+", " ", log),
+        re.sub(f"(.{{{width}}})(?=.)", "\\1\n", log),
+        html.escape(log),
+        "| run | log |\n| - | - |\n| 1 | " + log.replace("\n", "<br>") + " |\n",
+        *(
+            "".join(f"{form(line)}\n" for line in log.splitlines())
+            for form in ("| {} |".format, "> {}".format, lambda line: json.dumps({"log": line}))
+        ),
+    ]:
+        assert explain_log(pasted).partition("\n")[0] == text.partition("\n")[0]
+    monkeypatch.setattr(inputs, "CHUNK_SIZE", 1001)
     for variant in [
         log.replace("\n", "\r\n"),
         log.replace(" ", "\xa0"),
@@ -198,7 +254,7 @@ def test_sample_logs_however_they_were_saved(name, start, detail, explain_log, m
         (f"CollectiveTimeoutError: {timeout(2)}", "Rank 2 kept", "its last call was 4"),
         (
             f"PeerError: {CANNOT_FINISH} {PLACE} failed first with\n  KeyError: 'x'",
-            "Rank 2 failed first",
+            "Rank 2 (node7, pid 4411) failed first",
             "KeyError: 'x'",
         ),
     ],
@@ -250,7 +306,8 @@ def test_the_exception_behind_a_barrier_in_finally_is_shown(explain_log, tmp_pat
     failure = {"kind": "MismatchError", "message": MISMATCH, "ranks": [1], "traceback": chain}
     report = write_report(tmp_path, 1, "", "", [], failure=failure)
     for text in (explain_log(log), text_of(report)):
-        assert text.startswith("Rank 1 made a call") and "Rank 1 was handling KeyError" in text
+        assert re.match(r"Rank 1 (\(.*\) )?made a call", text)
+        assert "Rank 1 was handling KeyError" in text
 
 
 @pytest.mark.parametrize(
@@ -279,7 +336,7 @@ def test_tracebacks_interleaved_line_by_line_and_after_a_progress_bar(explain_lo
 
 def test_harmless_tracebacks_are_not_the_cause(explain_log):
     ignored = "Exception ignored in: <function __del__>\n" + traceback("OSError: closed")
-    assert explain_log(ignored) == "No failure found."
+    assert explain_log(ignored) == "No failure found.\n\nThe job went on after OSError: closed"
     log = traceback("OSError: retrying") + uncaught(1, "ValueError: real")
     assert explain_log(log).startswith("Rank 1 failed first:\n  ValueError: real")
 
@@ -355,6 +412,7 @@ def test_refusals(tmp_path, capsys):
     assert "past the limit of 4 GiB" in refusal(huge.name)
     (tmp_path / "wide.log").write_text("srun: error: n1: tasks 0-999999999: Killed\n")
     assert "more than 100,000 processes" in refusal(tmp_path / "wide.log")
+    assert "a?]0;b" in refusal(tmp_path / "a\x1b]0;b")
     assert "reads version 1: upgrade" in refusal(write_report(tmp_path, 0, "", "", [], version=2))
 
 

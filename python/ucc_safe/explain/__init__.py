@@ -1,29 +1,20 @@
-"""`ucc-safe explain`: finds the first failure in a job's reports and logs.
+"""`ucc-safe explain`: finds the first failure in a job's logs, reports and Flight Recorder dumps.
 
-`inputs` finds the files, `reports` and `logs` parse them into findings, `verdict` picks the cause
-and `render` formats it.
+`inputs` reads the files into findings, `verdict` picks the cause and `render` formats it.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from .inputs import gather
 from .limits import LIMITS, InputError
-from .render import render
+from .render import Explanation, printable, render
 from .verdict import judge
 
-__all__ = ["LIMITS", "Explanation", "InputError", "explain"]
-
-
-@dataclass(frozen=True)
-class Explanation:
-    text: str
-    cause_found: bool
+__all__ = ["LIMITS", "Explanation", "InputError", "explain", "printable"]
 
 
 def explain(paths: Iterable[Path]) -> Explanation:
     """Raises InputError if nothing can be read, or if the input is past a limit."""
     evidence = gather(paths)
-    verdict = judge(evidence.findings)
-    return Explanation(render(verdict, evidence), verdict.cause is not None)
+    return render(judge(evidence), evidence)

@@ -1,99 +1,109 @@
-"""Expands the user's paths into reports and logs, and reads them."""
+"""Expands the user's paths into logs, reports and dumps, and reads them."""
 
 import gzip
 import io
+import itertools
+import json
 import os
 import re
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from .findings import Evidence
-from .limits import MAX_FILES, MAX_REPORT_BYTES, InputError, check_log_size
-from .logs import read_log
-from .reports import DamagedReport, Report, latest_job, parse_report
+from .flight_recorder import add_dump, load_plain_pickle
+from .limits import MAX_DUMP_BYTES, MAX_FILES, MAX_REPORT_BYTES, InputError, check_log_size
+from .logs import LogReader
+from .processes import Processes
+from .reports import DamagedFile, Report, add_latest_job, parse_report
 
+CHUNK_SIZE = 1 << 18
 _STDIN = Path("-")
 _REPORT_NAME = re.compile(r"rank-(\d{1,9})-(\w+).*\.json(\.gz)?")
-_LOG_NAME = re.compile(r"(std(out|err)|.*\.(log|out|err|txt|[oe]\d+))(\.\d+)?(\.gz)?", re.I)
+_DUMP_NAME = re.compile(r".*?(?<!\d)(\d{1,9})(\.json|\.pkl|\.pickle)?(\.gz)?")
+_LOG_NAME = re.compile(r"(std(out|err)|.*\.(log|out|err|txt|jsonl|[oe]\d+))(\.\d+)?(\.gz)?", re.I)
 _SLURM_LOG_NAME = re.compile(r"slurm-(\d+)\.(out|err)")
-_REPORT_START = re.compile(rb'\W*\{\s*"(version|job|calls)"')
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive",
-    b"BZh91AY": "bzip2 data",
-    b"\xfd7zXZ": "xz data",
-    b"\x28\xb5\x2f\xfd": "zstd data",
-}
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_RECORD = re.compile(r'\s*\{.*"(failure|entries|pg_config)"\s*:\s*[{[]', re.DOTALL)
+_ARCHIVE = re.compile(rb"PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd")
 
 
 def gather(paths: Iterable[Path]) -> Evidence:
-    whole = Evidence()
-    files = [file for path in paths for file in _expand(path, whole.notes)]
+    evidence = Evidence()
+    files = list(dict.fromkeys(file for path in paths for file in _expand(path, evidence.notes)))
     if len(files) > MAX_FILES:
         raise InputError(f"{len(files):,} files are past the limit of {MAX_FILES:,}")
-    contents, skipped = [], []
-    damaged: set[tuple[str, int]] = set()  # Job and rank, from the file's name.
-    for file in dict.fromkeys(files):
+    processes, reports, skipped = Processes(evidence), [], {}
+    for file in files:
         try:
-            contents.append(_read(file))
+            reports += _read(file, evidence, processes)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-        except (DamagedReport, OSError) as error:
-            skipped.append(f"{file}: {getattr(error, 'strerror', None) or error}")
-            if name := _REPORT_NAME.fullmatch(file.name):
-                damaged.add((name[2], int(name[1])))
-    if not contents:
-        more = f" (and {len(skipped) - 1} more)" if len(skipped) > 1 else ""
-        raise InputError(f"{skipped[0]}{more}" if skipped else "no input")
-
-    parts = [one for one in contents if isinstance(one, Evidence)]
-    if reports := [one for one in contents if isinstance(one, Report)]:
-        parts.insert(0, latest_job(reports, damaged))
-    if sum(bool(part.findings) for part in parts) > 1:
-        whole.notes.append("Several files tell of failures. They are taken to be of one job.")
-    for part in parts:
-        whole.findings += part.findings
-        whole.warnings += part.warnings
-        whole.notes += part.notes
-    whole.notes += [f"Skipped {one}." for one in skipped]
-    return whole
-
-
-def _read(path: Path) -> Report | Evidence:
-    with open(sys.stdin.fileno() if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
-        start = file.peek(64)
-        for magic, format_name in _UNREADABLE.items():
-            if start.startswith(magic):
-                raise OSError(f"{format_name}; unpack it first")
-        gunzip = _Gunzip(file) if start.startswith(b"\x1f\x8b") else None
-        content: io.BufferedReader[Any] = io.BufferedReader(gunzip) if gunzip else file
-        if ".json" in map(str.lower, path.suffixes[-2:]) or _REPORT_START.match(start):
-            return parse_report(content.read(MAX_REPORT_BYTES + 1))
-        check_log_size(os.fstat(file.fileno()).st_size)
-        evidence = read_log(content)
-    if gunzip and gunzip.damaged:
-        evidence.notes.insert(0, f"{path} is cut off or damaged. Only its start was read.")
+        except (DamagedFile, OSError) as error:
+            skipped[file] = f"{file}: {getattr(error, 'strerror', None) or error}"
+    if len(skipped) == len(files):
+        raise InputError(next(iter(skipped.values()), "no input"))
+    if len(files) > len(skipped) + max(len(reports), 1):
+        evidence.notes.append("These files are taken to be of one job.")
+    processes.finish()
+    if reports:
+        names = filter(None, (_REPORT_NAME.fullmatch(file.name) for file in skipped))
+        add_latest_job(reports, {(name[2], int(name[1])) for name in names}, evidence)
+    evidence.notes += [f"Skipped {reason}." for reason in skipped.values()]
     return evidence
 
 
-class _Gunzip(io.RawIOBase):
-    """Reads gzip data, and treats damage as the end of the file."""
+def _read(path: Path, evidence: Evidence, processes: Processes) -> list[Report]:
+    with open(sys.stdin.fileno() if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
+        check_log_size(os.fstat(file.fileno()).st_size)
+        if _ARCHIVE.match(file.peek(8)):
+            raise OSError("an archive that is not gzip; unpack it first")
+        if _PICKLE.match(file.peek(2)):
+            return _read_record(file.read(MAX_DUMP_BYTES + 1), path, evidence)
+        chunks = _chunks(file, f"{path} is cut off or damaged. Only its start was read.", evidence)
+        start = next(chunks, "")
+        if _REPORT_NAME.fullmatch(path.name) or _RECORD.match(start):
+            rest = itertools.islice(chunks, MAX_DUMP_BYTES // CHUNK_SIZE)
+            return _read_record(start + "".join(rest), path, evidence)
+        LogReader(evidence, processes).read(itertools.chain([start], chunks))
+    return []
 
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file = gzip.GzipFile(fileobj=file)
-        self.damaged = False
 
-    def readable(self) -> bool:
-        return True
+def _chunks(file: io.BufferedReader, note: str, evidence: Evidence) -> Iterator[str]:
+    """Yields blocks of whole lines. Dropping NULs repairs logs that several hosts wrote to."""
+    data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    lines, size = [], 0
+    try:
+        with io.TextIOWrapper(data, "utf-8-sig", "ignore") as text:
+            while line := text.readline(CHUNK_SIZE):
+                lines.append(line)
+                if (size := size + len(line)) >= CHUNK_SIZE:
+                    yield "".join(lines).replace("\0", "")
+                    lines, size = [], 0
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        evidence.notes.append(note)
+    yield "".join(lines).replace("\0", "")
 
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return 0 if self.damaged else self._file.readinto1(buffer)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            self.damaged = True
-            return 0
+
+def _read_record(data: bytes | str, path: Path, evidence: Evidence) -> list[Report]:
+    if len(data) > MAX_DUMP_BYTES:
+        raise DamagedFile("larger than 64 MiB")
+    try:
+        # Messages may hold control characters.
+        record = (
+            json.loads(data, strict=False) if isinstance(data, str) else load_plain_pickle(data)
+        )
+        if "pg_config" in record:
+            if not (name := _DUMP_NAME.fullmatch(path.name)):
+                raise DamagedFile("a Flight Recorder dump whose name does not end in its rank")
+            add_dump(record, int(name[1]), evidence)
+            return []
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedFile("cut off, or neither a report nor a dump") from error
+    if len(data) > MAX_REPORT_BYTES:
+        raise DamagedFile("larger than 4 MiB")
+    return [parse_report(record)]
 
 
 def _expand(path: Path, notes: list[str]) -> list[Path]:
@@ -101,27 +111,23 @@ def _expand(path: Path, notes: list[str]) -> list[Path]:
         raise InputError(f"{path}: no such file or folder")
     if not os.path.isdir(path):
         return [path]
-    files = _search(path)
+    # torchrun's --log-dir and mpirun's --output put logs in subfolders.
+    files, seen = [], 0
+    for parent, folders, names in os.walk(path):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if (seen := seen + len(folders) + len(names)) > MAX_FILES:
+            raise InputError(f"{path}: more than {MAX_FILES:,} files; name the job's own")
+        for name in sorted(names):
+            dump = _DUMP_NAME.fullmatch(name) and re.search("trace|rank|dump|fr_", name)
+            wanted = dump or _REPORT_NAME.fullmatch(name) or _LOG_NAME.fullmatch(name)
+            if wanted and os.path.isfile(Path(parent, name)):  # Opening a FIFO would block.
+                files.append(Path(parent, name))
     if not files:
-        raise InputError(f"{path}: no rank-*.json, *.log, *.out, *.err or *.txt in this folder")
+        raise InputError(
+            f"{path}: no rank-*.json, *.log, *.out, *.err, *.txt or dump in this folder"
+        )
     jobs = {file: int(m[1]) for file in files if (m := _SLURM_LOG_NAME.match(file.name))}
     latest = max(jobs.values(), default=0)
     if (count := len(set(jobs.values()))) > 1:
         notes.append(f"The logs are of {count} Slurm jobs. This is the latest, {latest}.")
     return [file for file in files if jobs.get(file, latest) == latest]
-
-
-def _search(folder: Path) -> list[Path]:
-    """Looks in subfolders too, where torchrun's --log-dir and mpirun's --output put logs."""
-    files, seen = [], 0
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        seen += len(folders) + len(names)
-        if seen > MAX_FILES:
-            raise InputError(f"{folder}: more than {MAX_FILES:,} files; name the job's own")
-        for name in sorted(names):
-            wanted = _REPORT_NAME.fullmatch(name) or _LOG_NAME.fullmatch(name)
-            # Only regular files: opening a FIFO would block.
-            if wanted and os.path.isfile(path := Path(parent, name)):
-                files.append(path)
-    return files

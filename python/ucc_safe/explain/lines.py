@@ -1,67 +1,74 @@
-"""Decodes a log, and splits the launchers' prefixes from its lines."""
+"""Undoes what terminals, log collectors and pasting do to a log, and splits off the prefixes."""
 
-import functools
-import io
+import html
 import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
-from .limits import MAX_LINE, check_log_size
+from .findings import Process
+from .patterns import compile_pattern, table
 
-CHUNK_SIZE = 1 << 18
-
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LAUNCHER_PREFIX = re.compile(
-    r"""
-    (?: \d{4}-\d\d-\d\d[T ][\d:.,]{8,20}(?:Z|[+-]\d\d:?\d\d)?[ ]    # kubectl, docker, CI
-      | \[?\w{3}[ ]\w{3}[ ][ \d]\d[ ][\d:]{8}[ ]\d{4}\]? )?         # Open MPI's time stamp
-    (?: \[[^\s,\]]+,(\d{1,9})\](?:\[[^\s\]]+\])?<std\w{3}>:         # Open MPI
-      | \[(\d{1,9})\][ ]                                            # MPICH
-      | [ ]{0,8}(\d{1,9}):[ ] )?                                    # srun
-    (?: \[(?!rank)[A-Za-z_]+(\d{1,9})\]: )?                         # torchrun --tee
-    """,
-    re.VERBOSE,
-)
-# Anywhere in the line, since it may follow a progress bar or another rank's unfinished line.
-# After a shrink there are several prefixes, and the first one is the current rank.
-_TORCH_PREFIX = re.compile(r"\[rank(\d{1,9})\]:(?: \[rank\d{1,9}\]:)*")
+_COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd|\u241b)\[[\d;?]{0,20}[A-Za-z]|\[[\d;]{1,9}m")
+_JSON_TEXT = ("log", "message", "msg", "text", "textPayload", "exc_info", "exception", "traceback")
+_RANK = r"\[rank{rank}\]:(?: \[rank%d\]:){0,99}"  # After a shrink, the first is current.
+# Names of groups must differ within one expression, so each row's get a number.
+_ROWS = [
+    (key, re.sub(r"(\(\?P<\w+)", rf"\g<1>{number}", row.pattern))
+    for number, (key, row) in enumerate(table("prefixes"))
+]
+_PREFIX = compile_pattern(rf"(?: ?(?:{'|'.join(r for _, r in _ROWS)})){{0,8}}(?: {{0,8}}{_RANK})?")
+_TAG = compile_pattern("|".join([rf"(?:\b%d: )?{_RANK}", *(r for key, r in _ROWS if key == "tag")]))
 
 
-class Origin(NamedTuple):
-    """The process that wrote a line, as far as its prefixes tell."""
-
-    task: int | None = None  # From srun or mpirun. Equals the rank, unless they run torchrun.
-    local_rank: int | None = None  # From torchrun.
-    rank: int | None = None  # From torch, which marks uncaught exceptions and its C++ log.
-
-
-def chunks(log: io.BufferedReader) -> Iterator[str]:
-    """Yields blocks of whole lines, separated by "\\n" and without colour codes."""
-    # Given three bytes, detect_encoding goes by the byte order mark alone.
-    with io.TextIOWrapper(log, json.detect_encoding(log.peek(3)[:3]), "replace") as file:
-        size = 0
-        while text := file.read(CHUNK_SIZE) + file.readline(CHUNK_SIZE):
-            size += len(text)
-            check_log_size(size)
-            # A log copied from a web page has no-break spaces.
-            yield without_colour(text).replace("\xa0", " ").removesuffix("\n")
+def clean(text: str) -> str:
+    """Takes and returns whole lines."""
+    text = re.sub(r"<br ?/?>", "\n", _unwrap(text).replace("\xa0", " "))
+    text = re.sub(r"\n\{.*\}(?=\n)", _json_line, f"\n{text}\n")
+    text = re.sub(r"\n\|.*\| ?(?=\n)", _table_row, text)
+    if "&quot;" in text or "&lt;" in text:
+        text = html.unescape(text)
+    if "\\n  File " in text:  # A traceback inside a string literal.
+        text = text.replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
+    return _COLOUR.sub("", text).replace("\r", "\n").strip("\n")
 
 
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text) if "\x1b" in text else text
+def _unwrap(text: str) -> str:
+    """Joins the lines that a terminal broke, which shows in unlike lines of the greatest length."""
+    lines = text.split("\n")
+    width = max(map(len, lines))
+    shapes = {re.sub(r"[\d ]", "", line) for line in lines if len(line) == width}
+    if not 72 <= width <= 320 or len(shapes) < 2:
+        return text
+    return re.sub(rf"(?m)^(.{{{width}}})\n(?! *\d+: |\[\w+[],])", r"\1", text)
 
 
-def split_prefix(line: str) -> tuple[Origin, str]:
-    prefix = _LAUNCHER_PREFIX.match(line)
-    assert prefix is not None  # Every part of it is optional.
-    start, rank = prefix.end(), None
-    if torch := _TORCH_PREFIX.search(line, start):
-        start, rank = torch.end(), torch[1]
-    return _origin(prefix.groups(), rank), line[start : start + MAX_LINE]
+def _json_line(line: re.Match[str]) -> str:
+    try:
+        record = json.loads(line[0], strict=False)
+    except (ValueError, RecursionError):
+        return line[0]
+    text = "\n".join(record[key] for key in _JSON_TEXT if isinstance(record.get(key), str))
+    label = f"\n{record['rank']}: "[:12] if str(record.get("rank")).isdigit() else "\n"
+    return "".join(label + part for part in text.splitlines()) or line[0]
 
 
-@functools.lru_cache(maxsize=4096)
-def _origin(labels: tuple[str | None, ...], rank: str | None) -> Origin:
-    openmpi, mpich, srun, tee = labels
-    return Origin(*(int(n) if n else None for n in (openmpi or mpich or srun, tee, rank)))
+def _table_row(row: re.Match[str]) -> str:
+    """Makes a line of each cell of a Markdown table."""
+    return re.sub(r"\\([][|_*<>])", r"\1", re.sub(r"(?<!\\)\| ?", "\n", row[0]))
+
+
+def named_fields(match: re.Match[str]) -> dict[str, Any]:
+    """Returns the parts of a Process that a match gives."""
+    found = {name.rstrip("0123456789"): text for name, text in match.groupdict().items() if text}
+    return {n: t if n == "host" else int(t) for n, t in found.items() if n in Process._fields}
+
+
+def split_line(line: str) -> Iterator[tuple[Process, str]]:
+    """Yields each part of a line that has a prefix of its own, with the process that wrote it."""
+    start = 0
+    while start < len(line) and (prefix := _PREFIX.match(line, start)):
+        tag = _TAG.search(line, max(prefix.end(), start + 1))
+        start = tag.start() if tag else len(line)
+        if text := line[prefix.end() : start].rstrip(" \t`"):
+            yield Process(**named_fields(prefix)), text

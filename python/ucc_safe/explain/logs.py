@@ -1,209 +1,134 @@
-"""Parses a job's interleaved log as a stream, and keeps only how each process failed."""
+"""Reads one interleaved log as a stream, and keeps only how each process failed."""
 
 import re
-from collections import deque
-from io import BufferedReader
+from collections.abc import Iterable
 
-from . import launcher_messages
-from .blocks import CrashDump, Traceback
-from .findings import FROM_LAUNCHER, Evidence, Finding, Kind, classify, place_of
-from .launcher_messages import LauncherMessages, describe_signal, signal_named
-from .limits import check_process_count
-from .lines import Origin, chunks, split_prefix
+from .findings import OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
+from .launchers import LAUNCHER_EVENTS, LauncherMessages, ending
+from .limits import check_log_size, check_process_count
+from .lines import clean, named_fields, split_line
+from .patterns import Table, classify, table
+from .processes import Processes
+from .tracebacks import Assembler
 
-_TRACEBACK = "Traceback (most recent call last):"
-_CHAINED = ("During handling of the above", "The above exception was the", "Original Traceback")
-_HARMLESS = ("Exception ignored", "--- Logging error ---")
-_NATIVE = ("what():", "terminated with exception:", "Watchdog caught", "dump signal")
-# Every block starts with one of these, so a chunk without any is skipped as a whole.
-_MARKS = (
-    *(_TRACEBACK, "ucc_safe", "Fatal Python error", *_CHAINED, *_HARMLESS, *_NATIVE),
-    *launcher_messages.MARKS,
-)
-_ANY_MARK = re.compile("|".join(map(re.escape, _MARKS)))
-
-_OUR_ERROR = re.compile(r"ucc_safe\.(?:\w+\.)?\w*Error: .*")
-_OUR_WARNING = re.compile(r"\[ucc_safe rank \d+\] warning: .*")
-_OUR_CRASH = re.compile(r"\[ucc_safe rank (\d{1,9})\] fatal: .*? died of (.*)")
-_PYTHON_CRASH = re.compile(r"Fatal Python error: (.*)")
-_NATIVE_ERROR = re.compile(r"(?:what\(\):|terminated with exception:) *(.+)")
-_TORCHRUNS_OWN = re.compile(r"torch\.distributed\.elastic\.multiprocessing\.")
+_EVENTS, _FACTS, _OTHERS = table("events"), table("facts"), dict(table("others"))
 
 
-def read_log(log: BufferedReader) -> Evidence:
-    reader = _Reader()
-    for text in chunks(log):
-        reader.take_chunk(text)
-    return reader.finish()
+class LogReader:
+    def __init__(self, evidence: Evidence, processes: Processes) -> None:
+        self._evidence, self._processes = evidence, processes
+        self._launcher = LauncherMessages(processes)
+        self._assemblers: dict[Process, Assembler] = {}
+        self._found: dict[object, Finding] = {}  # In order of appearance. Repeats share a key.
+        self._first_attempt: list[Finding] = []
+        self._survivable: dict[object, int] = {}  # With the lines of progress since.
 
+    def read(self, chunks: Iterable[str]) -> None:
+        """Takes the log in blocks of whole lines, and adds its findings to the evidence."""
+        size, events = 0, _EVENTS
+        for chunk in chunks:
+            check_log_size(size := size + len(chunk))
+            text, unfinished = clean(chunk), events or self._survivable
+            self._evidence.empty &= not text.strip()
+            events = [row for row in _EVENTS if row[1].search(text)]
+            facts = [row for row in _FACTS if row[1].search(text)]
+            if events or facts or unfinished or _OTHERS[Kind.UNCLEAR].search(text):
+                for process, part in (p for line in text.split("\n") for p in split_line(line)):
+                    self._take(process, part, events, facts)
+            check_process_count(len(self._assemblers) // 4)  # A process may have a few prefixes.
+        if any(assembler.in_traceback for assembler in self._assemblers.values()):
+            self._add(Finding(Kind.UNCLEAR, "a traceback that is cut off"))
+        found = list(self._found.values())
+        if self._launcher.restarted:
+            found = self._first_attempt or found
+            self._evidence.notes.append("torchrun restarted the ranks. This is the first failure.")
+        self._evidence.findings += dict.fromkeys(found)
 
-class _Reader:
-    def __init__(self) -> None:
-        self._launcher = LauncherMessages()
-        self._open: dict[Origin, Traceback | CrashDump] = {}
-        self._active: set[Origin] = set()  # Their block grew in this chunk.
-        self._harmless: set[Origin] = set()  # Their next traceback is not fatal.
-        self._found: dict[tuple[Origin, Kind], Finding] = {}  # In order of appearance.
-        self._latest: dict[Origin, Finding] = {}
-        self._handled: dict[Origin, str] = {}  # The previous exception of a chain.
-        self._ranks: dict[Origin, int] = {}  # Launcher labels seen with a rank prefix.
-        self._warnings: deque[str] = deque(maxlen=3)
-        self._repeats = False
+    def _take(self, process: Process, line: str, events: Table, facts: Table) -> None:
+        self._processes.learn(process)
+        assembler = self._assemblers.get(_writer(process))
+        if assembler and assembler.take_detail(line):
+            return
+        for key, pattern in facts:
+            for match in pattern.finditer(line):
+                self._processes.take_fact(key, match, process)
+        matches = [(key, match) for key, pattern in events for match in pattern.finditer(line)]
+        end = 0
+        for key, match in sorted(matches, key=lambda pair: pair[1].start()):
+            if match.start() >= end:
+                self._take_event(key, match, process)
+                # The rest of the line is not this rank's, or torch would have tagged it.
+                end, process = match.end(), process._replace(rank=None)
+        if not matches:
+            self._take_other(line, process, assembler or Assembler(process))
 
-    def take_chunk(self, text: str) -> None:
-        marks = [re.escape(mark) for mark in _MARKS if mark in text]
-        if marks or self._open or self._launcher.wants_next_line:
-            has_mark = re.compile("|".join(marks) or "(?!)").search
-            for line in text.split("\n"):
-                if self._open or self._launcher.wants_next_line or has_mark(line):
-                    self._take_line(line)
-        for origin in [origin for origin in self._open if origin not in self._active]:
-            self._close(origin)
-        self._active.clear()
-        # A process has up to two origins: with torch's rank prefix and without.
-        check_process_count((max(len(self._open), len(self._latest), len(self._harmless)) + 1) // 2)
+    def _take_other(self, line: str, process: Process, assembler: Assembler) -> None:
+        exception = _OTHERS["exception" if process.rank is None else "tagged_exception"]
+        if assembler.in_traceback and exception.match(line):
+            self._add(assembler.take_message(line.strip()[:2000], line))
+        elif _OTHERS[Kind.UNCLEAR].search(line):
+            self._add(Finding(Kind.UNCLEAR, line.strip()[:2000]))
+        elif self._survivable and _OTHERS["progress"].search(line):
+            self._job_went_on(1)
+        if not assembler.in_traceback:
+            assembler.earlier = None
+        if assembler.finding and assembler.finding.kind in OUR_ERRORS:
+            assembler.finding = None  # Later indented lines are not part of it.
 
-    def _take_line(self, line: str) -> None:
-        origin, text = split_prefix(line)
-        if block := self._open.get(origin):
-            taken = block.take(text)
-            if block.done:
-                self._close(origin)
-            if taken:
-                self._active.add(origin)
-                if "ChildFailedError" not in text:
-                    return
-        marked = _ANY_MARK.search(text)
-        if marked:
-            self._start(origin, text)
-        if marked or self._launcher.wants_next_line:
-            self._launcher.take(text)
+    def _take_event(self, key: Kind | str, match: re.Match[str], process: Process) -> None:
+        line, fields = match.string, match.groupdict()
+        named = process._replace(**named_fields(match))
+        assembler = self._assemblers.setdefault(_writer(process), Assembler(process))
+        if key in LAUNCHER_EVENTS:
+            for finding in self._launcher.take(key, match, process):
+                self._add(finding)
+            if self._launcher.failures and not self._first_attempt:
+                self._first_attempt = list(self._found.values())
+        elif key == "traceback":
+            assembler.take_header(line, named.rank if fields["rank"] else None)
+        elif key == "quoted":
+            assembler.take_header(line, self._launcher.summary_rank)
+        elif key == "frame":
+            assembler.take_frame(match[0], line)
+        elif key == "thread":
+            assembler.take_thread(match[0])
+        elif key == "chain":
+            assembler.earlier = assembler.finding
+        elif key == "success":
+            self._job_went_on(2)
+        elif key == "exception":  # The match starts inside the name of its type.
+            before = line[max(match.start() - 200, 0) : match.start()]
+            name = re.split(r"[^\w.]", before)[-1]
+            if assembler.in_traceback or "." in name or (name and before.strip(" +") == name):
+                self._add(assembler.take_message(name + match[0].strip(), line))
+            else:
+                self._add(Finding(Kind.UNCLEAR, name + match[0]))
+        elif key is Kind.HANDLED or key is Kind.EXCEPTION:
+            assembler.earlier = assembler.earlier or Finding(key, process=named)
+        elif isinstance(key, Kind):
+            finding = Finding(key, (fields.get("message") or match[0]).strip())
+            finding.process = named if process.rank is None else process
+            if fields.get("signal"):
+                finding.kind, finding.message = ending(fields["signal"], key)
+            self._add(assembler.start(finding if key is Kind.LOGGED else classify(finding), line))
 
-    def _start(self, origin: Origin, text: str) -> None:
-        if any(mark in text for mark in _CHAINED):
-            self._forget_handled(origin)
-        uncaught = origin.rank is not None or self._launcher.summary_rank is not None
-        if _TRACEBACK in text:
-            self._begin(origin, Traceback(text, uncaught))
-        elif any(mark in text for mark in _HARMLESS):
-            self._close(origin)
-            self._harmless.add(origin)
-        elif found := _OUR_WARNING.search(text):
-            self._warnings.append(found[0])
-        elif found := _OUR_CRASH.search(text):
-            rank = int(found[1])
-            crash = Finding(Kind.CRASH, found[2].strip(), rank, *place_of(rank, text))
-            self._begin(origin, CrashDump(text, crash))
-        elif found := _PYTHON_CRASH.search(text):
-            number = signal_named(found[1].strip())
-            crash = Finding(Kind.CRASH, describe_signal(number) if number else found[0])
-            self._begin(origin, CrashDump(text, crash))
-        elif found := _OUR_ERROR.search(text):
-            self._begin(origin, Traceback(text, uncaught, message=found[0]))
-        elif any(mark in text for mark in _NATIVE):
-            self._take_native_error(origin, text)
-
-    def _take_native_error(self, origin: Origin, text: str) -> None:
-        if found := _NATIVE_ERROR.search(text):
-            kind = classify(found[1], Kind.CRASH)
-            prefix = "SIGABRT (aborted) on a C++ exception: " if kind is Kind.CRASH else ""
-            self._add(origin, Finding(kind, prefix + found[1]))
-        elif classify(text, Kind.PRINTED) is Kind.WAITED:
-            self._add(origin, Finding(Kind.WAITED, text.rpartition("] ")[2]))
-
-    def _begin(self, origin: Origin, block: Traceback | CrashDump) -> None:
-        self._close(origin)
-        self._open[origin] = block
-        self._active.add(origin)
-
-    def _close(self, origin: Origin) -> None:
-        if block := self._open.pop(origin, None):
-            finding = block.finding()
-            if origin in self._harmless:
-                self._harmless.remove(origin)
-                if finding.kind is not Kind.CRASH:
-                    return
-            if not _TORCHRUNS_OWN.match(finding.message):
-                self._add(origin, finding)
-
-    def _add(self, origin: Origin, finding: Finding) -> None:
-        quoted = self._launcher.summary_rank
-        if origin.rank is not None:
-            self._ranks[origin._replace(rank=None)] = origin.rank
-        elif finding.rank is not None or quoted is not None:
-            origin = Origin(rank=quoted if finding.rank is None else finding.rank)
-        if self._launcher.cancelled and _follows_cancellation(finding):
-            finding.kind, finding.blames = Kind.STOPPED, ()
-        finding.while_handling = self._handled.pop(origin, "")
-        key = (origin, finding.kind)
-        if finding.kind is Kind.PRINTED:  # Only a process's last traceback can have been fatal.
+    def _add(self, finding: Finding) -> None:
+        self._launcher.demote_if_stopped(finding)
+        key = (finding.process, finding.kind, finding.peer)
+        if finding.kind is Kind.STALL:  # The latest counts.
             self._found.pop(key, None)
-        self._repeats |= key in self._found and finding.kind is Kind.EXCEPTION and quoted is None
-        self._found.setdefault(key, finding)
-        self._latest[origin] = finding
+        if self._found.setdefault(key, finding) is finding and finding.kind in SURVIVABLE:
+            self._survivable[key] = 0
 
-    def _forget_handled(self, origin: Origin) -> None:
-        """Keeps only the last exception of a chain, unless a peer caused an earlier one."""
-        self._close(origin)
-        if self._launcher.summary_rank is not None:
-            origin = Origin(rank=self._launcher.summary_rank)
-        for kind in (Kind.EXCEPTION, Kind.PRINTED):
-            if (origin, kind) in self._found and self._found[origin, kind] is self._latest[origin]:
-                self._handled[origin] = self._found.pop((origin, kind)).message
-
-    def finish(self) -> Evidence:
-        for origin in list(self._open):
-            self._close(origin)
-        labels_are_ranks = all(
-            {label.task, label.local_rank} <= {None, rank} for label, rank in self._ranks.items()
-        )
-        for (origin, _), finding in self._found.items():
-            finding.rank = self._rank_of(origin, labels_are_ranks)
-        findings = _infer_missing_ranks([*self._found.values(), *self._launcher.findings()])
-        notes = []
-        if self._launcher.failures_without_summary > 0:
-            notes.append(
-                "torchrun restarted the ranks, or the log is cut off. This is the first failure."
-            )
-        elif self._repeats:
-            notes.append("A rank failed more than once in one log. This is the first time.")
-        if self._launcher.out_of_memory:
-            notes.append("Slurm says that the kernel killed a process for lack of memory.")
-        return Evidence(findings, list(self._warnings), notes)
-
-    def _rank_of(self, origin: Origin, labels_are_ranks: bool) -> int | None:
-        task, local_rank, rank = origin
-        if rank is not None:
-            return rank
-        if local_rank is not None:
-            if origin in self._ranks:
-                return self._ranks[origin]
-            if ranks := self._launcher.ranks_by_local_rank.get(local_rank):
-                return min(ranks) if len(ranks) == 1 else None
-            return local_rank if labels_are_ranks and task is None else None
-        return task if labels_are_ranks and not self._launcher.saw_torchrun else None
+    def _job_went_on(self, steps: int) -> None:
+        """After two steps, an error was not fatal. One step may have been under way."""
+        self._survivable = {key: since + steps for key, since in self._survivable.items()}
+        for key in [key for key, since in self._survivable.items() if since >= 2]:
+            del self._survivable[key]
+            if self._found[key].kind in SURVIVABLE:
+                self._found[Kind.HANDLED] = Finding(Kind.HANDLED, self._found.pop(key).message)
 
 
-def _follows_cancellation(finding: Finding) -> bool:
-    if finding.kind is Kind.PEER:
-        return "failed first" not in finding.message  # That may be why the job was cancelled.
-    return finding.kind in (Kind.LOST_CONNECTION, Kind.ABORTED)
-
-
-def _infer_missing_ranks(findings: list[Finding]) -> list[Finding]:
-    """Gives a finding without a rank to the only rank that is known to have ended that way."""
-    reported = {f.rank for f in findings if f.kind not in FROM_LAUNCHER}
-    suspects: dict[str, set[int]] = {}
-    for finding in findings:
-        if finding.rank is None:
-            continue
-        if finding.kind is Kind.CRASH or finding.kind is Kind.KILLED:
-            suspects.setdefault(finding.message.partition(" ")[0], set()).add(finding.rank)
-        elif finding.kind is Kind.EXITED and finding.rank not in reported:
-            suspects.setdefault("exit", set()).add(finding.rank)
-    for finding in findings:
-        if finding.rank is None and finding.kind in (Kind.CRASH, Kind.KILLED, Kind.PRINTED):
-            way = "exit" if finding.kind is Kind.PRINTED else finding.message.partition(" ")[0]
-            if len(suspects.get(way, ())) == 1:
-                (finding.rank,) = suspects[way]
-    return findings
+def _writer(process: Process) -> Process:
+    """A rank's other prefixes may change from line to line."""
+    return process if process.rank is None else Process(process.rank)

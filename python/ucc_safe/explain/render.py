@@ -1,95 +1,97 @@
-"""Formats a verdict to fit on one screen."""
+"""Formats a verdict to fit on one screen, and as JSON."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ..wording import name_ranks
-from .findings import Evidence, Finding, Kind
+from .findings import Evidence, Finding, Kind, Process
+from .patterns import LIBRARY_FRAME
 from .verdict import Verdict
 
+JSON_VERSION = 1
 SCREEN_LINES = 50  # The limits below keep the output within this.
-_WIDTH = 300  # Longer lines are cut.
-_MESSAGE_LINES = 12
-_STACK_LINES = 8
-_CALLS = 3
-_LIST_LINES = 4
+_WIDTH = 300
+_HEADLINES = {
+    Kind.HOST_DOWN: "Host {host} went down:",
+    Kind.LOST_CONNECTION: "Host {host} was lost by its peers:",
+    Kind.MISMATCH: "{who} made a call that does not match:",
+    Kind.BOOTSTRAP: "{who} kept a group from being made:",
+    **dict.fromkeys((Kind.TIMEOUT, Kind.STALL, Kind.WAITED), "{who} kept the others waiting:"),
+    **dict.fromkeys((Kind.PEER, Kind.BLAMED), "{who} failed first, as the other ranks saw it:"),
+    **dict.fromkeys((Kind.CANCELLED, Kind.EXPIRED), "The job was stopped from outside:"),
+}
 
 
-def render(verdict: Verdict, evidence: Evidence) -> str:
-    cause = verdict.cause
-    if cause is not None:
-        sections = [[_headline(cause), *_indent(_message(cause))], _where(cause), _calls(cause)]
-        sections.append([line for line in (verdict.clue, verdict.doubt) if line])
-    elif verdict.doubt:
-        sections = [[f"The cause cannot be told: {verdict.doubt}."]]
+class Explanation(NamedTuple):
+    text: str
+    json: str
+    cause_found: bool
+
+
+def render(verdict: Verdict, evidence: Evidence) -> Explanation:
+    cause, doubt = verdict.cause, verdict.doubt
+    handled = [f.message for f in evidence.findings if f.kind is Kind.HANDLED]
+    notes = [*dict.fromkeys(evidence.notes), *(f"The job went on after {m}" for m in handled[-1:])]
+    message = [*cause.message.split("\n"), *verdict.clues] if cause else []
+    own, stack = _frames(cause.stack if cause else [])
+    if cause:
+        of = f" of rank {cause.rank}" if cause.blames and cause.rank is not None else ""
+        at = [] if of or message[0].endswith(")") else [f"at {frame}" for frame in own]
+        sections = [
+            _section(_headline(cause, verdict.at_fault), [*_at_most(11, message), *at], 12),
+            _section(f"Stack{of}, innermost last:", stack, 8),
+            _section(f"Last calls{of}:", cause.calls[-3:], 3),
+            [doubt] if doubt else [],
+            _by_ranks("Also failed:", verdict.also, lambda f: f.message.partition("\n")[0]),
+            _by_ranks("These only followed:", verdict.followed, lambda f: f.kind.value),
+        ]
     else:
-        sections = [["No failure found."]]
-    sections.append(_by_ranks("Also failed:", verdict.also, _first_line))
-    if cause is not None:
-        sections.append(_by_ranks("These only followed:", verdict.followed, lambda f: f.kind.value))
-    else:
-        sections.append(_errors_seen(verdict.followed))
-    if evidence.warnings and (cause is None or cause.kind is Kind.CANCELLED):
-        sections.append(["Last warnings:", *_indent(evidence.warnings[-_LIST_LINES:])])
-    sections.append(_at_most(_LIST_LINES + 1, list(dict.fromkeys(evidence.notes))))
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+        first = {f.kind: f.message.partition("\n")[0] for f in reversed(verdict.followed)}
+        sections = [
+            [f"The cause cannot be told: {doubt}." if doubt else "No failure found."],
+            _by_ranks("Errors seen, one of each kind:", verdict.followed, lambda f: first[f.kind]),
+        ]
+    record = {
+        "version": JSON_VERSION,
+        "outcome": "cause" if cause else "unknown" if doubt else "no_failure",
+        "kind": cause and cause.kind.name.lower(),
+        "ranks": [process.rank for process in verdict.at_fault if process.rank is not None],
+        "hosts": sorted({printable(process.host) for process in verdict.at_fault if process.host}),
+        "cause": "\n".join(map(printable, message)) or None,
+        "doubt": doubt or None,
+        "job": evidence.job and printable(evidence.job),
+        "date": evidence.date,
+    }
+    sections.append(_at_most(5, notes))
+    text = "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return Explanation(text, json.dumps(record), cause is not None)
 
 
-def printable(line: str) -> str:
+def printable(line: str, width: int = _WIDTH) -> str:
     """Replaces control characters, so that a log cannot send commands to the terminal."""
-    line = line if len(line) <= _WIDTH else line[: _WIDTH - 3] + "..."
+    line = line if len(line) <= width else line[: width - 3] + "..."
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
 
 
-def _headline(cause: Finding) -> str:
-    blamed = name_ranks(cause.blames).capitalize()
-    if cause.kind is Kind.CANCELLED:
-        return "The job was stopped from outside:"
-    if cause.kind is Kind.MISMATCH:
-        return f"{blamed} made a call that does not match:" if cause.blames else "Calls differ:"
-    if cause.kind is Kind.TIMEOUT:
-        return f"{blamed} kept the others waiting:" if cause.blames else "A call timed out:"
-    if cause.kind is Kind.BOOTSTRAP:
-        because = f" because of {name_ranks(cause.blames)}" if cause.blames else ""
-        return f"A group could not be made{because}:"
-    if cause.kind is Kind.PEER and cause.blames:
-        return f"{blamed} failed first, as the other ranks saw it:"
-    if cause.rank is None:
-        return "This failed first, on a rank that the input does not name:"
-    place = ", ".join(filter(None, [cause.host, f"pid {cause.pid}" if cause.pid else None]))
-    return f"Rank {cause.rank}{f' ({place})' if place else ''} failed first:"
+def _headline(cause: Finding, at_fault: list[Process]) -> str:
+    _, host, pid, _, local_rank = at_fault[0] if len(at_fault) == 1 else Process()
+    who = "An unnamed rank" if local_rank is None else f"Local rank {local_rank}"
+    if ranks := [process.rank for process in at_fault if process.rank is not None]:
+        who = name_ranks(ranks).capitalize()
+    if where := ", ".join(filter(None, [host and host[:80], f"pid {pid}" if pid else ""])):
+        who += f" ({where})"
+    otherwise = "{who} failed in the same way:" if len(ranks) > 1 else "{who} failed first:"
+    return _HEADLINES.get(cause.kind, otherwise).format(who=who, host=host)
 
 
-def _message(finding: Finding) -> list[str]:
-    died = "died of " if finding.kind in (Kind.CRASH, Kind.KILLED) else ""
-    return _at_most(_MESSAGE_LINES, (died + finding.message).split("\n"))
-
-
-def _where(cause: Finding) -> list[str]:
-    lines = [line for line in cause.stack if line.strip(" ~^")][-_STACK_LINES:]
-    while lines and not lines[0].lstrip().startswith("File "):
-        del lines[0]
-    return [f"Stack{_of_reporter(cause)}, innermost last:", *lines] if lines else []
-
-
-def _calls(cause: Finding) -> list[str]:
-    title = f"Last calls{_of_reporter(cause)}:"
-    return [title, *_indent(cause.calls[-_CALLS:])] if cause.calls else []
-
-
-def _of_reporter(cause: Finding) -> str:
-    """The rank that reports a mismatch or a timeout need not be the one at fault."""
-    return f" of rank {cause.rank}" if cause.blames and cause.rank is not None else ""
-
-
-def _errors_seen(findings: list[Finding]) -> list[str]:
-    """With no cause to show, quotes one error of each kind."""
-    examples = {finding.kind: finding for finding in reversed(findings)}
-
-    def quote(finding: Finding) -> str:
-        example = examples[finding.kind]
-        return example.kind.value if example.kind is Kind.STOPPED else _first_line(example)
-
-    return _by_ranks("Errors seen, one of each kind:", findings, quote)
+def _frames(stack: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the user's innermost frame if any, and the lines of the frames worth showing."""
+    own = [i for i, frame in enumerate(stack) if not LIBRARY_FRAME.match(frame)]
+    own = own or [i for i, frame in enumerate(stack) if "/torch/" not in frame]  # If installed.
+    shown = sorted({*own[-3:], *range(len(stack))[-1 if own else -4 :]})
+    lines = [line for i in shown for line in stack[i].split("\n")]
+    return [stack[i].partition("\n")[0] for i in own[-1:]], lines
 
 
 def _by_ranks(title: str, findings: list[Finding], describe: Callable[[Finding], str]) -> list[str]:
@@ -98,18 +100,13 @@ def _by_ranks(title: str, findings: list[Finding], describe: Callable[[Finding],
         ranks = groups.setdefault(describe(finding), [])
         ranks += [] if finding.rank is None else [finding.rank]
     lines = [f"{name_ranks(r) if r else 'rank unknown'}: {text}" for text, r in groups.items()]
-    return [title, *_indent(_at_most(_LIST_LINES, lines))] if lines else []
+    return _section(title, lines, 4)
 
 
-def _first_line(finding: Finding) -> str:
-    return _message(finding)[0]
+def _section(title: str, lines: list[str], most: int) -> list[str]:
+    return [title, *(f"  {line}" for line in _at_most(most, lines))] if lines else []
 
 
 def _at_most(count: int, lines: list[str]) -> list[str]:
-    if len(lines) <= count:
-        return lines
-    return [*lines[: count - 1], f"... and {len(lines) - count + 1} more lines"]
-
-
-def _indent(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
+    more = f"... and {len(lines) - count + 1} more lines"
+    return lines if len(lines) <= count else [*lines[: count - 1], more]

@@ -1,165 +1,184 @@
 """Picks the cause. It follows which rank blames which, because hosts' clocks may differ."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..wording import name_ranks
-from .findings import FROM_LAUNCHER, Finding, Kind, place_of
+from .findings import COMPLAINTS, OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
+from .hangs import explain_hang
+from .patterns import classify, table
 
-_NAMES_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
-_FATAL = (Kind.EXCEPTION, Kind.CRASH)
-_WAITING = (Kind.WAITED, Kind.LOST_CONNECTION)
-# If none of our errors names a cause, the first of these kinds is taken.
-_FALLBACKS = (_FATAL, (Kind.KILLED,), (Kind.PRINTED,), (Kind.ABORTED,), (Kind.EXITED,))
+_NAME_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
+_FATAL = (Kind.EXCEPTION, Kind.CRASH, Kind.KILLED)
+_OWN = (*_FATAL, Kind.PRINTED, Kind.SIGNAL)
+# A rank's own first error counts, and these only if it has none, in this order.
+_WEAKER = (Kind.KILLED, Kind.PRINTED, Kind.SIGNAL, Kind.STALL, Kind.EXITED, Kind.STOPPED)
+_ASIDES = (Kind.LOGGED, Kind.UNCLEAR, Kind.HANDLED)
+_VAGUE, _PLACE = table("vague"), dict(table("others"))["place"]
 
 
 @dataclass
 class Verdict:
     cause: Finding | None = None
     doubt: str = ""  # Why there is no cause, or why it is not certain.
-    clue: str = ""  # Further detail from the output of the rank at fault.
+    at_fault: list[Process] = field(default_factory=list)
+    clues: list[str] = field(default_factory=list)
     also: list[Finding] = field(default_factory=list)  # Failures that the cause does not explain.
     followed: list[Finding] = field(default_factory=list)
 
 
-def judge(findings: list[Finding]) -> Verdict:
-    by_rank = _one_per_rank(findings)
-    failures = [f for f in findings if f.rank is None or by_rank[f.rank] is f]
-    if any(failure.kind in _NAMES_A_CAUSE for failure in failures):
-        verdict = _follow_blame(failures, by_rank)
-    else:
-        verdict = _pick_by_kind(failures)
-    cause = verdict.cause
-    for failure in failures:
-        if failure is cause or (cause and _repeats_cause(failure, cause)):
-            continue
-        if failure.kind in (*_FATAL, Kind.KILLED):
-            verdict.also.append(failure)
-        elif failure.kind not in (Kind.PRINTED, Kind.CANCELLED):
-            verdict.followed.append(failure)
-    if cause and cause.rank is not None and cause.host is None:
-        named = (f for f in findings if f.rank == cause.rank and f.host)
-        places = [place_of(cause.rank, f.message) for f in findings if cause.rank in f.blames]
-        places += [(f.host, f.pid) for f in named]
-        cause.host, cause.pid = next((place for place in places if place[0]), (None, None))
+def judge(evidence: Evidence) -> Verdict:
+    findings = [f for f in evidence.findings if f.kind not in _ASIDES]
+    _infer_ranks(findings)
+    by_rank: dict[int | None, Finding] = {}
+    for f in sorted(findings, key=lambda f: _WEAKER.index(f.kind) if f.kind in _WEAKER else -1):
+        if f.kind in OUR_ERRORS and not f.blames:  # They may be in the lines after its first.
+            classify(f)
+        if f.rank is not None:
+            by_rank.setdefault(f.rank, f)
+    failures = [f for f in findings if by_rank.get(f.rank, f) is f]
+    ours = [f for f in failures if f.kind in _NAME_A_CAUSE]
+    verdict = _follow_blame(ours, by_rank) if ours else _pick_by_kind(failures, by_rank, evidence)
+    if not (cause := verdict.cause):
+        asides = [f for f in evidence.findings if f.kind in (Kind.LOGGED, Kind.UNCLEAR)]
+        verdict.followed = failures + asides
+        return verdict
+    verdict.at_fault = _at_fault(cause, failures, evidence)
+    verdict.clues = _clues(cause, by_rank.get(min(cause.blames, default=None)), evidence)
+    ranks = {process.rank for process in verdict.at_fault} - {None}
+    for f in (f for f in failures if f.rank not in ranks and f is not cause):
+        if f.kind in _FATAL and f.message != cause.message:
+            verdict.also.append(f)
+        elif f.rank is not None or f.kind in COMPLAINTS:
+            verdict.followed.append(f)
     return verdict
 
 
-def _one_per_rank(findings: list[Finding]) -> dict[int, Finding]:
-    """Keeps each rank's first own error. Later ones, and the launcher's, only follow from it."""
-
-    def precedence(finding: Finding) -> int:
-        if finding.kind is Kind.KILLED:
-            return 1
-        return 2 if finding.kind is Kind.PRINTED else 3 if finding.kind in FROM_LAUNCHER else 0
-
-    by_rank: dict[int, Finding] = {}
-    for finding in sorted(findings, key=precedence):
-        if finding.rank is not None:
-            by_rank.setdefault(finding.rank, finding)
-    return by_rank
+def _at_fault(cause: Finding, failures: list[Finding], evidence: Evidence) -> list[Process]:
+    named = (match for f in failures if f.blames for match in _PLACE.finditer(f.message))
+    places = evidence.places | {int(m[1]): Process(int(m[1]), m[2], int(m[3])) for m in named}
+    if cause.blames or cause.kind in (*OUR_ERRORS, Kind.CANCELLED, Kind.EXPIRED):
+        return [places.get(rank, Process(rank)) for rank in cause.blames]
+    if cause.rank is None:
+        return [cause.process]
+    ranks = {f.rank for f in failures if f.message == cause.message and f.rank is not None}
+    return [places[rank] for rank in sorted({cause.rank, *ranks})]
 
 
-def _repeats_cause(failure: Finding, cause: Finding) -> bool:
-    if cause.kind in (Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP):
-        return failure.kind is cause.kind and failure.blames == cause.blames
-    return failure.rank is not None and failure.rank == cause.rank
+def _infer_ranks(findings: list[Finding]) -> None:
+    """Gives a failure that has no prefix to the only rank that is known to have ended that way."""
+    spoke = {f.rank for f in findings if f.kind in (*COMPLAINTS, *OUR_ERRORS, Kind.EXCEPTION)}
+    suspects: dict[object, dict[int, Process]] = {}
+    for f in findings:
+        if f.rank is not None and f.rank not in spoke:
+            suspects.setdefault(_way_of_ending(f), {})[f.rank] = f.process
+    if None in {f.rank for f in findings if f.kind in COMPLAINTS}:
+        suspects.pop(Kind.EXITED, None)  # The rank that exited may be the one that complained.
+    for f in findings:
+        ranks = suspects.get(_way_of_ending(f), {})
+        if f.process == Process() and f.kind in _OWN and len(ranks) == 1:
+            (f.process,) = ranks.values()
 
 
-def _follow_blame(failures: list[Finding], by_rank: dict[int, Finding]) -> Verdict:
-    roots: dict[Finding, Finding | None] = {}  # None if the blame goes in a cycle.
-    for failure in (failure for failure in failures if failure.kind in _NAMES_A_CAUSE):
-        path: dict[Finding, None] = {}
-        step = failure
-        while step not in roots and step not in path and (earlier := _earlier_cause(step, by_rank)):
-            path[step] = None
-            step = earlier
-        root = None if step in path else roots.get(step, step)
-        roots.update(dict.fromkeys([*path, failure], root))
-    found = [root for root in roots.values() if root is not None]
-    if not found:
-        return _blame_cycle(list(roots))
-    votes = Counter(_at_fault(root) for root in found)
+def _way_of_ending(finding: Finding) -> object:
+    if finding.kind is Kind.SIGNAL or (finding.kind is Kind.CRASH and "SIG" not in finding.message):
+        return Kind.SIGNAL  # A C++ exception ends in SIGABRT.
+    if finding.kind in (Kind.EXCEPTION, Kind.PRINTED, Kind.EXITED):
+        return Kind.EXITED
+    return finding.message
+
+
+def _clues(cause: Finding, blamed: Finding | None, evidence: Evidence) -> list[str]:
+    """Finds what the cause hides, as `finally: dist.barrier()` or a vague error does."""
+    clues = []
+    if blamed and blamed.while_handling:
+        clues.append(f"Rank {blamed.rank} was handling {blamed.while_handling}")
+    elif blamed and blamed.kind in (Kind.PRINTED, Kind.EXITED, Kind.KILLED):
+        verb = "had printed " if blamed.kind is Kind.PRINTED else ""
+        clues.append(f"Rank {blamed.rank} {verb}{blamed.message}")
+    elif cause.while_handling and not cause.blames:
+        clues.append(f"while handling {cause.while_handling}")
+    for kind, vague in _VAGUE:
+        about = (f for f in evidence.findings if f.kind is kind and f.rank in (None, cause.rank))
+        if vague.search(cause.message) and (clue := next(about, cause)) is not cause:
+            clues.append(clue.message)
+    return clues
+
+
+def _follow_blame(errors: list[Finding], by_rank: dict[int | None, Finding]) -> Verdict:
+    steps = {error: _earlier_cause(error, by_rank) for error in errors}
+    roots = [step or error for error, step in steps.items() if step not in steps]
+    if not roots:
+        ranks = tuple(sorted({rank for error in errors for rank in error.blames}))
+        if wait := next((e for e in errors if e.kind in (Kind.TIMEOUT, Kind.STALL)), None):
+            doubt = f"This is a deadlock: {name_ranks(ranks)} wait for each other."
+            return Verdict(replace(wait, blames=ranks), doubt)
+        return Verdict(doubt=f"{name_ranks(ranks)} blame each other, as when a network fails")
+    votes = Counter(root.blames or (root.rank,) for root in roots)
     # Prefer a rank's own error to a PeerError about it.
-    root = max(found, key=lambda root: (root.kind is not Kind.PEER, votes[_at_fault(root)]))
-    verdict = Verdict(
-        _as_cause(root) if root.kind is Kind.PEER else root, clue=_clue(root, by_rank)
-    )
-    others = {rank for ranks in votes for rank in ranks} - {
-        *_at_fault(root),
-        root.rank,
-    }
-    if others := {r for r in others if r not in by_rank or by_rank[r].kind not in _FATAL}:
-        verdict.doubt = f"Other errors blame {name_ranks(others)}."
-    return verdict
+    root = max(roots, key=lambda r: (r.kind is not Kind.PEER, votes[r.blames or (r.rank,)]))
+    others = {rank for other in roots for rank in other.blames} - {root.rank, *root.blames}
+    doubt = f"Other errors blame {name_ranks(others)}." if others else ""
+    if root.kind is Kind.PEER:
+        root = Finding(Kind.PEER, root.message.split(" cannot finish: ", 1)[-1], blames=root.blames)
+    elif root.kind is Kind.STALL:
+        doubt += " This is only a warning, and the wait may have ended."
+    return Verdict(root, doubt.strip())
 
 
-def _earlier_cause(finding: Finding, by_rank: dict[int, Finding]) -> Finding | None:
-    """Returns the earlier finding that explains this one, if the blamed rank left any."""
-    explains = {
-        Kind.PEER: (*_FATAL, *_NAMES_A_CAUSE, Kind.ABORTED),
-        Kind.BOOTSTRAP: _FATAL,
-        # The late rank was still alive, so only its own timeout can explain this one.
-        Kind.TIMEOUT: (Kind.TIMEOUT,),
-    }.get(finding.kind, ())
+def _earlier_cause(finding: Finding, by_rank: dict[int | None, Finding]) -> Finding | None:
+    """Returns the earlier finding that explains this one, if a blamed rank left any."""
+    own, waits = (Kind.EXCEPTION, Kind.CRASH), (Kind.TIMEOUT, Kind.STALL)
+    explains = {Kind.PEER: (*own, *_NAME_A_CAUSE, Kind.ABORTED, Kind.BLAMED), Kind.BOOTSTRAP: own}
+    # A late rank was still alive, so only its own wait can explain a wait for it.
+    kinds = waits if finding.kind in waits else explains.get(finding.kind, ())
     blamed = (by_rank.get(rank) for rank in finding.blames if rank != finding.rank)
-    return next((other for other in blamed if other and other.kind in explains), None)
+    return next((other for other in blamed if other and other.kind in kinds), None)
 
 
-def _clue(root: Finding, by_rank: dict[int, Finding]) -> str:
-    """Finds an error that was hidden, as by `finally: dist.barrier()` or by printing it."""
-    for own in (by_rank[rank] for rank in root.blames if rank in by_rank):
-        if own.while_handling:
-            return f"Rank {own.rank} was handling {own.while_handling}"
-        if own.kind is Kind.PRINTED:
-            return f"Rank {own.rank} had printed {own.message}"
-        if own.kind is Kind.EXITED:
-            return f"Rank {own.rank} {own.message}."
-    return ""
+def _pick_by_kind(
+    failures: list[Finding], by_rank: dict[int | None, Finding], evidence: Evidence
+) -> Verdict:
+    def of(*kinds: Kind) -> list[Finding]:
+        return [failure for failure in failures if failure.kind in kinds]
+
+    complaints, timeouts = of(*COMPLAINTS), of(Kind.WAITED)
+    if own := of(Kind.HOST_DOWN) or of(*_FATAL) or of(Kind.OUT_OF_MEMORY) or of(Kind.BLAMED):
+        return Verdict(own[0])
+    if stalls := of(Kind.STALL):
+        return _follow_blame(stalls, by_rank)
+    if hang := explain_hang(evidence):
+        return Verdict(hang, "This is inferred from who timed out, and in which call.")
+    if not timeouts and (expired := of(Kind.EXPIRED)):
+        return Verdict(expired[0])
+    if printed := of(Kind.PRINTED):
+        return Verdict(printed[0], "Nothing marks this as uncaught, so it may have been handled.")
+    # A rank that ended without a word may have made a complaint that has no rank.
+    if not timeouts and all(complaint.rank is not None for complaint in complaints):
+        exited = [f for f in of(Kind.EXITED) if f.rank is not None]
+        if ended := of(Kind.SIGNAL) or of(Kind.ABORTED) or (exited if len(exited) == 1 else []):
+            return Verdict(ended[0], "The input does not say why.")
+    if complaints:
+        return _from_complaints(complaints, evidence)
+    if not of(Kind.EXITED) and (cancelled := of(Kind.CANCELLED)):
+        return Verdict(cancelled[0])
+    if failures or any(finding.kind in SURVIVABLE for finding in evidence.findings):
+        return Verdict(doubt="the input shows errors, but not what caused them")
+    return Verdict(doubt="the log is empty" if evidence.empty else "")
 
 
-def _at_fault(root: Finding) -> tuple[int, ...]:
-    if root.kind in _NAMES_A_CAUSE:
-        return root.blames
-    return () if root.rank is None else (root.rank,)
-
-
-def _as_cause(error: Finding) -> Finding:
-    """Turns a PeerError into a finding about the rank that it blames."""
-    message = error.message.partition(" cannot finish: ")[2] or error.message
-    rank = error.blames[0] if len(error.blames) == 1 else None
-    return Finding(Kind.PEER, message, rank, blames=error.blames)
-
-
-def _blame_cycle(errors: list[Finding]) -> Verdict:
-    ranks = name_ranks(rank for error in errors for rank in error.blames)
-    if timeouts := [error for error in errors if error.kind is Kind.TIMEOUT]:
-        doubt = f"This is a deadlock: {ranks} wait for each other, in different calls."
-        return Verdict(timeouts[0], doubt)
-    return Verdict(doubt=f"{ranks} blame each other, as when the network between them fails")
-
-
-def _pick_by_kind(failures: list[Finding]) -> Verdict:
-    waiting = [failure for failure in failures if failure.kind in _WAITING]
-    cancelled = next((failure for failure in failures if failure.kind is Kind.CANCELLED), None)
-    exited = {failure.kind for failure in failures} & {Kind.EXITED, Kind.ABORTED}
-    for kinds in _FALLBACKS:
-        cause = next((failure for failure in failures if failure.kind in kinds), None)
-        if cause is None:
-            continue
-        if cause.kind is Kind.PRINTED:
-            if cancelled and not waiting and not exited:
-                break
-            doubt = "Nothing marks this traceback as uncaught, so it may have been handled."
-            return Verdict(cause, doubt)
-        if cause.kind is Kind.EXITED and any(failure.rank is None for failure in waiting):
-            break  # The rank that exited may be the one that was waiting.
-        return Verdict(cause)
-    if not waiting:
-        return Verdict(cancelled, "" if cancelled or not failures else "no rank said why it ended")
-    doubt = "every error is a rank's complaint about a peer"
-    if quiet := [e.rank for e in failures if e.kind is Kind.STOPPED and e.rank is not None]:
-        doubt += f". Look at {name_ranks(quiet)}, which made none and may have been stuck"
-    else:
-        doubt += ". Look for a rank that made none, or for output that is missing here"
-    return Verdict(doubt=doubt)
+def _from_complaints(complaints: list[Finding], evidence: Evidence) -> Verdict:
+    """Finds a library's own error, or the one host that the others lost."""
+    first, speakers = complaints[0], {complaint.process.host for complaint in complaints}
+    if first.kind is Kind.COMMUNICATION:
+        logged = next((f for f in evidence.findings if f.kind is Kind.LOGGED), first)
+        process = first.process if logged.process == Process() else logged.process
+        stack = first.stack if first.rank == process.rank or process.rank is None else []
+        cause = Finding(first.kind, logged.message, process, stack=stack)
+        return Verdict(cause, "The fault may lie with a peer, or with the network.")
+    lost = {evidence.hosts.get(f.peer, f.peer): f for f in reversed(complaints) if f.peer}
+    remote = [host for host in lost if host not in speakers and not host.startswith("127.")]
+    if len(remote) == 1 and first.kind is not Kind.WAITED:
+        cause = Finding(Kind.LOST_CONNECTION, lost[remote[0]].message, Process(host=remote[0]))
+        return Verdict(cause, "Read that host's own output: it may have followed another.")
+    return Verdict(doubt="every error is a complaint about a peer, and none stands out")
