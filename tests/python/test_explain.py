@@ -95,7 +95,7 @@ def test_blame_is_followed_to_a_rank_that_left_no_report(tmp_path):
 def test_a_wrapped_peer_error_only_follows(tmp_path):
     write_report(tmp_path, 0, "exception", f"RuntimeError: {CANNOT_FINISH} {PLACE} died", [0], 1)
     write_report(tmp_path, 2, "signal", "SIGBUS (bus error)", [2])
-    assert text_of(tmp_path).startswith("Rank 2 (node7, pid 11) failed first:\n  died of SIGBUS")
+    assert text_of(tmp_path).startswith(f"R{PLACE[1:]} failed first:\n  died of SIGBUS")
 
 
 def test_an_error_that_all_ranks_report_is_traced_to_its_rank(tmp_path):
@@ -111,6 +111,12 @@ def test_a_chain_of_timeouts_ends_at_the_rank_that_waits_for_nobody(tmp_path):
     write_report(tmp_path, 1, "CollectiveTimeoutError", timeout(2), [2])
     write_report(tmp_path, 2, "PeerError", f"{CANNOT_FINISH} rank 0 failed first with", [0])
     assert text_of(tmp_path).startswith("Rank 2 (node7, pid 11) kept the others waiting:")
+
+
+def test_a_chain_that_breaks_off_is_in_doubt(tmp_path):
+    message = f'{timeout(1)}\n  rank 1 last called barrier (call 1 of group "dp", unfinished)'
+    write_report(tmp_path, 0, "CollectiveTimeoutError", message, [1])
+    assert "may have waited for another" in text_of(tmp_path)
 
 
 def test_circles_of_blame(tmp_path):
@@ -141,11 +147,11 @@ def test_a_report_of_a_checkpoint_names_the_rank_that_could_not_write(tmp_path):
     message = "CheckpointException: CheckpointException ranks:dict_keys([2])"
     inner = traceback("OSError: disk full").replace("last):", "last): (RANK 2)")
     failure = {"kind": "exception", "message": message, "ranks": [0]}
-    write_report(
-        tmp_path, 0, "", "", [], failure=failure | {"traceback": traceback(message) + inner}
-    )
-    text = text_of(tmp_path)
-    assert text.startswith("Rank 2 failed first") and "OSError: disk full" in text
+    failure["traceback"] = traceback(message) + inner
+    for rank, start in [(0, "Rank 2 failed first, as"), (2, "Rank 2 (node7, pid 11) failed")]:
+        write_report(tmp_path, rank, "", "", [], failure=failure)
+        text = text_of(tmp_path)
+        assert text.startswith(start) and "OSError: disk full" in text
 
 
 def test_json(tmp_path, capsys):
@@ -324,7 +330,8 @@ def test_what_is_known_of_a_rank_that_left_is_shown(output, clue, explain_log):
 
 def test_a_restart_by_torchrun_is_pointed_out(explain_log):
     log = (SAMPLES / "logs" / "torchrun-killed.txt").read_text()
-    first_attempt = uncaught(1, "KeyError: 'x'") + "failed (exitcode: 1) local_rank: 1 (pid: 7)\n"
+    failed = "E1225 05:47:30.1 6967 api.py:1002] failed (exitcode: 1) local_rank: 1 (pid: 7)\n"
+    first_attempt = uncaught(1, "KeyError: 'x'") + failed
     assert "restarted" in explain_log(first_attempt + log) and "restarted" not in explain_log(log)
 
 
@@ -445,7 +452,7 @@ dist.all_reduce(torch.ones(4))
 """
 
 
-@pytest.mark.parametrize("backend", ["gloo", "ucc_safe"])
+@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.slow), "ucc_safe"])
 def test_a_real_job(backend, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

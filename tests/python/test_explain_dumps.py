@@ -1,5 +1,6 @@
 """`ucc-safe explain` on Flight Recorder dumps."""
 
+import gzip
 import json
 import os
 import pickle
@@ -45,7 +46,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("save", [pickle.dumps, lambda data: json.dumps(data).encode()])
+@pytest.mark.parametrize(
+    "save",
+    [pickle.dumps, lambda d: json.dumps(d).encode(), lambda d: gzip.compress(pickle.dumps(d))],
+)
 @pytest.mark.parametrize(("ranks", "start"), CASES.values(), ids=CASES)
 def test_verdict(ranks, start, save, tmp_path):
     for rank, entries in enumerate(ranks):

@@ -34,9 +34,9 @@ def watchdog(rank, number=7, call="ALLREDUCE", count=4, group="0", group_rank=No
 
 def dump_signal(rank, made, done):
     return (
-        f"[rank{rank}]:[E101 10:00:00.1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank "
-        f"{rank}] Received a dump signal due to a collective timeout from rank 0. Last enqueued "
-        f"NCCL work: {made}, last completed NCCL work: {done}.\n"
+        f"[rank{rank}]:[E101 10:00:00.1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) "
+        f"Rank {rank}] Received a dump signal due to a collective timeout from rank 0. Last "
+        f"enqueued NCCL work: {made}, last completed NCCL work: {done}.\n"
     )
 
 
@@ -108,7 +108,7 @@ CASES = {
         "".join(
             uncaught(rank, f"{CHECKPOINT}dict_keys([2])")
             + uncaught(rank, "OSError: quota").replace("last):", "last): (RANK 2)")
-            for rank in range(3)
+            for rank in (2, 0, 1)
         ),
         "Rank 2 failed first",
         "OSError: quota",
@@ -153,7 +153,7 @@ CASES = {
     ),
     "one lost host": (
         "n2:5:5 [0] NCCL INFO Bootstrap : Using ib0:10.0.0.2<0>\n"
-        "n1:5:6 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<1> with error\n",
+        "n1:5:6 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<1>\n",
         "Host n2 was lost",
         "NET/IB",
     ),
@@ -228,6 +228,56 @@ CASES = {
         "An unnamed rank failed",
         "OSError: fatal",
     ),
+    "words like a signal": ("Built (Segmentation head).\n(Floating ops).\n", "No failure", ""),
+    "metrics": ("MeanError: 0.12\nval.Error: 1.5, loss 2\nASYNC_ERROR_HANDLING=1\n", "No fail", ""),
+    "a type like a host": (traceback("urllib3.exceptions.SSLError: x"), "An unnamed", "SSLError"),
+    "a last retry": ("Retrying\n" + traceback("OSError: gone"), UNKNOWN, ""),
+    "handled by the script": (
+        traceback("OSError: flaky", function="<module>") + uncaught(1, "KeyError: 'x'"),
+        "Rank 1 failed",
+        "KeyError",
+    ),
+    "noise after a timeout": (watchdog(0) + watchdog(1) + traceback("EOFError: x"), UNKNOWN, ""),
+    "many silent ranks": ("world size 8\n" + "".join(map(watchdog, range(5))), UNKNOWN, ""),
+    "groups of an old torch": (
+        (watchdog(0, group="1") + watchdog(1, group="1") + watchdog(2, 9, group="3")).replace(
+            "ID 1 PG GUID ", ""
+        ),
+        UNKNOWN,
+        "",
+    ),
+    "rich": (
+        "╭─ Traceback (most recent call last) ─╮\n│ /x/a.py:30 in <module>   │\n╰─╯\nKeyError: 1\n",
+        "An unnamed rank failed",
+        'at File "/x/a.py", line 30',
+    ),
+    "bad arguments": (
+        "a.py: error: unrecognized arguments: --x\n" + summary(6, 2),
+        "Rank 6 (n2, pid 77) failed",
+        "--x",
+    ),
+    "Intel MPI": (
+        "".join(
+            f"= RANK {rank} PID 5{rank} RUNNING AT n3\n= KILLED BY SIGNAL: {how}\n"
+            for rank, how in enumerate(["9 (Killed)", "11 (Segmentation fault)"])
+        ),
+        "Rank 1 (n3, pid 51) failed",
+        "SIGSEGV",
+    ),
+    "PALS": (
+        "n1: rank 1 died from signal 15\nn2: rank 5 died from signal 11\n",
+        "Rank 5 (n2) failed",
+        "SIGSEGV",
+    ),
+    "MPI_Abort": ("MPI_ABORT was invoked on rank 3 in communicator", "Rank 3 failed", "MPI_ABORT"),
+    **{
+        line: (f"{PROGRESS}{line}\n", UNKNOWN, "")
+        for line in ("Bus error", "Terminated", "worker exited with code 137", "CUDA out of memory")
+    },
+    **{
+        message: (uncaught(0, f"RuntimeError: {message}"), UNKNOWN, "")
+        for message in ("Application timeout caused pair closure", "Wait timeout")
+    },
     "empty": ("", f"{UNKNOWN}: the log is empty", ""),
 }
 

@@ -20,9 +20,9 @@ def explain_hang(evidence: Evidence) -> Finding | None:
     message = "\n".join(map(_describe, groups)) or timeouts[0].message
     absent = [_absent(group) for group in groups]
     ends = set().union(*absent) - waiting
-    # A launcher stops ranks before all have timed out, so silence counts only for a minority.
+    # A launcher stops ranks before all have timed out, so silence counts only for a few.
     silent = evidence.ranks - waiting - {f.rank for f in evidence.findings if f.peer}
-    if len(silent) >= max(len(waiting), 2):
+    if len(silent) > max(len(waiting) // 3, 1):
         silent = set()
     for by_number in (False, True):
         for group in groups:

@@ -40,7 +40,7 @@ def gather(paths: Iterable[Path]) -> Evidence:
             reports += _read(file, evidence, processes)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-        except (DamagedFile, OSError) as error:
+        except (DamagedFile, OSError, EOFError, zlib.error) as error:
             skipped[file] = f"{file}: {getattr(error, 'strerror', None) or error}"
     if len(skipped) == len(files):
         raise InputError(next(iter(skipped.values()), "no input"))
@@ -59,9 +59,10 @@ def _read(path: Path, evidence: Evidence, processes: Processes) -> list[Report]:
         check_log_size(os.fstat(file.fileno()).st_size)
         if _ARCHIVE.match(file.peek(8)):
             raise OSError("an archive that is not gzip; unpack it first")
-        if _PICKLE.match(file.peek(2)):
-            return _read_record(file.read(MAX_DUMP_BYTES + 1), path, evidence)
-        chunks = _chunks(file, f"{path} is cut off or damaged. Only its start was read.", evidence)
+        data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        if _PICKLE.match(data.peek(2)):
+            return _read_record(data.read(MAX_DUMP_BYTES + 1), path, evidence)
+        chunks = _chunks(data, f"{path} is cut off or damaged. Only its start was read.", evidence)
         start = next(chunks, "")
         if _REPORT_NAME.fullmatch(path.name) or _RECORD.match(start):
             rest = itertools.islice(chunks, MAX_DUMP_BYTES // CHUNK_SIZE)
@@ -70,9 +71,10 @@ def _read(path: Path, evidence: Evidence, processes: Processes) -> list[Report]:
     return []
 
 
-def _chunks(file: io.BufferedReader, note: str, evidence: Evidence) -> Iterator[str]:
+def _chunks(
+    data: io.BufferedReader | gzip.GzipFile, note: str, evidence: Evidence
+) -> Iterator[str]:
     """Yields blocks of whole lines. Dropping NULs repairs logs that several hosts wrote to."""
-    data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     lines, size = [], 0
     try:
         with io.TextIOWrapper(data, "utf-8-sig", "ignore") as text:

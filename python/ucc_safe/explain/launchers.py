@@ -39,7 +39,7 @@ class LauncherMessages:
     """Follows what the launchers say in one log."""
 
     def __init__(self, processes: Processes) -> None:
-        self.failures: list[object] = []  # For each that torchrun saw, which torchrun.
+        self.failures: Counter[object] = Counter()  # That each torchrun saw.
         self.summary_rank: int | None = None
         self._counts: Counter[object] = Counter()
         self._processes = processes
@@ -50,8 +50,8 @@ class LauncherMessages:
     @property
     def restarted(self) -> bool:
         """By default torchrun says nothing of a restart, but it prints no summary before one."""
-        runs = max(self._counts["summary"], len(set(self.failures)))
-        return self._counts["restart"] > 0 or len(self.failures) > runs
+        runs = max(self._counts["summary"], len(self.failures))
+        return self._counts["restart"] > 0 or self.failures.total() > runs
 
     def take(self, key: object, match: re.Match[str], writer: Process) -> Iterator[Finding]:
         fields, named = match.groupdict(), named_fields(match)
@@ -65,10 +65,12 @@ class LauncherMessages:
         self._processes.learn(process)
         worker = (process.task, process.pid)
         if process.pid and (by_torchrun or process.local_rank is not None):
-            self._processes.workers.add(worker)
+            header = match.string[max(match.start() - 150, 0) : match.start()]
+            torchrun = (writer, *re.findall(r" (\d+) \S*api\.py", header)[-1:])
+            if torchrun not in self.failures and (key != "exit" or not self.failures):
+                self._processes.workers.add(worker)  # Those after a restart are no more ranks.
             if key is Kind.EXITED:
-                header = match.string[max(match.start() - 150, 0) : match.start()]
-                self.failures.append((writer, *re.findall(r" (\d+) \S+api\.py", header)[-1:]))
+                self.failures[torchrun] += 1
         self._counts[key] += 1
         if key == "closing":
             self._closed.add(worker)

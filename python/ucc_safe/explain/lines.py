@@ -10,6 +10,7 @@ from .findings import Process
 from .patterns import compile_pattern, table
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd|\u241b)\[[\d;?]{0,20}[A-Za-z]|\[[\d;]{1,9}m")
+_RICH_FRAME = re.compile(r"│ (\S{1,500}\.py):(\d+) in ([\w<>]+) *│")
 _JSON_TEXT = ("log", "message", "msg", "text", "textPayload", "exc_info", "exception", "traceback")
 _RANK = r"\[rank{rank}\]:(?: \[rank%d\]:){0,99}"  # After a shrink, the first is current.
 # Names of groups must differ within one expression, so each row's get a number.
@@ -26,6 +27,7 @@ def clean(text: str) -> str:
     text = re.sub(r"<br ?/?>", "\n", _unwrap(text).replace("\xa0", " "))
     text = re.sub(r"\n\{.*\}(?=\n)", _json_line, f"\n{text}\n")
     text = re.sub(r"\n\|.*\| ?(?=\n)", _table_row, text)
+    text = _RICH_FRAME.sub(r'  File "\1", line \2, in \3', text)
     if "&quot;" in text or "&lt;" in text:
         text = html.unescape(text)
     if "\\n  File " in text:  # A traceback inside a string literal.

@@ -1,5 +1,6 @@
 """Reads one interleaved log as a stream, and keeps only how each process failed."""
 
+import copy
 import re
 from collections.abc import Iterable
 
@@ -12,6 +13,7 @@ from .processes import Processes
 from .tracebacks import Assembler
 
 _EVENTS, _FACTS, _OTHERS = table("events"), table("facts"), dict(table("others"))
+_ALARM = re.compile("|".join(row.pattern for _, row in table("alarms")), re.MULTILINE)
 
 
 class LogReader:
@@ -20,7 +22,7 @@ class LogReader:
         self._launcher = LauncherMessages(processes)
         self._assemblers: dict[Process, Assembler] = {}
         self._found: dict[object, Finding] = {}  # In order of appearance. Repeats share a key.
-        self._first_attempt: list[Finding] = []
+        self._first_attempt: Evidence | None = None
         self._survivable: dict[object, int] = {}  # With the lines of progress since.
 
     def read(self, chunks: Iterable[str]) -> None:
@@ -32,15 +34,15 @@ class LogReader:
             self._evidence.empty &= not text.strip()
             events = [row for row in _EVENTS if row[1].search(text)]
             facts = [row for row in _FACTS if row[1].search(text)]
-            if events or facts or unfinished or _OTHERS[Kind.UNCLEAR].search(text):
+            if events or facts or unfinished or _ALARM.search(text):
                 for process, part in (p for line in text.split("\n") for p in split_line(line)):
                     self._take(process, part, events, facts)
             check_process_count(len(self._assemblers) // 4)  # A process may have a few prefixes.
         if any(assembler.in_traceback for assembler in self._assemblers.values()):
             self._add(Finding(Kind.UNCLEAR, "a traceback that is cut off"))
         found = list(self._found.values())
-        if self._launcher.restarted:
-            found = self._first_attempt or found
+        if self._launcher.restarted and (first := self._first_attempt):
+            found, self._evidence.positions = first.findings, first.positions
             self._evidence.notes.append("torchrun restarted the ranks. This is the first failure.")
         self._evidence.findings += dict.fromkeys(found)
 
@@ -66,7 +68,7 @@ class LogReader:
         exception = _OTHERS["exception" if process.rank is None else "tagged_exception"]
         if assembler.in_traceback and exception.match(line):
             self._add(assembler.take_message(line.strip()[:2000], line))
-        elif _OTHERS[Kind.UNCLEAR].search(line):
+        elif _ALARM.search(line):
             self._add(Finding(Kind.UNCLEAR, line.strip()[:2000]))
         elif self._survivable and _OTHERS["progress"].search(line):
             self._job_went_on(1)
@@ -83,7 +85,8 @@ class LogReader:
             for finding in self._launcher.take(key, match, process):
                 self._add(finding)
             if self._launcher.failures and not self._first_attempt:
-                self._first_attempt = list(self._found.values())
+                positions = copy.deepcopy(self._evidence.positions)
+                self._first_attempt = Evidence(list(self._found.values()), positions)
         elif key == "traceback":
             assembler.take_header(line, named.rank if fields["rank"] else None)
         elif key == "quoted":
@@ -97,13 +100,17 @@ class LogReader:
         elif key == "success":
             self._job_went_on(2)
         elif key == "exception":  # The match starts inside the name of its type.
+            if not assembler.in_traceback and _OTHERS["metric"].match(match[0]):
+                return
             before = line[max(match.start() - 200, 0) : match.start()]
             name = re.split(r"[^\w.]", before)[-1]
             if assembler.in_traceback or "." in name or (name and before.strip(" +") == name):
                 self._add(assembler.take_message(name + match[0].strip(), line))
             else:
                 self._add(Finding(Kind.UNCLEAR, name + match[0]))
-        elif key is Kind.HANDLED or key is Kind.EXCEPTION:
+        elif (
+            key is Kind.HANDLED or key is Kind.UNCLEAR or key is Kind.EXCEPTION
+        ):  # Of the next one.
             assembler.earlier = assembler.earlier or Finding(key, process=named)
         elif isinstance(key, Kind):
             finding = Finding(key, (fields.get("message") or match[0]).strip())
@@ -115,6 +122,8 @@ class LogReader:
     def _add(self, finding: Finding) -> None:
         self._launcher.demote_if_stopped(finding)
         key = (finding.process, finding.kind, finding.peer)
+        if self._found.get(key, finding).kind is not finding.kind:  # Later lines have changed it.
+            self._add(self._found.pop(key))
         if finding.kind is Kind.STALL:  # The latest counts.
             self._found.pop(key, None)
         if self._found.setdefault(key, finding) is finding and finding.kind in SURVIVABLE:

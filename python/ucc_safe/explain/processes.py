@@ -39,7 +39,9 @@ class Processes:
             self._evidence.hosts[match["address"]] = named.host
         elif key == "position":  # It gives the rank within the group.
             made, done = max(int(match["made"]), 0), max(int(match["done"]), 0)
-            if (rank := named.rank if match["group"] == "0" else writer.rank) is not None:
+            rank = named.rank if match["group"] == "0" else writer.rank
+            # Before torch 2.5 each rank numbers its own groups, so subgroups share numbers.
+            if rank is not None and (match["global"] or rank == named.rank):
                 group = self._evidence.positions.setdefault(match["group"], {})
                 group.setdefault(rank, Position(min(made, done + 1), made > done))
         elif (size := int(match.groupdict().get("size") or self._size)) >= self._size:

@@ -33,8 +33,8 @@ def parse_report(report: Any) -> Report:
             f"a report of version {version}, but this ucc-safe reads version {VERSION}: upgrade it"
         )
     check_process_count(world_size := required(report, "world_size", int))
-    finding = _failure(required(report, "failure", dict))
     rank, host = required(report, "rank", int), required(report, "host", str)
+    finding = _failure(required(report, "failure", dict), rank)
     finding.process = Process(rank, host, required(report, "pid", int))
     finding.calls = [_call(call) for call in required(report, "calls", list)[-MAX_LINES:]]
     if not all(type(r) is int and 0 <= r < world_size for r in (rank, *finding.blames)):
@@ -61,7 +61,7 @@ def add_latest_job(reports: list[Report], damaged: set[tuple[str, int]], to: Evi
         to.notes.insert(1, f"No report from {name_ranks(missing)}. {why}")
 
 
-def _failure(failure: dict[str, Any]) -> Finding:
+def _failure(failure: dict[str, Any], rank: int) -> Finding:
     name, message = required(failure, "kind", str), required(failure, "message", str)
     message = "\n".join(line[:2000] for line in clean(message).split("\n")[:MAX_LINES])
     finding = Finding(Kind.CRASH, f"died of {message}")
@@ -73,10 +73,14 @@ def _failure(failure: dict[str, Any]) -> Finding:
     traceback = Evidence()
     title = "Fatal Python error: Aborted\n" if name == "signal" else ""
     LogReader(traceback, Processes(traceback)).read([title + required(failure, "traceback", str)])
-    if stacks := [found for found in traceback.findings if found.stack]:
+    stacks = [found for found in traceback.findings if found.stack]
+    quoted = {found.rank: found for found in stacks if found.rank in finding.blames}
+    if quoted and finding.kind is Kind.BLAMED:  # A checkpoint's error quotes those that failed.
+        lines = [finding.message.partition("\n")[0], *(f.message for f in quoted.values())]
+        finding.message = "\n  ".join(lines)
+        return quoted.get(rank, finding)
+    if stacks:
         finding.stack, finding.while_handling = stacks[-1].stack, stacks[-1].while_handling
-        if finding.kind is Kind.BLAMED:
-            finding.message += f"\n  {stacks[-1].message}"
     return finding
 
 

@@ -68,6 +68,8 @@ class Assembler:
         indented = _indentation(line) > self._margin
         if finding.message == "Last error:" or (finding.message and line.startswith(": ")):
             finding.message = (finding.message + line)[:2000]
+            if finding.kind in (Kind.PRINTED, Kind.EXCEPTION):  # Python writes the type apart.
+                classify(finding)
         elif indented and finding.kind in OUR_ERRORS and finding.message:
             if finding.message.count("\n") < MAX_LINES:
                 finding.message += "\n" + line[self._margin :][:2000]
@@ -85,7 +87,7 @@ class Assembler:
         finding.message, finding.stack = message, [] if self._mixed else finding.stack
         earlier, self.earlier, self._headers = self.earlier, None, max(self._headers - 1, 0)
         self._mixed &= self._headers > 0
-        if finding.kind is not Kind.HANDLED:
+        if finding.kind not in (Kind.HANDLED, Kind.UNCLEAR):
             classify(finding)
         if finding.kind is Kind.EXITED and self._process.rank is not None:
             finding.kind = Kind.EXCEPTION  # It is no launcher's: a rank's own subprocess failed.

@@ -12,7 +12,8 @@ _NAME_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
 _FATAL = (Kind.EXCEPTION, Kind.CRASH, Kind.KILLED)
 _OWN = (*_FATAL, Kind.PRINTED, Kind.SIGNAL)
 # A rank's own first error counts, and these only if it has none, in this order.
-_WEAKER = (Kind.KILLED, Kind.PRINTED, Kind.SIGNAL, Kind.STALL, Kind.EXITED, Kind.STOPPED)
+_WEAKER = [Kind.BLAMED, Kind.KILLED, Kind.PRINTED, Kind.SIGNAL]
+_WEAKER += [Kind.STALL, Kind.EXITED, Kind.STOPPED]
 _ASIDES = (Kind.LOGGED, Kind.UNCLEAR, Kind.HANDLED)
 _VAGUE, _PLACE = table("vague"), dict(table("others"))["place"]
 
@@ -37,7 +38,7 @@ def judge(evidence: Evidence) -> Verdict:
         if f.rank is not None:
             by_rank.setdefault(f.rank, f)
     failures = [f for f in findings if by_rank.get(f.rank, f) is f]
-    ours = [f for f in failures if f.kind in _NAME_A_CAUSE]
+    ours = [f for f in failures if f.kind in _NAME_A_CAUSE and (f.blames or f.kind != Kind.PEER)]
     verdict = _follow_blame(ours, by_rank) if ours else _pick_by_kind(failures, by_rank, evidence)
     if not (cause := verdict.cause):
         asides = [f for f in evidence.findings if f.kind in (Kind.LOGGED, Kind.UNCLEAR)]
@@ -123,6 +124,8 @@ def _follow_blame(errors: list[Finding], by_rank: dict[int | None, Finding]) -> 
         root = Finding(Kind.PEER, root.message.split(" cannot finish: ", 1)[-1], blames=root.blames)
     elif root.kind is Kind.STALL:
         doubt += " This is only a warning, and the wait may have ended."
+    if root.kind in (Kind.TIMEOUT, Kind.STALL) and ", unfinished)" in root.message:
+        doubt += " A late rank was in a call of its own, and may have waited for another."
     return Verdict(root, doubt.strip())
 
 
@@ -143,7 +146,10 @@ def _pick_by_kind(
         return [failure for failure in failures if failure.kind in kinds]
 
     complaints, timeouts = of(*COMPLAINTS), of(Kind.WAITED)
-    if own := of(Kind.HOST_DOWN) or of(*_FATAL) or of(Kind.OUT_OF_MEMORY) or of(Kind.BLAMED):
+    fatal = of(*_FATAL)
+    if any(f.rank is not None for f in of(Kind.EXCEPTION)):  # Torch tags the uncaught ones.
+        fatal = [f for f in fatal if f.rank is not None or f.kind is not Kind.EXCEPTION]
+    if own := of(Kind.HOST_DOWN) or fatal or of(Kind.OUT_OF_MEMORY) or of(Kind.BLAMED):
         return Verdict(own[0])
     if stalls := of(Kind.STALL):
         return _follow_blame(stalls, by_rank)
@@ -151,7 +157,8 @@ def _pick_by_kind(
         return Verdict(hang, "This is inferred from who timed out, and in which call.")
     if not timeouts and (expired := of(Kind.EXPIRED)):
         return Verdict(expired[0])
-    if printed := of(Kind.PRINTED):
+    # What is printed after a timeout comes from the job's collapse.
+    if (printed := of(Kind.PRINTED, Kind.WAITED)) and printed[0].kind is Kind.PRINTED:
         return Verdict(printed[0], "Nothing marks this as uncaught, so it may have been handled.")
     # A rank that ended without a word may have made a complaint that has no rank.
     if not timeouts and all(complaint.rank is not None for complaint in complaints):
