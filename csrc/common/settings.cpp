@@ -72,11 +72,13 @@ struct Definition {
   void (*parse)(Settings&, std::string&);
 };
 
-constexpr std::array<Definition, 9> kDefinitions{{
+constexpr std::array<Definition, 10> kDefinitions{{
     {"UCC_SAFE_ENGINES", kEngines, true,
      [](Settings& s, std::string& text) { s.engines = parse_engines(text); }},
     {"UCC_SAFE_CHECKS", "1", true,
      [](Settings& s, std::string& text) { s.checks = parse_switch(text); }},
+    {"UCC_SAFE_UCC_REDUCTIONS", "0", true,
+     [](Settings& s, std::string& text) { s.ucc_reductions = parse_switch(text); }},
     {"UCC_SAFE_KEEP_GPU", "0", true,
      [](Settings& s, std::string& text) { s.keep_gpu = parse_switch(text); }},
     {"UCC_SAFE_PEER_TIMEOUT", "60", false,

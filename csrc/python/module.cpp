@@ -13,6 +13,7 @@
 #include "engines/ucc/ucc_engine.h"
 #include "python/interrupts.h"
 #include "python/stacks.h"
+#include "python/status.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
 
@@ -23,31 +24,6 @@ namespace ucc_safe {
 namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-// Text that came from another process need not be UTF-8.
-py::object text(const std::string& bytes) {
-  return py::bytes(printable(bytes)).attr("decode")("utf-8", "replace");
-}
-
-py::dict status_of(Backend& backend) {
-  Group::Status status = python::translate_errors([&] {
-    const py::gil_scoped_release release;
-    return backend.group().status();
-  });
-  py::dict engines("cpu"_a = status.engines);
-  if (const auto device = backend.device().describe(status)) {
-    engines[py::str(device->device_type)] = device->engines;
-  }
-  py::dict declined;
-  for (const auto& [engine, reason] : status.declined) {
-    declined[py::str(engine)] = text(reason);
-  }
-  const auto job = backend.group().job();
-  return py::dict("engines"_a = engines, "declined"_a = declined, "calls"_a = status.calls,
-                  "ranks"_a = backend.group().group_info().ranks,
-                  "interface"_a = job ? py::cast(job->interface().name) : py::none(),
-                  "error"_a = status.failure ? text(status.failure->message) : py::none());
-}
 
 py::object vendor_of(Backend& backend) {
   return py::cast([&] {
@@ -75,7 +51,6 @@ void bind_backend(py::module_& module) {
                              [](Backend& self) {
                                return python::translate_errors([&] { return self.group().job(); });
                              })
-      .def("status", status_of)
       .def("get_error",
            [](Backend& self) {
              const c10d::ErrorType error = [&] {
@@ -208,8 +183,8 @@ void bind_diagnostics(py::module_& module) {
   module.def("settings", [] {
     py::list rows;
     for (const Settings::Row& row : read_settings().rows) {
-      rows.append(
-          py::dict("name"_a = row.name, "value"_a = text(row.value), "default"_a = row.fallback));
+      rows.append(py::dict("name"_a = row.name, "value"_a = python::text(row.value),
+                           "default"_a = row.fallback));
     }
     return rows;
   });
@@ -250,6 +225,7 @@ PYBIND11_MODULE(_C, module) {
   ucc_safe::python::register_error_translator();
   ucc_safe::bind_job(module);
   ucc_safe::bind_backend(module);
+  ucc_safe::python::bind_status(module);
   ucc_safe::bind_exit_hooks(module);
   ucc_safe::bind_diagnostics(module);
 }

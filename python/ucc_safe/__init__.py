@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ucc_safe import _registration
 
 if TYPE_CHECKING:
-    from ucc_safe._backend import status
+    from ucc_safe._status import status
     from ucc_safe.errors import (
         AbortedError,
         BootstrapError,
@@ -34,7 +34,7 @@ __all__ = [
     "status",
 ]
 
-_MODULES = {"init": "launchers", "shrink": "recovery", "status": "_backend"}
+_MODULES = {"init": "launchers", "shrink": "recovery", "status": "_status"}
 
 
 def __getattr__(name: str) -> object:

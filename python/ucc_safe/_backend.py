@@ -97,17 +97,3 @@ def require(group: dist.ProcessGroup | None) -> Any:
     if backend is None:
         raise ValueError("the group does not run on ucc_safe")
     return backend
-
-
-def status(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-    """Returns the group's engines and health, in plain JSON types.
-
-    engines:   for each device type, the engines in order of use; a GPU's appear with its first call
-    declined:  for each engine that could not be used, which rank declined it and why
-    calls:     for each engine, how many calls it has finished
-    ranks:     the members' global ranks
-    interface: the network interface, or None for a group of one
-    error:     why the group has failed or lost a rank, or None
-    """
-    result: dict[str, Any] = require(group).status()
-    return result

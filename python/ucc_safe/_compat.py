@@ -102,7 +102,7 @@ def adapt_to(native: Any) -> None:
         is_world = info["is_default_group"]
         with new_group_names(backend.size(), 0) if is_world else contextlib.nullcontext():
             group = original(info, excluded, backend)
-        members = backend.status()["ranks"]
+        members = native.status(backend)["ranks"]
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
         return group
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
-from .. import _backend, _registration
+from .. import _registration, _status
 from . import child, facts
 from .child import Deadline
 from .report import Json
@@ -39,7 +39,7 @@ def run_rank(store: Store, rank: int, size: int, deadline: Deadline, device: str
         _check_sums(rank, size, device)
         if device == "cpu":
             _check_messages(rank, size)
-        status = _backend.status()
+        status = _status.status()
     except Exception as error:
         return outcome(child.describe(error), timed_out=deadline.passed())
     return outcome(

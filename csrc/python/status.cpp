@@ -1,0 +1,43 @@
+#include "python/status.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "c10d/backend.h"
+#include "tensors/interpreter.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace ucc_safe::python {
+namespace {
+
+py::dict status_of(Backend& backend) {
+  Group::Status status = translate_errors([&] {
+    const py::gil_scoped_release release;
+    return backend.group().status();
+  });
+  py::dict engines("cpu"_a = status.engines);
+  if (const auto device = backend.device().describe(status)) {
+    engines[py::str(device->device_type)] = device->engines;
+  }
+  py::dict declined;
+  for (const auto& [engine, reason] : status.declined) {
+    declined[py::str(engine)] = text(reason);
+  }
+  const auto job = backend.group().job();
+  return py::dict("engines"_a = engines, "declined"_a = declined, "calls"_a = status.calls,
+                  "ranks"_a = backend.group().group_info().ranks,
+                  "interface"_a = job ? py::cast(job->interface().name) : py::none(),
+                  "error"_a = status.failure ? text(status.failure->message) : py::none());
+}
+
+}  // namespace
+
+py::object text(const std::string& bytes) {
+  return py::bytes(printable(bytes)).attr("decode")("utf-8", "replace");
+}
+
+void bind_status(py::module_& module) { module.def("status", status_of); }
+
+}  // namespace ucc_safe::python
