@@ -6,7 +6,7 @@ namespace ucc_safe {
 Task all_to_all(const Op& op, Workspace& workspace) {
   Rounds& rounds = workspace.rounds;
   const int self = rounds.rank();
-  const std::size_t chunk_size = rounds.traits().max_peer_bytes;
+  const std::size_t chunk_size = rounds.limits().max_peer_bytes;
   std::size_t longest_size = 0;
   for (std::size_t offset = 0; offset == 0 || offset < longest_size; offset += chunk_size) {
     rounds.per_peer();

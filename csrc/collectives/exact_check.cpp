@@ -34,26 +34,28 @@ struct BadPair {
 };
 
 template <typename Item>
-Task all_gather_items(Rounds& rounds, std::vector<Item>& items) {
-  rounds.shared(bytes_of(items[rounds.rank()]));
-  for (int rank = 0; rank < rounds.size(); ++rank) {
-    rounds.expect(rank, std::as_writable_bytes(std::span(&items[rank], 1)));
+std::vector<Bytes> parts_of(std::vector<Item>& items) {
+  std::vector<Bytes> parts;
+  parts.reserve(items.size());
+  for (Item& item : items) {
+    parts.push_back(std::as_writable_bytes(std::span(&item, 1)));
   }
-  co_await rounds.run();
-  co_await rounds.engine().commit();
+  return parts;
 }
 
 class ExactCheck {
  public:
-  ExactCheck(const Op& op, Call& call, const GroupInfo& group_info, Workspace& workspace)
+  ExactCheck(const Op& op, Call& call, const GroupInfo& group_info, Guard& guard)
       : op_(op),
         call_(call),
         group_info_(group_info),
-        rounds_(workspace.rounds),
-        fingerprints_(workspace.header.all),
+        guard_(guard),
+        fingerprints_(group_info.size()),
         details_(group_info.size()) {}
 
-  Task run() {
+  Task run(const Fingerprint& fingerprint) {
+    fingerprints_[group_info_.rank] = fingerprint;
+    co_await all_gather_items(fingerprints_);
     const bool is_same_call = same_call(fingerprints_);
     if (is_same_call && may_race(fingerprints_) && call_.race) {
       co_await await_callbacks();
@@ -66,7 +68,7 @@ class ExactCheck {
     own.stack = call_.origin.stack;
     own.has_remark = call_.origin.remark.empty() ? 0 : 1;
     own.shared = op_.shared;
-    co_await all_gather_items(rounds_, details_);
+    co_await all_gather_items(details_);
 
     if (!is_same_call) {
       refuse(describe_calls(), "");
@@ -79,6 +81,15 @@ class ExactCheck {
   }
 
  private:
+  template <typename Item>
+  Task all_gather_items(std::vector<Item>& items) {
+    Op op;
+    op.signature.kind = CallKind::AllGather;
+    op.out = parts_of(items);
+    op.in.emplace_back(op.out[group_info_.rank]);
+    co_await guard_.run_unchecked(op);
+  }
+
   // The earlier calls have finished, so their callbacks are running or about to.
   Task await_callbacks() {
     PendingFutures& futures = *call_.futures;
@@ -96,6 +107,8 @@ class ExactCheck {
   std::vector<RankValue> describe_calls() const {
     std::vector<RankValue> rank_values;
     std::vector<const Fingerprint*> distinct;
+    const bool shows_shapes = !same_shapes(fingerprints_);
+    const bool shows_layers = !same_layers(fingerprints_);
     for (int rank = 0; rank < group_info_.size(); ++rank) {
       const Fingerprint& own = fingerprints_[rank];
       const auto is_alike = [&](const Fingerprint* other) { return same_fields(own, *other); };
@@ -105,8 +118,8 @@ class ExactCheck {
       const Fingerprint& first = **std::ranges::find_if(distinct, is_alike);
       rank_values.push_back(
           {group_info_.ranks[rank],
-           cat(describe(first.signature).view(), same_shapes_ ? "" : own.signature.shape.text(),
-               same_layers_ || own.layer == 0 ? "" : cat(" for layer #", own.layer % 1'000'000),
+           cat(describe(first.signature).view(), shows_shapes ? own.signature.shape.text() : "",
+               shows_layers && own.layer != 0 ? cat(" for layer #", own.layer % 1'000'000) : "",
                first.call == fingerprints_[0].call ? "" : cat(" as call ", first.call))});
     }
     return rank_values;
@@ -154,14 +167,14 @@ class ExactCheck {
     };
     std::vector<Part> sent(group_info_.size());
     std::vector<Part> incoming(group_info_.size());
-    rounds_.per_peer();
+    Op exchange;
+    exchange.signature.kind = CallKind::AllToAll;
+    exchange.out = parts_of(incoming);
     for (int rank = 0; rank < group_info_.size(); ++rank) {
       sent[rank] = {count_of(op_.in, rank), op_.shape_sent(rank)};
-      rounds_.send(rank, bytes_of(sent[rank]));
-      rounds_.expect(rank, std::as_writable_bytes(std::span(&incoming[rank], 1)));
+      exchange.in.push_back(bytes_of(sent[rank]));
     }
-    co_await rounds_.run();
-    incoming[self] = sent[self];
+    co_await guard_.run_unchecked(exchange);
 
     // Two pairs per rank are enough to tell a wrong receiver from a wrong sender.
     std::vector<std::array<BadPair, 2>> found(group_info_.size());
@@ -171,11 +184,12 @@ class ExactCheck {
         found[self][found[self][0].from < 0 ? 0 : 1] = {rank, self, incoming[rank], expected};
       }
     }
-    co_await all_gather_items(rounds_, found);
+    co_await all_gather_items(found);
     std::vector<BadPair> pairs;
     for (const auto& of_rank : found) {
       std::ranges::copy_if(of_rank, std::back_inserter(pairs), [&](const BadPair& pair) {
-        return std::min(pair.from, pair.to) >= 0 && std::max(pair.from, pair.to) < rounds_.size();
+        return std::min(pair.from, pair.to) >= 0 &&
+               std::max(pair.from, pair.to) < group_info_.size();
       });
     }
     if (!pairs.empty()) {
@@ -246,18 +260,17 @@ class ExactCheck {
   const Op& op_;
   Call& call_;
   const GroupInfo& group_info_;
-  Rounds& rounds_;
-  const std::vector<Fingerprint>& fingerprints_;
-  const bool same_shapes_ = same_shapes(fingerprints_);
-  const bool same_layers_ = same_layers(fingerprints_);
+  Guard& guard_;
+  std::vector<Fingerprint> fingerprints_;
   std::vector<Details> details_;
 };
 
 }  // namespace
 
-Task exact_check(const Op& op, Call& call, const GroupInfo& group_info, Workspace& workspace) {
-  ExactCheck check(op, call, group_info, workspace);
-  co_await check.run();
+Task exact_check(const Op& op, Fingerprint own, Call& call, const GroupInfo& group_info,
+                 Guard& guard) {
+  ExactCheck check(op, call, group_info, guard);
+  co_await check.run(own);
 }
 
 }  // namespace ucc_safe

@@ -6,37 +6,52 @@
 namespace ucc_safe {
 
 Guard::Guard(const GroupInfo& group_info, const Topology& topology, bool checks)
-    : group_info_(group_info), checks_(checks), workspace_(group_info, topology) {}
-
-void Guard::begin_call(Call& call) {
-  call_ = &call;
-  workspace_.was_hierarchical = false;
-}
+    : group_info_(group_info),
+      checks_(checks),
+      is_hierarchical_(!topology.nodes.empty()),
+      node_(dynamic_cast<NodeEngine*>(topology.inter_node.engine.get()) != nullptr
+                ? std::make_unique<Workspace>(group_info, topology)
+                : nullptr),
+      network_(node_ ? nullptr : std::make_unique<Network>(group_info, topology)) {}
 
 Task Guard::guarded(const Op& op, bool moves_data) {
-  prepare_header(op);
+  prepare_header(op, checks_);
   bool agreed = true;
   try {
-    if (moves_data) {
-      co_await select_algorithm(op, rounds_)(op, workspace_);
-    } else if (checks_) {
-      co_await workspace_.barrier();
+    if (moves_data || checks_) {
+      co_await start(op, moves_data);
     }
   } catch (const CallHeader::Disagreement&) {
     agreed = false;  // a handler cannot co_await
   }
   if (!agreed) {
-    co_await exact_check(op, *call_, group_info_, workspace_);
+    co_await exact_check(op, header_.own, *call_, group_info_, *this);
     if (moves_data) {
-      header_.compare = false;
-      rounds_.attach_header(header_);
-      co_await select_algorithm(op, rounds_)(op, workspace_);
+      co_await run_unchecked(op);
     }
+  } else if (network_) {
+    co_await network_->commit();
   }
-  co_await rounds_.engine().commit();
 }
 
-void Guard::prepare_header(const Op& op) {
+Task Guard::run_unchecked(const Op& op) {
+  prepare_header(op, false);
+  co_await start(op, true);
+  if (network_) {
+    co_await network_->commit();
+  }
+}
+
+Task Guard::start(const Op& op, bool moves_data) {
+  if (node_) {
+    node_->rounds.attach_header(header_);
+    return moves_data ? select_algorithm(op, *node_)(op, *node_) : barrier(op, *node_);
+  }
+  network_->begin_op();
+  return moves_data ? select_algorithm(op, *network_)(op, *network_) : barrier(op, *network_);
+}
+
+void Guard::prepare_header(const Op& op, bool compares) {
   const CallOrigin& origin = call_->origin;
   Fingerprint& own = header_.own;
   own = {.signature = op.signature,
@@ -61,10 +76,8 @@ void Guard::prepare_header(const Op& op) {
     own.balance +=
         digest(self, rank, op.shape_sent(rank)) - digest(rank, self, op.shape_expected(rank));
   }
-  header_.compare = checks_;
-  header_.needed = checks_ || pairwise || op.reduction.op == Operator::PremulSum;
-  workspace_.reducer.reduction = op.reduction;
-  rounds_.attach_header(header_);
+  header_.compare = compares;
+  reducer_.reduction = op.reduction;
 }
 
 }  // namespace ucc_safe

@@ -52,6 +52,16 @@ struct Op {
   std::vector<Shape> out_shapes{};
   SharedMemory shared{};
 
+  bool gets_result(int rank) const { return signature.kind != CallKind::Reduce || rank == root; }
+
+  // A broadcast is an allgather in which only the root has a part.
+  Bytes gathered_part(int rank) const {
+    return signature.kind != CallKind::Broadcast ? out[rank] : rank == root ? out[0] : Bytes();
+  }
+  ConstBytes gathered_input(int self) const {
+    return signature.kind != CallKind::Broadcast ? in[0] : gathered_part(self);
+  }
+
   Shape shape_sent(int rank) const { return shape_of(in_shapes, in, rank); }
   Shape shape_expected(int rank) const { return shape_of(out_shapes, out, rank); }
 

@@ -9,8 +9,9 @@ Task reduce_one_shot(const Op& op, Workspace& workspace) {
   rounds.shared(data);
   rounds.expect_from_all(data.size());
   co_await rounds.run();
-  if (op.signature.kind == CallKind::AllReduce || op.root == rounds.rank()) {
-    workspace.reducer.reduce_all(rounds.sources(data.data()), data.data(), data.size());
+  if (op.gets_result(rounds.rank())) {
+    workspace.reducer.reduce(kernels::Stage::Whole, rounds.sources(data.data()), data.data(),
+                             data.size());
   }
 }
 

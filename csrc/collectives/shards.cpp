@@ -1,57 +1,91 @@
 #include "collectives/shards.h"
 
 namespace ucc_safe {
+namespace {
 
-void Reducer::reduce(kernels::Stage stage, std::span<const std::byte* const> sources,
-                     std::byte* out, std::size_t bytes, std::span<const int> ranks) const {
-  std::vector<double> factors;
-  if (reduction.op == Operator::PremulSum && stage != kernels::Stage::Last) {
-    for (std::size_t i = 0; i < sources.size(); ++i) {
-      factors.push_back(header->all[ranks.empty() ? i : ranks[i]].factor);
+template <typename Shard>
+std::vector<Shard> pick(const std::vector<Shard>& shards, std::span<const int> owners) {
+  std::vector<Shard> picked(owners.size());
+  std::ranges::transform(owners, picked.begin(), [&](int owner) { return shards[owner]; });
+  return picked;
+}
+
+}  // namespace
+
+std::size_t max_direct_shard(const Network& network) {
+  return network.reducer.fitting(Network::Slot::kBytes / network.most_batches);
+}
+
+Task reduce_on_proxies(Network& network, Network::Slot& slot) {
+  if (network.sends_raw()) {
+    co_return;
+  }
+  std::byte* partial = slot.partials.reserve(Network::Slot::kBytes);
+  for (const std::span<const int> owners : network.batches) {
+    const std::vector<ConstBytes> parts = pick(slot.inputs, owners);
+    co_await network.reduce_on_node(parts, partial);
+    if (network.local_rank < std::ssize(owners)) {
+      ConstBytes& input = slot.inputs[owners[network.local_rank]];
+      input = {partial, network.reducer.widened(input.size())};
+      partial += input.size();
     }
   }
-  if (bytes > 0) {
-    kernels::reduce(reduction, stage, sources, factors, out,
-                    bytes / kernels::scalar_size(reduction.scalar));
+}
+
+Task reduce_on_owners(Network& network, Network::Slot& slot, Bytes out) {
+  const int nodes = static_cast<int>(network.nodes.size());
+  const ConstBytes own = slot.inputs[network.rank];
+  std::byte* const incoming = slot.incoming.reserve(own.size() * nodes);
+  std::vector<const std::byte*> sources(nodes, own.data());
+  Step step{slot.tag};
+  // Each node starts with its neighbour, so that not all send to the same one.
+  for (int distance = 1; distance < nodes; ++distance) {
+    for (const int owner : network.nodes[(network.node + distance) % nodes]) {
+      if (network.proxy(owner, network.node) == network.rank) {
+        step.send(owner, slot.inputs[owner]);
+      }
+    }
+    const int from = (network.node + nodes - distance) % nodes;
+    const Bytes source(incoming + from * own.size(), own.size());
+    step.receive(network.proxy(network.rank, from), source);
+    sources[from] = source.data();
+  }
+  co_await network.transfer(step);
+  network.reducer.reduce_in_order(network.sends_raw(), sources, out.data(), out.size());
+}
+
+Task pass_around_ring(Network& network, Network::Slot& slot) {
+  const int nodes = static_cast<int>(network.nodes.size());
+  const auto behind = [&](int distance) { return (network.node + nodes - distance) % nodes; };
+  const auto is_mine = [&](int owner) {
+    return network.proxy(owner, network.node) == network.rank;
+  };
+  for (int distance = 0; distance < nodes - 1; ++distance) {
+    Step step{slot.tag};
+    for (const int owner : network.nodes[behind(distance)]) {
+      if (is_mine(owner)) {
+        step.send(network.proxy(owner, behind(-1)), slot.outputs[owner]);
+      }
+    }
+    for (const int owner : network.nodes[behind(distance + 1)]) {
+      if (is_mine(owner)) {
+        step.receive(network.proxy(owner, behind(1)), slot.outputs[owner]);
+      }
+    }
+    if (!step.empty()) {
+      co_await network.engine.transfer(step);
+    }
   }
 }
 
-void Reducer::reduce_all(std::span<const std::byte* const> sources, std::byte* out,
-                         std::size_t bytes) {
-  if (nodes->empty()) {
-    return reduce(kernels::Stage::Whole, sources, out, bytes);
+Task share_from_proxies(Network& network, Network::Slot& slot) {
+  if (network.nodes[network.node].size() == 1) {
+    co_return;
   }
-  const std::size_t stride = widened(bytes, reduction);
-  std::byte* partial = partials.reserve(stride * nodes->size());
-  std::vector<const std::byte*> of_nodes;
-  std::vector<const std::byte*> of_node;
-  for (const std::vector<int>& node : *nodes) {
-    of_node.resize(node.size());
-    std::ranges::transform(node, of_node.begin(), [&](int rank) { return sources[rank]; });
-    reduce(kernels::Stage::First, of_node, partial, bytes, node);
-    of_nodes.push_back(std::exchange(partial, partial + stride));
+  for (const std::span<const int> owners : network.batches) {
+    const std::vector<Bytes> parts = pick(slot.outputs, owners);
+    co_await network.share_on_node(parts);
   }
-  reduce(kernels::Stage::Last, of_nodes, out, bytes);
-}
-
-Task FlatShards::reduce(const std::vector<ConstBytes>& shards, std::byte* out, Reducer& reducer) {
-  const ConstBytes own = shards[rounds_.rank()];
-  rounds_.per_peer();
-  rounds_.expect_from_all(own.size());
-  for (int rank = 0; rank < rounds_.size(); ++rank) {
-    rounds_.send(rank, shards[rank]);
-  }
-  co_await rounds_.run();
-  reducer.reduce_all(rounds_.sources(own.data()), out, own.size());
-}
-
-Task FlatShards::all_gather_shards(ConstBytes own, const std::vector<Bytes>& shards) {
-  rounds_.shared(own);
-  for (int rank = 0; rank < rounds_.size(); ++rank) {
-    rounds_.expect(rank, shards[rank]);
-  }
-  co_await rounds_.run();
-  copy_bytes(shards[rounds_.rank()].data(), own);
 }
 
 }  // namespace ucc_safe

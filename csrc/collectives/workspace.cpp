@@ -3,37 +3,31 @@
 namespace ucc_safe {
 
 Workspace::Workspace(const GroupInfo& group_info, const Topology& topology)
-    : rounds(*topology.inter_node.engine, group_info.rank, group_info.size()),
-      flat(rounds),
+    : rounds(dynamic_cast<NodeEngine&>(*topology.inter_node.engine), group_info.rank,
+             group_info.size()),
       inputs(group_info.size()),
       outputs(group_info.size()) {
   header.all.resize(group_info.size());
-  reducer.header = &header;
-  reducer.nodes = &topology.nodes;
-  if (!topology.nodes.empty()) {
-    hierarchical.emplace(rounds, topology.intra_node.engine.get(), topology.nodes);
-  }
 }
 
-Task Workspace::barrier() {
-  rounds.shared({});
-  return rounds.run();
+Task Workspace::reduce_shards(std::byte* out) {
+  const ConstBytes own = inputs[rounds.rank()];
+  rounds.per_peer();
+  rounds.expect_from_all(own.size());
+  for (int rank = 0; rank < rounds.size(); ++rank) {
+    rounds.send(rank, inputs[rank]);
+  }
+  co_await rounds.run();
+  reducer.reduce(kernels::Stage::Whole, rounds.sources(own.data()), out, own.size());
 }
 
-Task Workspace::choose_shards(std::size_t bytes) {
-  shards = &flat;
-  if (hierarchical && bytes >= kMinShardedBytes) {
-    shards = &*hierarchical;
-    was_hierarchical = true;
-    co_await barrier();
+Task Workspace::gather_shards(ConstBytes own) {
+  rounds.shared(own);
+  for (int rank = 0; rank < rounds.size(); ++rank) {
+    rounds.expect(rank, outputs[rank]);
   }
-}
-
-void Workspace::split(Bytes chunk) {
-  const std::size_t shard = round_up(chunk.size(), kCacheLine * outputs.size()) / outputs.size();
-  for (std::size_t rank = 0; rank < outputs.size(); ++rank) {
-    inputs[rank] = outputs[rank] = window(chunk, rank * shard, shard);
-  }
+  co_await rounds.run();
+  copy_bytes(outputs[rounds.rank()].data(), own);
 }
 
 }  // namespace ucc_safe

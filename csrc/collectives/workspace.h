@@ -1,12 +1,12 @@
-// The state and buffers that algorithms use. Each group has one, and reuses it for every call.
+// The state of a group whose ranks all share memory, and the steps that its algorithms have in
+// common.
 #pragma once
 
-#include "collectives/hierarchical.h"
+#include "bootstrap/store_client.h"
+#include "collectives/reducer.h"
+#include "engines/rounds.h"
 
 namespace ucc_safe {
-
-// Below this, another round costs more than the bytes that it saves.
-inline constexpr std::size_t kMinShardedBytes = 32 * kKiB;
 
 // Used by one thread at a time.
 struct Workspace {
@@ -14,20 +14,14 @@ struct Workspace {
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
 
-  Task barrier();
-  // Sets `shards` for a call of this size. Hierarchical shards start with a round within the node,
-  // so the check first gets a round of its own among all ranks.
-  Task choose_shards(std::size_t bytes);
-  // Splits `chunk` into nearly equal shards, in `inputs` and `outputs`.
-  void split(Bytes chunk);
+  // Reduces `inputs[this rank]` of all ranks into `out`, which may be that input itself.
+  Task reduce_shards(std::byte* out);
+  // Copies each rank's `own` into `outputs[that rank]` on all ranks.
+  Task gather_shards(ConstBytes own);
 
-  Rounds rounds;  // among all ranks
+  Rounds rounds;
   CallHeader header;
-  Reducer reducer;
-  FlatShards flat;
-  std::optional<HierarchicalShards> hierarchical;
-  Shards* shards = &flat;
-  bool was_hierarchical = false;
+  Reducer reducer{header};
   std::vector<ConstBytes> inputs;
   std::vector<Bytes> outputs;
   Scratch scratch;

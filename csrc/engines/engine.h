@@ -16,9 +16,8 @@ struct CallHeader {
   struct Disagreement : std::exception {};
 
   Fingerprint own;
-  std::vector<Fingerprint> all;  // filled by the engine
+  std::vector<Fingerprint> all;  // of the ranks on this node
   bool compare = true;
-  bool needed = true;  // if false, an engine may skip the exchange
 
   void check() const {
     if (compare && !agree(all)) {
@@ -80,23 +79,30 @@ using Drainables = std::vector<std::shared_ptr<Drainable>>;
 class Engine : public Drainable {
  public:
   struct Traits {
-    std::size_t max_peer_bytes = 0;    // per pair of ranks in a round
-    std::size_t max_shared_bytes = 0;  // per rank in a shared round, if each Inbound has an `into`
-    std::size_t one_shot_bytes = 0;    // up to this size, allreduce sends all data to all ranks
-    bool notifies = false;             // it rings the Doorbell, so waiters need not poll
-    bool single_copy = false;          // in a shared round, all ranks read the same copy
-    bool remote_access = false;        // a peer or NIC may access buffers while we do not poll
-    bool needs_drain = false;          // it must be polled until all ranks have left
+    bool notifies = false;       // it rings the Doorbell, so waiters need not poll
+    bool remote_access = false;  // a peer or NIC may access buffers while we do not poll
+    bool needs_drain = false;    // it must be polled until all ranks have left
   };
 
   virtual Traits traits() const = 0;
-  virtual Task exchange(Round& round) = 0;
-  // Commits a collective. Completes only if all ranks received correct data.
-  virtual Task commit() { co_return; }
   virtual Channel& channel() = 0;
 
   // Its network devices and its latest log line, for error messages.
   virtual std::string describe_state() const { return ""; }
+};
+
+// An engine for ranks that share memory. The other kind is NetworkEngine.
+class NodeEngine : public Engine {
+ public:
+  struct Limits {
+    std::size_t max_peer_bytes = 0;    // per pair of ranks in a round
+    std::size_t max_shared_bytes = 0;  // per rank in a shared round
+    std::size_t one_shot_bytes = 0;    // up to this size, allreduce sends all data to all ranks
+  };
+
+  Traits traits() const final { return {.notifies = true}; }
+  virtual Limits limits() const = 0;
+  virtual Task exchange(Round& round) = 0;
 };
 
 // Runs rounds on device memory. The rules for an Engine with `remote_access` apply.

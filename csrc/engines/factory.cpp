@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "engines/self_test.h"
+#include "engines/shm/layout.h"
 
 namespace ucc_safe {
 namespace {
@@ -47,9 +48,26 @@ EngineResult make_and_test(const EngineFactory& factory, const EngineSetup& setu
 
 }  // namespace
 
+Nodes group_by_host(const EngineSetup& setup) {
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> index_of;
+  Nodes hosts;
+  for (int rank = 0; rank < setup.group_info.size(); ++rank) {
+    const Host& host = setup.job.member(setup.members[rank]).host;
+    const auto [entry, is_new] =
+        index_of.try_emplace({host.id, host.process_namespace}, hosts.size());
+    if (is_new || hosts[entry->second].size() == shm::Layout::kMaxRanks) {
+      entry->second = hosts.size();
+      hosts.emplace_back();
+    }
+    hosts[entry->second].push_back(rank);
+  }
+  return hosts;
+}
+
 Topology choose_topology(const std::vector<EngineFactory>& factories, const EngineSetup& setup,
                          Job& job, bool starts_job) {
   Topology topology;
+  topology.hosts = group_by_host(setup);
   std::vector<int> culprits;
   std::vector<std::string> lines;
   std::map<std::string, Job::Refusal> refusals;

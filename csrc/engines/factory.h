@@ -32,6 +32,9 @@ struct EngineFactory {
   std::function<EngineResult(const EngineSetup&)> make;
 };
 
+// The ranks of each host or container. Only attaching proves that they share memory.
+Nodes group_by_host(const EngineSetup& setup);
+
 // Tries the factories in order, until an engine reaches all ranks and passes its self-test on all.
 // Throws a BootstrapError if none does. With `starts_job`, later groups skip those that fail here.
 Topology choose_topology(const std::vector<EngineFactory>& factories, const EngineSetup& setup,

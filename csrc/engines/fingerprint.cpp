@@ -52,9 +52,30 @@ bool may_race(Fingerprints all) {
          std::ranges::any_of(all, [&](auto& one) { return one.stack != all[0].stack; });
 }
 
+void Summary::merge(const Summary& other) {
+  const Fingerprint& theirs = other.common;
+  const std::array both{common, theirs};
+  differs = differs != 0 || other.differs != 0 || !same_call(both) ||
+            (common.shares_memory != 0 && theirs.shares_memory != 0);
+  stacks_differ = stacks_differ != 0 || other.stacks_differ != 0 || common.stack != theirs.stack;
+  common.signature.shape =
+      common.signature.shape.is_flat() ? theirs.signature.shape : common.signature.shape;
+  common.layer = common.layer == 0 ? theirs.layer : common.layer;
+  common.balance += theirs.balance;
+  common.may_race |= theirs.may_race;
+  common.shares_memory |= theirs.shares_memory;
+}
+
+bool Summary::agrees() const {
+  return differs == 0 && common.balance == 0 && (common.may_race == 0 || stacks_differ == 0);
+}
+
 bool agree(Fingerprints all) {
-  return same_call(all) && balanced(all) && !may_race(all) &&
-         std::ranges::count_if(all, &Fingerprint::shares_memory) < 2;
+  Summary summary{all[0]};
+  for (const Fingerprint& one : all.subspan(1)) {
+    summary.merge({one});
+  }
+  return summary.agrees();
 }
 
 }  // namespace ucc_safe

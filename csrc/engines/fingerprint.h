@@ -44,7 +44,19 @@ bool same_call(Fingerprints all);  // all of the above
 bool balanced(Fingerprints all);
 // Whether ranks may have put a callback's call and another thread's in different orders.
 bool may_race(Fingerprints all);
-// Whether the call can go on without an exact check.
+
+// What the fingerprints of some ranks have in common. Its size does not depend on their number, and
+// summaries may be merged in any order.
+struct Summary {
+  void merge(const Summary& other);
+  // Whether the call can go on without an exact check.
+  bool agrees() const;
+
+  Fingerprint common;
+  std::uint8_t differs = 0;
+  std::uint8_t stacks_differ = 0;
+};
+
 bool agree(Fingerprints all);
 
 }  // namespace ucc_safe

@@ -1,4 +1,4 @@
-// Builds and runs a collective's rounds on one engine.
+// Builds and runs a collective's rounds among the ranks of one node.
 #pragma once
 
 #include "engines/engine.h"
@@ -9,11 +9,10 @@ namespace ucc_safe {
 // send() and expect() calls, then co_await run().
 class Rounds {
  public:
-  Rounds(Engine& engine, int rank, int size)
-      : engine_(engine), traits_(engine.traits()), rank_(rank), size_(size) {}
+  Rounds(NodeEngine& engine, int rank, int size)
+      : engine_(engine), limits_(engine.limits()), rank_(rank), size_(size) {}
 
-  Engine& engine() const { return engine_; }
-  const Engine::Traits& traits() const { return traits_; }
+  const NodeEngine::Limits& limits() const { return limits_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
 
@@ -24,7 +23,6 @@ class Rounds {
   void shared(ConstBytes own) { reset(true, own); }
   void send(int member, ConstBytes bytes) { round_.out[member] = bytes; }
   void expect(int member, Bytes into) { round_.in[member] = {into.size(), into.data()}; }
-  void expect(int member, std::size_t size) { round_.in[member] = {size, nullptr}; }
   void expect_from_all(std::size_t size) { round_.in.assign(size_, {size, nullptr}); }
 
   Task run() {
@@ -50,8 +48,8 @@ class Rounds {
     round_.in.assign(size_, {});
   }
 
-  Engine& engine_;
-  const Engine::Traits traits_;
+  NodeEngine& engine_;
+  const NodeEngine::Limits limits_;
   const int rank_;
   const int size_;
   Round round_;

@@ -1,7 +1,10 @@
 #include "engines/self_test.h"
 
+#include <map>
+
 #include "common/doorbell.h"
 #include "common/process.h"
+#include "engines/network_engine.h"
 #include "engines/rounds.h"
 
 namespace ucc_safe {
@@ -10,29 +13,30 @@ namespace {
 class SelfTestRun : Channel::Receiver {
  public:
   SelfTestRun(Engine& engine, const GroupInfo& group_info)
-      : group_info_(group_info),
-        rounds_(engine, group_info.rank, group_info.size()),
-        words_(std::min(rounds_.traits().max_peer_bytes / sizeof(std::uint64_t),
-                        128 * kKiB / group_info.size() / sizeof(std::uint64_t) + 1)),
-        out_(words_ * group_info.size()),
-        in_(words_ * group_info.size()) {}
+      : group_info_(group_info), engine_(engine) {
+    const int size = group_info.size();
+    for (int distance = 1; distance < size; distance += node_ != nullptr ? 1 : distance) {
+      parts_[(group_info.rank + distance) % size];
+      parts_[(group_info.rank + size - distance) % size];
+    }
+    const std::size_t bytes = node_ != nullptr ? node_->limits().max_peer_bytes : kMiB;
+    const std::size_t words = std::min(bytes, 128 * kKiB / size + 8) / sizeof(std::uint64_t);
+    for (auto& [peer, part] : parts_) {
+      part.out.assign(words, word(group_info.rank, peer));
+      part.in.resize(words);
+    }
+  }
   virtual ~SelfTestRun() = default;
 
   Task run() {
     const int self = group_info_.rank;
-    rounds_.per_peer();
-    for (int member = 0; member < group_info_.size(); ++member) {
-      std::ranges::fill(part(out_, member), word(self, member));
-      rounds_.send(member, std::as_bytes(part(out_, member)));
-      rounds_.expect(member, std::as_writable_bytes(part(in_, member)));
-    }
-    co_await rounds_.run();
+    co_await exchange(SIZE_MAX);
     if (const auto peers = missing_peers(); !peers.empty()) {
       throw EngineError("it reported success, but delivered wrong data from " + name_ranks(peers));
     }
-    co_await rounds_.engine().commit();
+    co_await exchange(1);  // keeps this rank polling until its peers' sends have completed
 
-    Channel& channel = rounds_.engine().channel();
+    Channel& channel = engine_.channel();
     const int next = (self + 1) % group_info_.size();
     const std::uint64_t message = word(self, next);
     co_await until([&] { return channel.try_send(next, bytes_of(message), {}); });
@@ -48,18 +52,37 @@ class SelfTestRun : Channel::Receiver {
   }
 
  private:
+  struct Part {
+    std::vector<std::uint64_t> out;
+    std::vector<std::uint64_t> in;
+  };
+
   static std::uint64_t word(int from, int to) { return pair_digest(from, to, 0) | 1; }
 
-  std::span<std::uint64_t> part(std::vector<std::uint64_t>& whole, int member) const {
-    return std::span(whole).subspan(words_ * member, words_);
+  Task exchange(std::size_t bytes) {
+    Step step;
+    for (auto& [peer, part] : parts_) {
+      step.send(peer, window(std::as_bytes(std::span(part.out)), 0, bytes));
+      step.receive(peer, window(std::as_writable_bytes(std::span(part.in)), 0, bytes));
+    }
+    if (node_ == nullptr) {
+      co_await dynamic_cast<NetworkEngine&>(engine_).transfer(step);
+      co_return;
+    }
+    Rounds rounds(*node_, group_info_.rank, group_info_.size());
+    rounds.per_peer();
+    for (std::size_t i = 0; i < parts_.size(); ++i) {
+      rounds.send(step.sends[i].peer, step.sends[i].bytes);
+      rounds.expect(step.receives[i].peer, step.receives[i].bytes);
+    }
+    co_await rounds.run();
   }
 
-  std::vector<int> missing_peers() {
+  std::vector<int> missing_peers() const {
     std::vector<int> peers;
-    for (int member = 0; member < group_info_.size(); ++member) {
-      const auto correct = std::ranges::count(part(in_, member), word(member, group_info_.rank));
-      if (member != group_info_.rank && std::cmp_not_equal(correct, words_)) {
-        peers.push_back(group_info_.ranks[member]);
+    for (const auto& [peer, part] : parts_) {
+      if (std::ranges::count(part.in, word(peer, group_info_.rank)) != std::ssize(part.in)) {
+        peers.push_back(group_info_.ranks[peer]);
       }
     }
     return peers;
@@ -74,10 +97,9 @@ class SelfTestRun : Channel::Receiver {
   }
 
   const GroupInfo group_info_;
-  Rounds rounds_;
-  const std::size_t words_;  // per peer
-  std::vector<std::uint64_t> out_;
-  std::vector<std::uint64_t> in_;
+  Engine& engine_;
+  NodeEngine* const node_ = dynamic_cast<NodeEngine*>(&engine_);
+  std::map<int, Part> parts_;  // by peer
   bool got_message_ = false;
 };
 

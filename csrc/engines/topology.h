@@ -20,6 +20,7 @@ struct Topology {
   NamedEngine inter_node;  // reaches all ranks
   NamedEngine intra_node;  // reaches this rank's node; no engine if the rank is alone there
   Nodes nodes;             // empty unless the group uses both engines
+  Nodes hosts;             // what `nodes` would be with shared memory; they fix the order of sums
   std::map<std::string, std::string> declined;  // the reason, by EngineFactory::label
   Drainables drainables;                        // the Transports of device tensors
 };

@@ -34,6 +34,7 @@ void average_integers(const Job& job) {
   switch (job.stage) {
     case Stage::Whole: return sum_and_divide<T, Sum, T>(job, job.reduction.divisor);
     case Stage::First: return sum_and_divide<T, Sum, Sum>(job, 1);
+    case Stage::Middle: return sum_and_divide<Sum, Sum, Sum>(job, 1);
     case Stage::Last: return sum_and_divide<Sum, Sum, T>(job, job.reduction.divisor);
   }
 }

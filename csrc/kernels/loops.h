@@ -157,10 +157,10 @@ void reduce_integers(const Job& job) {
 template <typename Cpu, typename In, typename Out>
 void reduce_floats_as(const Job& job) {
   const Operator op = job.reduction.op;
-  if (op == Operator::Avg && job.stage != Stage::First) {
+  if (op == Operator::Avg && writes_scalars(job.stage)) {
     return ReduceLoop<Cpu, Operator::Avg, In, Out>::run(job);
   }
-  if (op == Operator::PremulSum && job.stage != Stage::Last) {
+  if (op == Operator::PremulSum && reads_scalars(job.stage)) {
     return ReduceLoop<Cpu, Operator::PremulSum, In, Out>::run(job);
   }
   switch (op) {
@@ -177,6 +177,7 @@ void reduce_floats(const Job& job) {
   switch (job.stage) {
     case Stage::Whole: return reduce_floats_as<Cpu, Format, Format>(job);
     case Stage::First: return reduce_floats_as<Cpu, Format, Partial>(job);
+    case Stage::Middle: return reduce_floats_as<Cpu, Partial, Partial>(job);
     case Stage::Last: return reduce_floats_as<Cpu, Partial, Format>(job);
   }
 }

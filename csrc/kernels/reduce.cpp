@@ -13,11 +13,6 @@
 namespace ucc_safe::kernels {
 namespace {
 
-bool is_float(Scalar scalar) {
-  return scalar == Scalar::Float16 || scalar == Scalar::BFloat16 || scalar == Scalar::Float32 ||
-         scalar == Scalar::Float64;
-}
-
 void check(const Job& job) {
   const auto [scalar, op, divisor] = job.reduction;
   if (!supports(scalar, op)) {
@@ -29,7 +24,7 @@ void check(const Job& job) {
   if (op == Operator::Avg && divisor < 1) {
     throw std::invalid_argument("reduce: the divisor of an average must be positive");
   }
-  if (op == Operator::PremulSum && job.stage != Stage::Last &&
+  if (op == Operator::PremulSum && reads_scalars(job.stage) &&
       job.factors.size() != job.sources.size()) {
     throw std::invalid_argument("reduce: a premultiplied sum needs one factor per source");
   }
@@ -62,6 +57,11 @@ const InstructionSet& fastest_instruction_set() {
 }
 
 }  // namespace
+
+bool is_float(Scalar scalar) {
+  return scalar == Scalar::Float16 || scalar == Scalar::BFloat16 || scalar == Scalar::Float32 ||
+         scalar == Scalar::Float64;
+}
 
 bool supports(Scalar scalar, Operator op) {
   switch (op) {

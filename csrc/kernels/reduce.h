@@ -27,18 +27,24 @@ enum class Scalar : std::uint8_t {
   Float64,
 };
 
-// A reduction runs in one stage, or in two with unrounded partial results between them.
+// A reduction runs in one stage, or in several with unrounded partial results between them.
 enum class Stage : std::uint8_t {
-  Whole,  // scalars to scalars
-  First,  // scalars to partials
-  Last,   // partials to scalars
+  Whole,   // scalars to scalars
+  First,   // scalars to partials
+  Middle,  // partials to partials
+  Last,    // partials to scalars
 };
+
+constexpr bool reads_scalars(Stage stage) { return stage == Stage::Whole || stage == Stage::First; }
+constexpr bool writes_scalars(Stage stage) { return stage == Stage::Whole || stage == Stage::Last; }
 
 struct Reduction {
   Scalar scalar = Scalar::Float32;
   Operator op = Operator::Sum;
   int divisor = 1;  // for Avg: the total number of ranks
 };
+
+bool is_float(Scalar scalar);
 
 // Bitwise operators take integers and bool; PremulSum takes floats; Avg takes anything but bool.
 bool supports(Scalar scalar, Operator op);
@@ -53,8 +59,8 @@ std::size_t partial_size(const Reduction& reduction);
 // Min and Max propagate NaN. On bool, Sum and Max are "or", Product and Min are "and".
 //
 // `factors` holds one multiplier per source, for PremulSum in the Whole and First stages. In the
-// Whole stage `out` may equal any source. No pointer needs to be aligned. The bits of the result
-// depend neither on alignment, nor on an element's position, nor on the instruction set.
+// Whole and Middle stages `out` may equal any source. No pointer needs to be aligned. The bits of
+// the result depend neither on alignment, nor on an element's position, nor on the instruction set.
 void reduce(const Reduction& reduction, Stage stage, std::span<const std::byte* const> sources,
             std::span<const double> factors, std::byte* out, std::size_t count);
 

@@ -12,6 +12,8 @@ namespace ucc_safe {
 // They share ownership of the Gloo group and may outlive the channel.
 class GlooChannel final : public Channel {
  public:
+  static constexpr int kTags = 2;  // it uses Gloo's tags below this
+
   explicit GlooChannel(c10::intrusive_ptr<c10d::Backend> gloo);
   GlooChannel(const GlooChannel&) = delete;
   GlooChannel& operator=(const GlooChannel&) = delete;

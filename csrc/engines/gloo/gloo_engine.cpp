@@ -12,26 +12,31 @@
 namespace ucc_safe {
 namespace {
 
-// Gloo's work cannot be cancelled, so it gets only these staging buffers, which it keeps alive.
-class Buffer {
- public:
-  at::Tensor reserve(std::size_t size) {
-    const auto length = static_cast<std::int64_t>(size);
-    if (!tensor_.defined() || tensor_.numel() < length) {
-      tensor_ = at::empty({static_cast<std::int64_t>(std::bit_ceil(size))}, at::kByte);
+// Gloo's work cannot be cancelled, so it gets only staging buffers, which it keeps alive. Nor can
+// it be polled, so a pool thread waits for it.
+struct PendingStep {
+  void wait() {
+    try {
+      for (const auto& work : works) {
+        work->wait();
+      }
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
     }
-    return tensor_.narrow(0, 0, length);
+    is_done.store(true, std::memory_order_release);
+    Doorbell::own().ring();
   }
-  std::byte* data() const { return static_cast<std::byte*>(tensor_.mutable_data_ptr()); }
 
- private:
-  at::Tensor tensor_;
+  std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  std::vector<at::Tensor> received;
+  std::optional<std::string> error;  // the pool thread's, until is_done
+  std::atomic<bool> is_done{false};
 };
 
 class GlooEngine final : public NetworkEngine {
  public:
   explicit GlooEngine(const c10::intrusive_ptr<c10d::Backend>& gloo)
-      : NetworkEngine(gloo->getRank(), gloo->getSize()), gloo_(gloo), channel_(gloo) {}
+      : gloo_(gloo), channel_(gloo) {}
   GlooEngine(const GlooEngine&) = delete;
   GlooEngine& operator=(const GlooEngine&) = delete;
 
@@ -42,11 +47,19 @@ class GlooEngine final : public NetworkEngine {
     }
   }
 
-  Traits traits() const override {
-    Traits traits = network_traits();
-    traits.max_shared_bytes = traits.max_peer_bytes;  // each peer's copy is staged
-    traits.notifies = true;
-    return traits;
+  Traits traits() const override { return {.notifies = true, .needs_drain = true}; }
+
+  Task transfer(const Step& step) override {
+    const std::shared_ptr<PendingStep> pending = start(step);
+    run_in_pool([pending] { pending->wait(); });
+    co_await until([&] { return pending->is_done.load(std::memory_order_acquire); });
+    if (const auto& error = pending->error) {
+      throw EngineError(*error);
+    }
+    for (std::size_t i = 0; i < step.receives.size(); ++i) {
+      const Bytes into = step.receives[i].bytes;
+      std::memcpy(into.data(), pending->received[i].const_data_ptr(), into.size());
+    }
   }
 
   Channel& channel() override { return channel_; }
@@ -57,52 +70,30 @@ class GlooEngine final : public NetworkEngine {
   }
 
  private:
-  Task allgather(ConstBytes own, Bytes all) override {
-    Round round{true, std::vector<ConstBytes>(size_, own), {}, nullptr};
-    for (int member = 0; member < size_; ++member) {
-      round.in.push_back({own.size(), &all[member * own.size()], nullptr});
-    }
-    co_await alltoall(round);
-  }
-
-  Task alltoall(const Round& round) override {
-    const auto future = start(round);
-    co_await until([&] { return future->completed(); });
-    if (future->hasError()) {
-      throw EngineError(future->tryRetrieveErrorMessage());
-    }
-    const std::byte* next = incoming_.data();
-    for (const Round::Inbound& inbound : round.in) {
-      copy_bytes(inbound.into, {std::exchange(next, next + inbound.size), inbound.size});
-    }
-  }
-
-  c10::intrusive_ptr<c10::ivalue::Future> start(const Round& round) {
+  std::shared_ptr<PendingStep> start(const Step& step) try {
     // Gloo's work captures thread-local state, such as a profiler or dispatch mode. Give it none.
     const at::ThreadLocalStateGuard guard(empty_state_);
-    std::vector<std::int64_t> sent(size_);
-    std::vector<std::int64_t> expected(size_);
-    for (int member = 0; member < size_; ++member) {
-      sent[member] = std::ssize(round.out[member]);
-      expected[member] = static_cast<std::int64_t>(round.in[member].size);
+    const int tag = GlooChannel::kTags + step.tag;
+    auto pending = std::make_shared<PendingStep>();
+    for (const auto& [peer, bytes] : step.receives) {
+      std::vector<at::Tensor> staging{at::empty({std::ssize(bytes)}, at::kByte)};
+      pending->received.push_back(staging[0]);
+      pending->works.push_back(gloo_->recv(staging, peer, tag));
     }
-    at::Tensor input = outgoing_.reserve(c10::sum_integers(sent));
-    at::Tensor output = incoming_.reserve(c10::sum_integers(expected));
-    std::byte* next = outgoing_.data();
-    for (const ConstBytes part : round.out) {
-      copy_bytes(std::exchange(next, next + part.size()), part);
+    for (const auto& [peer, bytes] : step.sends) {
+      std::vector<at::Tensor> staging{at::empty({std::ssize(bytes)}, at::kByte)};
+      copy_bytes(static_cast<std::byte*>(staging[0].mutable_data_ptr()), bytes);
+      pending->works.push_back(gloo_->send(staging, peer, tag));
     }
-    auto future = gloo_->alltoall_base(output, input, expected, sent)->getFuture();
-    future->addCallback([](c10::ivalue::Future&) { Doorbell::own().ring(); });
-    return future;
+    return pending;
+  } catch (const std::exception& error) {
+    throw EngineError(error.what());
   }
 
   const c10::intrusive_ptr<c10d::Backend> gloo_;
   const at::ThreadLocalState empty_state_ =
       run_blocking([] { return at::ThreadLocalState(); }, [] {});
   GlooChannel channel_;
-  Buffer outgoing_;
-  Buffer incoming_;
   bool released_ = false;
 };
 

@@ -3,14 +3,9 @@
 namespace ucc_safe {
 namespace {
 
-class LocalEngine final : public Engine, Channel {
+class LocalEngine final : public NodeEngine, Channel {
  public:
-  Traits traits() const override {
-    Traits traits;
-    traits.max_peer_bytes = traits.max_shared_bytes = traits.one_shot_bytes = 4 * kMiB;
-    traits.notifies = traits.single_copy = true;
-    return traits;
-  }
+  Limits limits() const override { return {4 * kMiB, 4 * kMiB, 4 * kMiB}; }
 
   Task exchange(Round& round) override {
     if (round.header == nullptr) {

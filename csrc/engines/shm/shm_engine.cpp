@@ -17,18 +17,16 @@ using shm::Slot;
 // Data for all ranks goes in the slot, and data for one peer in a pair buffer. Each pair of ranks
 // has two buffers and swaps them every round, so a rank writes to the one that it has just read.
 // Those cache lines are already in its cache, and cross between the cores once in each direction.
-class ShmEngine final : public Engine {
+class ShmEngine final : public NodeEngine {
  public:
   explicit ShmEngine(Node node)
       : node_(std::move(node)), channel_(node_), last_read_sizes_(node_.size()) {}
 
-  Traits traits() const override {
-    Traits traits;
-    traits.max_peer_bytes = node_.layout.pair_buffer_bytes();
-    traits.max_shared_bytes = node_.size() == 2 ? traits.max_peer_bytes : Slot::kBytes;
-    traits.one_shot_bytes = 32 * kKiB / node_.size();
-    traits.notifies = traits.single_copy = true;
-    return traits;
+  Limits limits() const override {
+    const std::size_t pair_bytes = node_.layout.pair_buffer_bytes();
+    return {.max_peer_bytes = pair_bytes,
+            .max_shared_bytes = node_.size() == 2 ? pair_bytes : Slot::kBytes,
+            .one_shot_bytes = 32 * kKiB / node_.size()};
   }
 
   Task exchange(Round& round) override {
@@ -118,27 +116,10 @@ struct SegmentInfo {
   void fields(auto& io) { io(segment, doorbell); }
 };
 
-// Groups the ranks by host and process namespace. Only attaching proves that they share memory.
-Nodes likely_nodes(const EngineSetup& setup) {
-  std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> index_of;
-  Nodes nodes;
-  for (int rank = 0; rank < setup.group_info.size(); ++rank) {
-    const Host& host = setup.job.member(setup.members[rank]).host;
-    const auto [entry, is_new] =
-        index_of.try_emplace({host.id, host.process_namespace}, nodes.size());
-    if (is_new || nodes[entry->second].size() == Layout::kMaxRanks) {
-      entry->second = nodes.size();
-      nodes.emplace_back();
-    }
-    nodes[entry->second].push_back(rank);
-  }
-  return nodes;
-}
-
 }  // namespace
 
 EngineResult make_shm_engine(const EngineSetup& setup) {
-  EngineResult result{nullptr, likely_nodes(setup)};
+  EngineResult result{nullptr, group_by_host(setup)};
   if (std::ssize(result.nodes) == setup.group_info.size()) {
     return {};
   }

@@ -7,7 +7,7 @@
 namespace ucc_safe::ucc {
 
 // UCC's out-of-band allgather. UCC neither validates its result nor times out, so this callback
-// does the waiting and returns only verified bytes. Once the context exists, it fails immediately,
+// does the waiting and returns only verified bytes. Once the team exists, it fails immediately,
 // which skips the barrier in UCC's teardown.
 struct Context::OutOfBand {
   static ucc_status_t allgather(void* own, void* all, std::size_t size, void* self,
@@ -35,6 +35,16 @@ struct Context::OutOfBand {
 
   static ucc_status_t succeed(void* /*request*/) { return UCC_OK; }
 
+  ucc_oob_coll_t describe() {
+    const GroupInfo& group_info = vote->group_info();
+    return {allgather,
+            succeed,
+            succeed,
+            this,
+            static_cast<std::uint32_t>(group_info.size()),
+            static_cast<std::uint32_t>(group_info.rank)};
+  }
+
   Vote* vote = nullptr;
   const Log* log = nullptr;
   std::exception_ptr thrown;
@@ -46,6 +56,7 @@ Context::Context(const Config& config, Vote& vote)
   const WorkerScope recording(WorkerScope::Mode::Record, workers_);
   create_context(config);
   create_team(vote.group_info());
+  out_of_band_->vote = nullptr;
 }
 
 Context::~Context() = default;
@@ -56,31 +67,24 @@ void Context::create_context(const Config& config) {
   api_.ucc_context_config_modify(settings, nullptr, "NET_DEVICES", config.devices.c_str());
   api_.ucc_context_config_modify(settings, nullptr, "THROTTLE_PROGRESS", "0");
   api_.ucc_context_config_modify(settings, nullptr, "INTERNAL_OOB", "0");
+  api_.ucc_context_config_modify(settings, "tl/ucp", "NPOLLS", "2");
 
-  const GroupInfo& group_info = out_of_band_->vote->group_info();
   ucc_context_params_t params{};
   params.mask = UCC_CONTEXT_PARAM_FIELD_OOB;
-  params.oob = {OutOfBand::allgather,
-                OutOfBand::succeed,
-                OutOfBand::succeed,
-                out_of_band_.get(),
-                static_cast<std::uint32_t>(group_info.size()),
-                static_cast<std::uint32_t>(group_info.rank)};
+  params.oob = out_of_band_->describe();
   const ucc_status_t status = api_.ucc_context_create(config.lib, &params, settings, &context_);
   api_.ucc_context_config_release(settings);
-  out_of_band_->vote = nullptr;
-  if (out_of_band_->thrown) {
-    std::rethrow_exception(out_of_band_->thrown);
-  }
   check(status, "making a UCC context");
 }
 
-// Given an id and a rank map, UCC creates a team without communication.
+// Given an id and a rank map, UCC creates a team without communication. Only its SHARP layer uses
+// the team's allgather.
 void Context::create_team(const GroupInfo& group_info) {
   ucc_team_params_t params{};
   params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE |
                 UCC_TEAM_PARAM_FIELD_TEAM_SIZE | UCC_TEAM_PARAM_FIELD_EP_MAP |
-                UCC_TEAM_PARAM_FIELD_ID;
+                UCC_TEAM_PARAM_FIELD_ID | UCC_TEAM_PARAM_FIELD_OOB;
+  params.oob = out_of_band_->describe();
   params.ep = group_info.rank;
   params.ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG;
   params.team_size = group_info.size();
@@ -96,6 +100,9 @@ void Context::create_team(const GroupInfo& group_info) {
 }
 
 void Context::check(ucc_status_t status, const char* doing) const {
+  if (out_of_band_->thrown) {
+    std::rethrow_exception(out_of_band_->thrown);
+  }
   if (status != UCC_OK || !log_.first_error.empty()) {
     throw EngineError(
         cat(doing, " failed",
@@ -104,23 +111,33 @@ void Context::check(ucc_status_t status, const char* doing) const {
   }
 }
 
-Task Context::run(ucc_coll_args_t& args) {
-  ucc_coll_req_h request = nullptr;
-  {
+Task Context::run(std::span<ucc_coll_args_t> calls) {
+  std::vector<ucc_coll_req_h> requests;
+  for (ucc_coll_args_t& call : calls) {
     const LogScope scope(log_);
-    check(api_.ucc_collective_init(&args, &request, team_), "preparing a transfer");
-    check(api_.ucc_collective_post(request), "starting a transfer");
+    check(api_.ucc_collective_init(&call, &requests.emplace_back(), team_), "preparing a transfer");
+    check(api_.ucc_collective_post(requests.back()), "starting a transfer");
   }
-  co_await until([&] {
+  ++running_;
+  co_await until([&] { return has_finished(requests); });
+  --running_;
+}
+
+// A call of ucc_context_progress advances only one request, so each request gets one.
+bool Context::has_finished(std::vector<ucc_coll_req_h>& requests) {
+  const LogScope scope(log_);
+  std::erase_if(requests, [&](ucc_coll_req_h request) {
     if (ucc_collective_test(request) == UCC_INPROGRESS) {
-      const LogScope scope(log_);
       check(api_.ucc_context_progress(context_), "a transfer");
     }
-    return ucc_collective_test(request) != UCC_INPROGRESS;
+    if (ucc_collective_test(request) == UCC_INPROGRESS) {
+      return false;
+    }
+    check(ucc_collective_test(request), "a transfer");
+    check(api_.ucc_collective_finalize(request), "ending a transfer");
+    return true;
   });
-  const LogScope scope(log_);
-  check(ucc_collective_test(request), "a transfer");
-  check(api_.ucc_collective_finalize(request), "ending a transfer");
+  return requests.empty();
 }
 
 void Context::poll_ignoring_errors() {

@@ -18,9 +18,11 @@ class Context {
   Context& operator=(const Context&) = delete;
   ~Context();
 
-  // Runs one UCC collective. Checks its status, the return values and the log, since any one of
-  // them can miss an error. `args` and all that it points to must not change until the task ends.
-  Task run(ucc_coll_args_t& args);
+  // Runs UCC collectives side by side. Checks their status, the return values and the log, since
+  // any one of them can miss an error. What `calls` point to must not change until the task ends.
+  Task run(std::span<ucc_coll_args_t> calls);
+  Task run(ucc_coll_args_t& call) { return run({&call, 1}); }
+  bool is_idle() const { return running_ == 0; }
 
   const Log& log() const { return log_; }
   void poll_ignoring_errors();
@@ -31,6 +33,7 @@ class Context {
 
   void create_context(const Config& config);
   void create_team(const GroupInfo& group_info);
+  bool has_finished(std::vector<ucc_coll_req_h>& requests);
   void check(ucc_status_t status, const char* doing) const;
 
   const Library& api_ = library();
@@ -39,6 +42,7 @@ class Context {
   ucc_context_h context_ = nullptr;
   ucc_team_h team_ = nullptr;
   std::vector<ucp_worker_h> workers_;
+  int running_ = 0;
 };
 
 }  // namespace ucc_safe::ucc

@@ -2,6 +2,7 @@
 
 #include "engines/network_engine.h"
 #include "engines/ucc/context.h"
+#include "engines/ucc/messages.h"
 #include "engines/ucc/worker.h"
 
 namespace ucc_safe {
@@ -56,15 +57,6 @@ class UccTransport final : public Transport {
     return context_.run(args_);
   }
 
-  Task allgather(ConstBytes own, Bytes all) {
-    args_ = {};
-    args_.coll_type = UCC_COLL_TYPE_ALLGATHER;
-    args_.src.info = {const_cast<std::byte*>(own.data()), own.size(), UCC_DT_UINT8, memory_};
-    args_.dst.info = {all.data(), all.size(), UCC_DT_UINT8, memory_};
-    return context_.run(args_);
-  }
-
-  const ucc::Log& log() const { return context_.log(); }
   void poll_ignoring_errors() override { context_.poll_ignoring_errors(); }
   void release() override { context_.release(); }
 
@@ -81,37 +73,67 @@ class UccEngine final : public NetworkEngine {
   // The channel is created first: unlike a context, it can be destroyed if a rank declines.
   UccEngine(const ucc::Config& config, const EngineSetup& setup,
             const std::shared_ptr<ucc::Worker>& worker)
-      : NetworkEngine(setup.group_info.rank, setup.group_info.size()),
-        config_(config),
+      : config_(config),
+        rank_(setup.group_info.rank),
+        has_own_sums_(setup.job.settings().ucc_reductions),
         channel_(worker, setup.group, rank_, setup.vote.exchange(worker->address())),
-        transport_(config, setup.vote, UCC_MEMORY_TYPE_HOST) {}
+        context_(config, setup.vote),
+        messages_(context_, setup.group_info) {}
 
   Traits traits() const override {
-    Traits traits = network_traits();
-    traits.remote_access = config_.has_rdma;
-    return traits;
+    return {.remote_access = config_.has_rdma, .needs_drain = true};
+  }
+
+  Task transfer(const Step& step) override { return messages_.transfer(step); }
+
+  // Peers that have finished the call may reset their connections, so errors mean nothing here.
+  void poll_if_idle() override {
+    if (context_.is_idle()) {
+      context_.poll_ignoring_errors();
+    }
+  }
+
+  bool has_own_sums() const override { return has_own_sums_; }
+
+  // Not an allreduce, which may give each rank different bits.
+  Task sum(Bytes blocks, Bytes own, bool is_double, bool gathers) override {
+    const auto describe = [&](Bytes bytes) -> ucc_coll_buffer_info_t {
+      return {bytes.data(), bytes.size() / (is_double ? sizeof(double) : sizeof(float)),
+              is_double ? UCC_DT_FLOAT64 : UCC_DT_FLOAT32, UCC_MEMORY_TYPE_HOST};
+    };
+    ucc_coll_args_t args{};
+    args.coll_type = UCC_COLL_TYPE_REDUCE_SCATTER;
+    args.op = UCC_OP_SUM;
+    args.src.info = describe(blocks);
+    args.dst.info = describe(own);
+    co_await context_.run(args);
+    if (gathers) {
+      args.coll_type = UCC_COLL_TYPE_ALLGATHER;
+      std::swap(args.src.info, args.dst.info);
+      co_await context_.run(args);
+    }
   }
 
   Channel& channel() override { return channel_; }
 
   std::string describe_state() const override {
-    return " over " + config_.devices + transport_.log().quote();
+    return " over " + config_.devices + context_.log().quote();
   }
 
   void poll_ignoring_errors() override {
-    transport_.poll_ignoring_errors();
+    context_.poll_ignoring_errors();
     channel_.worker().poll_ignoring_errors();
   }
 
-  void release() override { transport_.release(); }
+  void release() override { context_.release(); }
 
  private:
-  Task allgather(ConstBytes own, Bytes all) override { return transport_.allgather(own, all); }
-  Task alltoall(const Round& round) override { return transport_.exchange(round); }
-
   const ucc::Config& config_;
+  const int rank_;
+  const bool has_own_sums_;
   ucc::WorkerChannel channel_;
-  UccTransport transport_;
+  ucc::Context context_;
+  ucc::Messages messages_;
 };
 
 // Ranks with different algorithm settings would hang or corrupt data, perhaps only at some sizes.
