@@ -12,6 +12,8 @@ namespace {
 // After the first round all ranks have arrived, and a short group timeout must not expire before an
 // engine has had time to fail.
 constexpr Seconds kMinRoundTimeout = 20s;
+// In a larger group, only rank 0 reads every key to find out who is late.
+constexpr int kMaxRanksThatAllSearch = 64;
 
 }  // namespace
 
@@ -29,6 +31,11 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
   RoundReply gathered;
   if (group_info().rank == 0) {
     gathered = gather(payload, limit);
+    // Most rounds are votes in which all say the same. One payload then stands for all.
+    if (std::ranges::adjacent_find(gathered.payloads, std::not_equal_to()) ==
+        gathered.payloads.end()) {
+      gathered.payloads.resize(1);
+    }
     write(kAll, gathered);
   } else {
     write(group_info().rank, {false, {}, {payload}});
@@ -39,6 +46,7 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
     await_readers(500ms);
     throw Error(gathered.failure);
   }
+  gathered.payloads.resize(group_info().size(), std::string(gathered.payloads[0]));
   return std::move(gathered.payloads);
 }
 
@@ -60,9 +68,10 @@ std::optional<RoundReply> Rendezvous::read(int rank) {
       return std::nullopt;  // stale; the current value may still appear
     }
     auto reply = decode<RoundReply>(envelope.payload);
-    const std::size_t expected = rank == kAll ? group_info().ranks.size() : 1;
+    const std::size_t count = reply.payloads.size();
+    const bool is_whole = count == 1 || (rank == kAll && count == group_info().ranks.size());
     if (envelope.round != round_ || envelope.rank != rank || envelope.size != group_info().size() ||
-        (!reply.failed && reply.payloads.size() != expected)) {
+        (!reply.failed && !is_whole)) {
       throw Malformed("it belongs to another round or rank");
     }
     return reply;
@@ -96,6 +105,9 @@ RoundReply Rendezvous::gather(const std::string& own_payload, Seconds limit) {
 
 RoundReply Rendezvous::await_gathered(Seconds limit) {
   std::optional<RoundReply> all;
+  if (group_info().size() > kMaxRanksThatAllSearch) {
+    limit += 2s + 1ms * group_info().size();  // for rank 0 to search
+  }
   store_client_.wait_until([&] { return (all = read(kAll)).has_value(); }, limit);
   if (!all) {
     throw Error(timeout_failure(limit));
@@ -105,7 +117,8 @@ RoundReply Rendezvous::await_gathered(Seconds limit) {
 
 Failure Rendezvous::timeout_failure(Seconds limit) {
   std::vector<int> missing;
-  for (int rank = 1; rank < group_info().size(); ++rank) {
+  const bool searches = group_info().rank == 0 || group_info().size() <= kMaxRanksThatAllSearch;
+  for (int rank = 1; searches && rank < group_info().size(); ++rank) {
     if (const auto reply = read(rank); !reply) {
       missing.push_back(group_info().ranks[rank]);
     } else if (reply->failed) {

@@ -1,5 +1,7 @@
 #include "collectives/shards.h"
 
+#include "collectives/algorithms.h"
+
 namespace ucc_safe {
 namespace {
 
@@ -20,7 +22,7 @@ Task reduce_on_proxies(Network& network, Network::Slot& slot) {
   if (network.sends_raw()) {
     co_return;
   }
-  std::byte* partial = slot.partials.reserve(Network::Slot::kBytes);
+  std::byte* partial = slot.partials.reserve(network.batches.size() * network.reducer.widened(longest(slot.inputs)));
   for (const std::span<const int> owners : network.batches) {
     const std::vector<ConstBytes> parts = pick(slot.inputs, owners);
     co_await network.reduce_on_node(parts, partial);

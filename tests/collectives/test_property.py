@@ -22,9 +22,8 @@ def boundaries(engine, size):
     if engine == "shm":
         cell = min(512 * KIB // max(size - 1, 1) // 64 * 64, 256 * KIB)
         return [32 * KIB // size, 32 * KIB, 64 * KIB, cell, 256 * KIB, cell * size]
-    cell = min(8192 * KIB // size // 64 * 64, 2048 * KIB)
-    one_shot = 128 * KIB if size == 2 else 64 * KIB // size
-    return [one_shot, 32 * KIB, 255 * KIB, 512 * KIB, cell, cell * size, 16384 * KIB // size]
+    check = [4 * KIB, 8 * KIB // size, 8 * KIB]
+    return [*check, 16 * KIB, 64 * KIB // size, 64 * KIB * size, 255 * KIB, 512 * KIB, 4096 * KIB]
 
 
 def lay_out(values, layout):

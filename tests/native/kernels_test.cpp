@@ -263,8 +263,13 @@ class Case {
           std::span(factors_).subspan(first, size),
           partials.emplace_back(count_ * partial_size(reduction_)));
     }
+    // Folding all but the last partial result in place keeps the order.
+    if (partials.size() > 2) {
+      run(set, Stage::Middle, std::span(partials).first(partials.size() - 1), {},
+          partials[partials.size() - 2]);
+    }
     Buffer out(count_ * scalar_size(reduction_.scalar));
-    run(set, Stage::Last, partials, {}, out);
+    run(set, Stage::Last, std::span(partials).last(std::min<std::size_t>(partials.size(), 2)), {}, out);
     return out.contents();
   }
 

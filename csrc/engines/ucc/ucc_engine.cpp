@@ -140,8 +140,12 @@ class UccEngine final : public NetworkEngine {
 void compare_algorithms(Vote& vote) {
   const std::string own = ucc::algorithm_settings();
   const std::vector<std::string> all = vote.exchange(own);
-  const auto most_common = std::ranges::max_element(
-      all, {}, [&](const std::string& one) { return std::ranges::count(all, one); });
+  std::map<std::string_view, int> counts;
+  for (const std::string& one : all) {
+    ++counts[one];
+  }
+  const auto most_common =
+      std::ranges::max_element(all, {}, [&](const std::string& one) { return counts[one]; });
   if (own != *most_common) {
     throw EngineError(cat("its settings of UCC and UCX (", own.empty() ? "none" : own,
                           ") differ from the others' (",
