@@ -161,6 +161,9 @@ def test_a_kill_in_any_algorithm_gives_right_data_or_names_the_rank(run_on, size
 
 @pytest.mark.parametrize("size", [2, 5])
 def test_the_reductions_of_ucc_give_every_rank_the_same_sum(run, size):
+    def is_close(tensor, exact):
+        return tensor.double().allclose(exact, rtol=torch.finfo(tensor.dtype).eps, atol=1e-5)
+
     def body(me):
         is_reordered = False
         for dtype in (torch.float32, torch.float64, torch.bfloat16):
@@ -168,15 +171,14 @@ def test_the_reductions_of_ucc_give_every_rank_the_same_sum(run, size):
                 rows = [sample(count, dtype, rank) for rank in range(size)]
                 total = functools.reduce(operator.add, [row.double() for row in rows])
                 dist.all_reduce(tensor := rows[me.rank].clone())
-                torch.testing.assert_close(tensor, total.to(dtype))
+                assert is_close(tensor, total)
                 dist.broadcast(first := tensor.clone(), 0)
                 assert_same_bits(tensor, first)
                 if dtype == torch.float32:
                     is_reordered |= not tensor.equal(functools.reduce(operator.add, rows))
                 parts = list(rows[me.rank].tensor_split(size))
                 dist.reduce_scatter(part := parts[me.rank].clone(), parts, dist.ReduceOp.AVG)
-                mean = (total / size).to(dtype)
-                torch.testing.assert_close(part, mean.tensor_split(size)[me.rank])
+                assert is_close(part, total.tensor_split(size)[me.rank] / size)
         assert is_reordered == (size > 2)
 
     run(body, size, engine="ucc", env={"UCC_SAFE_UCC_REDUCTIONS": "1"})
