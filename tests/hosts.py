@@ -207,3 +207,20 @@ def hosts_fixture(tmp_path):
             return cluster
 
         yield build
+
+
+@pytest.fixture(name="run_on")
+def run_on_fixture(run):
+    """run_on(cluster, body, places): rank i runs prepare(me), init and body on host places[i]."""
+
+    def run_on(cluster, body, places=(0, 0, 1, 1), *, prepare=None, init=True, **options):
+        def moved(me):
+            cluster[places[me.rank]].enter()
+            arguments = prepare(me) if prepare else None
+            if init:
+                me.init(**arguments or {})
+            return body(me)
+
+        return run(moved, len(places), init=False, **options)
+
+    return run_on

@@ -12,7 +12,7 @@ namespace {
 
 struct PeerInfo {
   ProcessInfo member;
-  Key token;  // rank 0's becomes the job's token
+  Key token;  // rank 0's becomes the token of a job on one host
   double peer_timeout = 0;
   std::string shared_settings;
   std::vector<DeviceEngine> device_engines;
@@ -22,6 +22,18 @@ struct PeerInfo {
 
 int index_of(const std::vector<int>& job_ranks, int job_rank) {
   return static_cast<int>(std::ranges::find(job_ranks, job_rank) - job_ranks.begin());
+}
+
+// All of a host's addresses, since its routes decide which one a connection comes from.
+void admit_hosts(const std::vector<ProcessInfo>& members, std::vector<Subnet> subnets) {
+  for (const ProcessInfo& member : members) {
+    for (const Interface& interface : member.host.interfaces) {
+      if (const auto subnet = Subnet::parse(interface.address)) {
+        subnets.push_back(*subnet);
+      }
+    }
+  }
+  admit(subnets);
 }
 
 }  // namespace
@@ -62,20 +74,17 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
     throw Error(*failure);
   }
 
-  const Key token = decode<PeerInfo>(payloads[0]).token;
-  const Credentials credentials{token, self_, rendezvous.group_info().size()};
-  view_ = std::make_unique<MembershipView>(
-      std::move(join_request.listener_), credentials, timing,
-      MembershipView::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
-  interfaces_ = choose_network(rendezvous, credentials, members_);
+  admit_hosts(members_, settings_.admitted);
+  Network network = choose_network(rendezvous, members_, std::move(join_request.listener_),
+                                   decode<PeerInfo>(payloads[0]).token);
+  interfaces_ = std::move(network.interfaces);
   log(Level::Info, cat("using interface ", interface().name, " (", interface().address, ")"));
 
-  std::vector<Endpoint> endpoints;
-  endpoints.reserve(members_.size());
-  for (std::size_t job_rank = 0; job_rank < members_.size(); ++job_rank) {
-    endpoints.push_back({interfaces_[job_rank].address, members_[job_rank].port});
-  }
-  view_->detector().connect(std::move(endpoints), [this](int job_rank) {
+  view_ = std::make_unique<MembershipView>(
+      std::move(network.listener),
+      Credentials{network.token, self_, rendezvous.group_info().size()}, timing,
+      MembershipView::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
+  view_->detector().connect(std::move(network.endpoints), [this](int job_rank) {
     const Host& own = members_[self_].host;
     const ProcessInfo& peer = members_[job_rank];
     return peer.host.id == own.id && peer.host.process_namespace == own.process_namespace &&

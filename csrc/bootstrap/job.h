@@ -53,6 +53,8 @@ class Job {
   const ProcessInfo& member(int job_rank) const { return members_.at(job_rank); }
   const Interface& interface_of(int job_rank) const { return interfaces_.at(job_rank); }
   const Interface& interface() const { return interface_of(self_); }
+  bool spans_hosts() const { return is_on_several_hosts(members_); }
+  bool is_starting() const { return world_group_ == 0; }  // it has had no default group yet
   MembershipView& view() const { return *view_; }
   bool has_devices() const { return !device_engines_of(self_).empty(); }
   const std::vector<DeviceEngine>& device_engines_of(int job_rank) const {

@@ -6,12 +6,34 @@
 #include "bootstrap/probe.h"
 #include "common/codec.h"
 #include "common/text.h"
+#include "membership/failure_detector.h"
 
 namespace ucc_safe {
 namespace {
 
 constexpr Seconds kProbeLimit = 5s;
 constexpr std::size_t kLinesShown = 12;
+
+// What a rank of a job on several hosts announces, once it admits those hosts alone.
+struct ProbeTarget {
+  Key token_share;
+  std::uint16_t port = 0;
+
+  void fields(auto& io) { io(token_share, port); }
+};
+
+// Answers probes on all addresses, for as long as it exists.
+class ProbeResponder final : FailureDetector::Observer {
+ public:
+  ProbeResponder(Listener listener, const Credentials& credentials)
+      : detector_(std::move(listener), credentials, {}, *this) {}
+
+ private:
+  void on_peer_state(int /*job_rank*/, const PeerState& /*peer_state*/) override {}
+  void on_notice(int /*sender*/, std::string_view /*body*/) override {}
+
+  FailureDetector detector_;
+};
 
 class NetworkChooser {
  public:
@@ -27,10 +49,57 @@ class NetworkChooser {
     }
   }
 
-  std::vector<Interface> choose(const Credentials& credentials) {
-    if (leaders_.size() > 1) {
-      probe(credentials);
+  Network on_one_host(Listener listener, Key token) {
+    Network network{std::move(listener), token, choose(), {}};
+    for (const ProcessInfo& member : members_) {
+      network.endpoints.push_back({kLoopback, member.port});
     }
+    return network;
+  }
+
+  Network on_several_hosts() {
+    const Key token = probe_all();
+    std::vector<Interface> interfaces = choose();
+    Listener listener(interfaces[rendezvous_.group_info().rank].address);
+    std::vector<Endpoint> endpoints;
+    for (const std::string& port : allgather(encode(listener.port()))) {
+      endpoints.push_back({interfaces[endpoints.size()].address, decode<std::uint16_t>(port)});
+    }
+    return {std::move(listener), token, std::move(interfaces), std::move(endpoints)};
+  }
+
+ private:
+  struct FailedProbe {
+    int prober = 0;
+    Probe probe;
+  };
+
+  // The failure detector has no links yet, so only this timeout catches a rank that dies now.
+  std::vector<std::string> allgather(const std::string& payload) {
+    return rendezvous_.allgather(payload, std::clamp(rendezvous_.store_client().timeout(),
+                                                     kProbeLimit + 2s, 4 * kProbeLimit));
+  }
+
+  // Returns the job's token. It combines a share from every rank, so a rank that hosts the store
+  // has shut strangers out of it before the token can be known.
+  Key probe_all() {
+    const int self = rendezvous_.group_info().rank;
+    Listener listener(contains(leaders_, self) ? "" : kLoopback);
+    Credentials credentials{{}, self, rendezvous_.group_info().size()};
+    std::vector<std::uint16_t> ports;
+    for (const std::string& payload :
+         allgather(encode(ProbeTarget{{random_word(), random_word()}, listener.port()}))) {
+      const auto target = decode<ProbeTarget>(payload);
+      credentials.token.low ^= target.token_share.low;
+      credentials.token.high ^= target.token_share.high;
+      ports.push_back(target.port);
+    }
+    const ProbeResponder responder(std::move(listener), credentials);
+    probe(credentials, ports);
+    return credentials.token;
+  }
+
+  std::vector<Interface> choose() {
     std::vector<int> unreachable;
     std::ranges::copy_if(leaders_, std::back_inserter(unreachable),
                          [&](int leader) { return reachable_interfaces(leader).empty(); });
@@ -45,13 +114,7 @@ class NetworkChooser {
     return chosen;
   }
 
- private:
-  struct FailedProbe {
-    int prober = 0;
-    Probe probe;
-  };
-
-  void probe(const Credentials& credentials) {
+  void probe(const Credentials& credentials, const std::vector<std::uint16_t>& ports) {
     std::vector<Probe> probes;
     const std::size_t own = std::ranges::find(leaders_, credentials.job_rank) - leaders_.begin();
     for (std::size_t stride = 1; own < leaders_.size() && stride < leaders_.size(); stride *= 2) {
@@ -59,16 +122,12 @@ class NetworkChooser {
       const auto& interfaces = members_[target].host.interfaces;
       for (std::uint32_t index = 0; index < interfaces.size(); ++index) {
         if (!interfaces[index].loopback) {
-          probes.push_back(
-              {target, index, {interfaces[index].address, members_[target].port}, false, ""});
+          probes.push_back({target, index, {interfaces[index].address, ports[target]}, false, ""});
         }
       }
     }
     run_probes(credentials, probes, kProbeLimit, rendezvous_.store_client().cancel_check());
-    // The failure detector has no links yet, so only this timeout catches a rank that dies now.
-    const Seconds limit =
-        std::clamp(rendezvous_.store_client().timeout(), kProbeLimit + 2s, 4 * kProbeLimit);
-    const auto reports = rendezvous_.allgather(encode(probes), limit);
+    const auto reports = allgather(encode(probes));
     for (const int prober : leaders_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
         if (!probe.reached) {
@@ -173,9 +232,16 @@ class NetworkChooser {
 
 }  // namespace
 
-std::vector<Interface> choose_network(Rendezvous& rendezvous, const Credentials& credentials,
-                                      const std::vector<ProcessInfo>& members) {
-  return NetworkChooser(rendezvous, members).choose(credentials);
+bool is_on_several_hosts(const std::vector<ProcessInfo>& members) {
+  return std::ranges::any_of(
+      members, [&](const ProcessInfo& member) { return member.host.id != members[0].host.id; });
+}
+
+Network choose_network(Rendezvous& rendezvous, const std::vector<ProcessInfo>& members,
+                       Listener listener, Key token) {
+  NetworkChooser chooser(rendezvous, members);
+  return is_on_several_hosts(members) ? chooser.on_several_hosts()
+                                      : chooser.on_one_host(std::move(listener), token);
 }
 
 }  // namespace ucc_safe

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 
+#include "common/admission.h"
 #include "common/error.h"
 
 namespace ucc_safe {
@@ -29,7 +30,26 @@ void configure(const UniqueFd& socket) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
 }
 
+// Null, with errno set, unless the address is numeric.
+std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> parse_endpoint(const Endpoint& endpoint) {
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  getaddrinfo(endpoint.address.c_str(), std::to_string(endpoint.port).c_str(), &hints, &found);
+  errno = EINVAL;
+  return {found, freeaddrinfo};
+}
+
 }  // namespace
+
+std::uint16_t local_port(int socket) {
+  sockaddr_in6 address{};  // the port has the same offset in IPv4
+  socklen_t size = sizeof address;
+  getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
+  const bool is_ip = address.sin6_family == AF_INET || address.sin6_family == AF_INET6;
+  return is_ip ? ntohs(address.sin6_port) : 0;
+}
 
 std::string address_text(const sockaddr& address) {
   std::array<char, NI_MAXHOST> text{};
@@ -39,17 +59,8 @@ std::string address_text(const sockaddr& address) {
 }
 
 UniqueFd dial(const Endpoint& endpoint) {
-  addrinfo hints{};
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  const std::string port = std::to_string(endpoint.port);
-  if (getaddrinfo(endpoint.address.c_str(), port.c_str(), &hints, &found) != 0) {
-    errno = EINVAL;
-    return {};
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  UniqueFd socket = open_socket(found->ai_family);
+  const auto found = parse_endpoint(endpoint);
+  UniqueFd socket = found ? open_socket(found->ai_family) : UniqueFd();
   if (!socket) {
     return {};
   }
@@ -60,27 +71,21 @@ UniqueFd dial(const Endpoint& endpoint) {
   return socket;
 }
 
-Listener::Listener() : socket_(open_socket(AF_INET6)) {
-  // Zeros mean any address and any port. The port has the same offset in IPv4 and IPv6.
-  sockaddr_in6 address{};
-  address.sin6_family = socket_ ? AF_INET6 : AF_INET;
-  if (socket_) {
-    set_option(socket_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  } else {
-    socket_ = open_socket(AF_INET);
-  }
-  check_system(socket_.get(), "socket");
-  configure(socket_);  // accepted sockets inherit it
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof address;
-  check_system(bind(fd(), generic, size), "bind");
+Listener::Listener(const std::string& address) {
+  const char* all = open_socket(AF_INET6) ? "::" : "0.0.0.0";
+  const auto found = parse_endpoint({address.empty() ? all : address, 0});
+  socket_ = found ? open_socket(found->ai_family) : UniqueFd();
+  check_system(fd(), "socket");
+  set_option(socket_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  set_option(socket_, IPPROTO_IP, IP_FREEBIND, 1);  // a job on several hosts needs no loopback
+  configure(socket_);                               // accepted sockets inherit it
+  guard_listener(fd());
+  check_system(bind(fd(), found->ai_addr, found->ai_addrlen), "bind");
   check_system(listen(fd(), SOMAXCONN), "listen");
-  check_system(getsockname(fd(), generic, &size), "getsockname");
-  port_ = ntohs(address.sin6_port);
 }
 
 UniqueFd Listener::accept() const {
-  return UniqueFd([this] { return accept4(fd(), nullptr, nullptr, kSocketFlags); });
+  return UniqueFd([this] { return accept_admitted(fd(), nullptr, nullptr, kSocketFlags); });
 }
 
 }  // namespace ucc_safe

@@ -10,6 +10,8 @@
 
 namespace ucc_safe {
 
+inline constexpr const char* kLoopback = "127.0.0.1";
+
 struct Endpoint {
   std::string address;  // numeric, IPv4 or IPv6
   std::uint16_t port = 0;
@@ -20,20 +22,21 @@ inline bool is_ipv6(const std::string& address) { return address.find(':') != st
 
 std::string address_text(const sockaddr& address);
 
+std::uint16_t local_port(int socket);  // 0 unless it is a bound IP socket
+
 // Starts a non-blocking connect. On immediate failure, returns an empty UniqueFd and sets errno.
 UniqueFd dial(const Endpoint& endpoint);
 
-// Listens on a free port on all interfaces, since we do not yet know which one peers can reach.
+// Listens on a free port, and accepts only admitted hosts.
 class Listener {
  public:
-  Listener();
-  std::uint16_t port() const { return port_; }
+  explicit Listener(const std::string& address = kLoopback);  // "" for all addresses
+  std::uint16_t port() const { return local_port(fd()); }
   int fd() const { return socket_.get(); }
   UniqueFd accept() const;  // empty if no connection is pending
 
  private:
   UniqueFd socket_;
-  std::uint16_t port_ = 0;
 };
 
 }  // namespace ucc_safe

@@ -65,6 +65,20 @@ Level parse_level(std::string& text) {
   return static_cast<Level>(std::ranges::find(names, text) - names.begin());
 }
 
+std::vector<Subnet> parse_subnets(std::string& text) {
+  std::ranges::replace(text, ' ', ',');
+  std::vector<Subnet> subnets;
+  for (const std::string& part : split_list(text)) {
+    const auto subnet = Subnet::parse(part);
+    if (!subnet) {
+      throw BadValue("a comma-separated list of addresses and subnets, such as 10.1.0.0/16");
+    }
+    subnets.push_back(*subnet);
+  }
+  text = join(split_list(text), ",");
+  return subnets;
+}
+
 struct Definition {
   const char* name;
   const char* fallback;
@@ -72,7 +86,7 @@ struct Definition {
   void (*parse)(Settings&, std::string&);
 };
 
-constexpr std::array<Definition, 10> kDefinitions{{
+constexpr auto kDefinitions = std::to_array<Definition>({
     {"UCC_SAFE_ENGINES", kEngines, true,
      [](Settings& s, std::string& text) { s.engines = parse_engines(text); }},
     {"UCC_SAFE_CHECKS", "1", true,
@@ -86,12 +100,14 @@ constexpr std::array<Definition, 10> kDefinitions{{
     {"UCC_SAFE_STALL_WARNING", "120", false,
      [](Settings& s, std::string& text) { s.stall_warning = parse_seconds(text); }},
     {"UCC_SAFE_INTERFACE", "", false, [](Settings& s, std::string& text) { s.interface = text; }},
+    {"UCC_SAFE_ADMIT", "", false,
+     [](Settings& s, std::string& text) { s.admitted = parse_subnets(text); }},
     {"UCC_SAFE_REPORT_DIR", "", false, [](Settings& s, std::string& text) { s.report_dir = text; }},
     {"UCC_SAFE_CRASH_HANDLERS", "1", false,
      [](Settings& s, std::string& text) { s.crash_handlers = parse_switch(text); }},
     {"UCC_SAFE_LOG", "warning", false,
      [](Settings& s, std::string& text) { s.log_level = parse_level(text); }},
-}};
+});
 
 }  // namespace
 

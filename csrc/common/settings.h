@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/admission.h"
 #include "common/clock.h"
 #include "common/log.h"
 
@@ -25,6 +26,7 @@ struct Settings {
   Seconds peer_timeout{};   // kForever for never
   Seconds stall_warning{};  // likewise
   std::string interface;
+  std::vector<Subnet> admitted;
   std::string report_dir;
   bool crash_handlers = true;
   Level log_level = Level::Warning;

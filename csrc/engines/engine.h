@@ -95,6 +95,7 @@ class Engine : public Drainable {
   virtual Task commit() { co_return; }
   virtual Channel& channel() = 0;
 
+  virtual std::vector<std::string> transports() const { return {}; }  // such as "tcp/eth0"
   // Its network devices and its latest log line, for error messages.
   virtual std::string describe_state() const { return ""; }
 };

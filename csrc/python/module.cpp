@@ -132,6 +132,16 @@ void bind_job(py::module_& module) {
                                                              : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
+
+  // For the listener of a TCPStore. `is_for_new_job` lets anyone in until the job's hosts are
+  // known.
+  module.def(
+      "guard_store",
+      [](int listener, bool is_for_new_job) {
+        hook_torch_sockets();
+        is_for_new_job ? guard_listener_later(listener) : guard_listener(listener);
+      },
+      "listener"_a, "is_for_new_job"_a);
 }
 
 void bind_exit_hooks(py::module_& module) {

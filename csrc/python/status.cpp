@@ -26,7 +26,8 @@ py::dict status_of(Backend& backend) {
     declined[py::str(engine)] = text(reason);
   }
   const auto job = backend.group().job();
-  return py::dict("engines"_a = engines, "declined"_a = declined, "calls"_a = status.calls,
+  return py::dict("engines"_a = engines, "transports"_a = status.transports,
+                  "declined"_a = declined, "calls"_a = status.calls,
                   "ranks"_a = backend.group().group_info().ranks,
                   "interface"_a = job ? py::cast(job->interface().name) : py::none(),
                   "error"_a = status.failure ? text(status.failure->message) : py::none());

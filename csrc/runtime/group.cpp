@@ -40,6 +40,7 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
     status_.engines.push_back(topology.intra_node.name);
   }
   status_.engines.push_back(topology.inter_node.name);
+  status_.transports = topology.inter_node.engine->transports();
   status_.declined = topology.declined;
   active_ = std::make_unique<ActiveState>(group_info_, std::move(topology),
                                           !job_ || job_->settings().checks);

@@ -20,6 +20,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   struct Status {
     std::vector<std::string> engines;
+    std::vector<std::string> transports;
     std::map<std::string, std::string> declined;
     std::map<std::string, std::uint64_t> calls;  // by engine
     std::optional<Failure> failure;

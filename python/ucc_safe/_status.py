@@ -13,6 +13,7 @@ def status(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     engines:   for each device type, the engines in order of use; a GPU's appear with its first call
     declined:  for each engine that could not be used, which rank declined it and why
     calls:     for each engine, how many calls it has finished
+    transports: those that UCX opened for the ucc engine, such as "rc_mlx5/mlx5_0:1" or "tcp/eth0"
     ranks:     the members' global ranks
     interface: the network interface, or None for a group of one
     error:     why the group has failed or lost a rank, or None

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from ucc_safe import _backend, _compat
+from ucc_safe import _backend, _compat, _native
 from ucc_safe.errors import BootstrapError, Error, PeerError
 from ucc_safe.wording import name_ranks
 
@@ -204,6 +204,7 @@ def _host_store(address: str) -> TCPStore:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
+    _native.load().guard_store(listener.fileno(), is_for_new_job=False)
     return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )

@@ -15,28 +15,11 @@ import torch
 import torch.distributed as dist
 
 import ucc_safe
-from hosts import enter_container, hosts_fixture  # noqa: F401
+from hosts import enter_container, hosts_fixture, run_on_fixture  # noqa: F401
 from ranks import check_sum
 
 MIB = 1 << 20
 PAIRS = (0, 0, 1, 1)
-
-
-@pytest.fixture
-def run_on(run):
-    """run_on(cluster, body, places): rank i runs prepare(me), init and body on host places[i]."""
-
-    def run_on(cluster, body, places=PAIRS, *, prepare=None, init=True, **options):
-        def moved(me):
-            cluster[places[me.rank]].enter()
-            arguments = prepare(me) if prepare else None
-            if init:
-                me.init(**arguments or {})
-            return body(me)
-
-        return run(moved, len(places), init=False, **options)
-
-    return run_on
 
 
 def pass_round_a_ring(count):

@@ -83,7 +83,8 @@ if __name__ == "__main__":
 TWO_RANKS = """
 import os, sys
 rank = int(os.fork() == 0)
-dist.init_process_group("ucc_safe", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+store = f"file://{os.getcwd()}/store"
+dist.init_process_group("ucc_safe", init_method=store, rank=rank, world_size=2)
 dist.barrier()
 """
 

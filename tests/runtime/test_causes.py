@@ -23,11 +23,16 @@ def heard(me, kind, call=check_sum):
     return str(caught.value)
 
 
+def mismatched_barrier():
+    with pytest.raises(ucc_safe.MismatchError):
+        dist.barrier()
+
+
 @pytest.mark.parametrize(
     ("handler", "kind"),
     [
         (lambda: dist.group.WORLD.abort(), ucc_safe.AbortedError),
-        (lambda: pytest.raises(ucc_safe.MismatchError, dist.barrier), ucc_safe.MismatchError),
+        (mismatched_barrier, ucc_safe.MismatchError),
         (dist.destroy_process_group, ucc_safe.PeerError),
     ],
     ids=["abort", "collective", "destroy"],

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/ThreadLocalState.h>
 
+#include "common/admission.h"
 #include "common/blocking_pool.h"
 #include "common/doorbell.h"
 #include "engines/gloo/checksummed_store.h"
@@ -119,6 +120,8 @@ EngineResult make_gloo_engine(const EngineSetup& setup) {
     engine = std::make_unique<GlooEngine>(run_blocking(
         [store, rank = group_info.rank, size = group_info.size(),
          address = setup.job.interface().address] {
+          hook_torch_sockets();
+          const GuardedScope guarded;
           return python::make_gloo(store, rank, size, address);
         },
         [&] {

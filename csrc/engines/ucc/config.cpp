@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <filesystem>
+#include <cstdio>
 #include <map>
 #include <mutex>
 
@@ -12,11 +12,10 @@
 #include "common/log.h"
 #include "common/text.h"
 #include "engines/ucc/log_hook.h"
+#include "engines/ucc/rdma.h"
 
 namespace ucc_safe::ucc {
 namespace {
-
-namespace fs = std::filesystem;
 
 using Pairs = std::vector<std::pair<std::string, std::string>>;
 
@@ -25,18 +24,6 @@ constexpr const char* kCrossProcessCopies = "cma,knem,xpmem";
 // In shared memory, a sender killed in mid-write blocks all other senders. So the Worker, which
 // outlives failed groups, avoids these.
 constexpr const char* kSharedMemory = "cma,knem,xpmem,posix,sysv";
-
-std::vector<std::string> rdma_ports() {
-  std::vector<std::string> ports;
-  std::error_code absent;
-  for (const auto& nic : fs::directory_iterator("/sys/class/infiniband", absent)) {
-    for (const auto& port : fs::directory_iterator(nic.path() / "ports", absent)) {
-      ports.push_back(cat(nic.path().filename().string(), ":", port.path().filename().string()));
-    }
-  }
-  std::ranges::sort(ports);
-  return ports;
-}
 
 // Removes the `forbidden` transports from a value of UCX_TLS.
 std::string restrict_transports(const std::string& wanted,
@@ -80,7 +67,7 @@ void register_settings(const std::string& lines) {
 }
 
 // NET_DEVICES is set separately, since UCX truncates a line at 199 characters.
-Pairs prefixed_settings(const Config& config) {
+Pairs prefixed_settings() {
   Pairs pairs{
       {"UCC_CLS", "basic"},
       // UCC's default algorithms take O(n) steps in large groups.
@@ -96,9 +83,6 @@ Pairs prefixed_settings(const Config& config) {
   for (const auto& [owner, forbidden] :
        {std::pair("UCC", kCrossProcessCopies), {"WORKER", kSharedMemory}}) {
     pairs.emplace_back(cat(owner, "_UCX_TLS"), restrict_transports(wanted, split_list(forbidden)));
-    if (!config.has_rdma && environment("UCX_RNDV_SCHEME").empty()) {
-      pairs.emplace_back(cat(owner, "_UCX_RNDV_SCHEME"), "put_zcopy");
-    }
   }
   for (const char* name : {"UCC_LOG_LEVEL", "UCC_TL_UCP_LOG_LEVEL"}) {
     if (lower(environment(name)) == "fatal") {
@@ -133,7 +117,48 @@ ucc_lib_h start_ucc(const std::string& prefix) {
   return lib;
 }
 
+// UCX tells them only by printing lines such as "# resource 1 : md 1 dev 1 flags -- tcp/eth0".
+std::vector<std::string> transports_of(const UcxContext& context) {
+  char* text = nullptr;
+  std::size_t size = 0;
+  FILE* stream = open_memstream(&text, &size);
+  check_system(stream == nullptr ? -1 : 0, "open_memstream");
+  library().ucp_context_print_info(context.get(), stream);
+  std::ignore = std::fclose(stream);
+  const std::unique_ptr<char, decltype(&std::free)> owner(text, std::free);
+  std::istringstream lines(text);
+  std::vector<std::string> transports;
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find(" resource ") != std::string::npos) {
+      transports.push_back(line.substr(line.rfind(' ') + 1));
+    }
+  }
+  return transports;
+}
+
 }  // namespace
+
+UcxContext open_ucx(const Config& config) {
+  const Library& api = library();
+  Log log;
+  const LogScope scope(log);
+  ucp_config_t* settings = nullptr;
+  ucp_context_h context = nullptr;
+  ucs_status_t status = api.ucp_config_read(config.worker_prefix.c_str(), nullptr, &settings);
+  if (status == UCS_OK) {
+    api.ucp_config_modify(settings, "NET_DEVICES", config.devices.c_str());
+    ucp_params_t params{};
+    params.field_mask = UCP_PARAM_FIELD_FEATURES;
+    params.features = UCP_FEATURE_TAG;
+    status = api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, settings, &context);
+    api.ucp_config_release(settings);
+  }
+  if (status != UCS_OK) {
+    throw EngineError(
+        cat("starting UCX failed (", lower(api.ucs_status_string(status)), ")", log.quote()));
+  }
+  return {context, api.ucp_cleanup};
+}
 
 std::string device_list(Devices devices, const Interface& interface) {
   if (devices == Devices::ProbedTcp) {
@@ -145,7 +170,7 @@ std::string device_list(Devices devices, const Interface& interface) {
     }
   }
   std::vector<std::string> names = rdma_ports();
-  names.push_back(interface.name);
+  names.insert(names.begin(), interface.name);  // UCX reads only the first 128
   return join(names, ",");
 }
 
@@ -211,9 +236,9 @@ const Config& config_for(Devices devices, const Interface& interface) {
   auto& registry = per_process<Registry>();
   Config config;
   config.devices = device_list(devices, interface);
-  config.has_rdma = config.devices != interface.name && !rdma_ports().empty();
-  const Pairs settings = prefixed_settings(config);
-  const std::string text = as_lines("", settings) + config.devices;
+  const Pairs settings = prefixed_settings();
+  const std::string scheme = environment("UCX_RNDV_SCHEME");
+  const std::string text = as_lines("", settings) + config.devices + " " + scheme;
 
   const std::scoped_lock lock(registry.mutex);
   if (const auto known = registry.by_text.find(text); known != registry.by_text.end()) {
@@ -221,8 +246,14 @@ const Config& config_for(Devices devices, const Interface& interface) {
   }
   const std::string prefix = cat("SAFE", ++registry.prefixes);
   register_settings(as_lines(prefix + "_", settings));
-  config.lib = start_ucc(prefix);
   config.worker_prefix = prefix + "_WORKER";
+  config.transports = transports_of(open_ucx(config));
+  config.has_rdma = uses_rdma(config.transports);
+  if (!config.has_rdma && scheme.empty()) {
+    register_settings(as_lines(prefix + "_", {{"UCC_UCX_RNDV_SCHEME", "put_zcopy"},
+                                              {"WORKER_UCX_RNDV_SCHEME", "put_zcopy"}}));
+  }
+  config.lib = start_ucc(prefix);
   return registry.by_text[text] = std::move(config);
 }
 

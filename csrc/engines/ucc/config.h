@@ -1,6 +1,8 @@
 // Our settings for UCC and UCX. They are applied without changing the environment.
 #pragma once
 
+#include <memory>
+
 #include "bootstrap/host.h"
 #include "engines/ucc/library.h"
 
@@ -17,6 +19,7 @@ std::string device_list(Devices devices, const Interface& interface);
 // One set of settings, registered with UCX under its own prefix. Never destroyed.
 struct Config {
   std::string devices;
+  std::vector<std::string> transports;  // that UCX opens on those, such as "tcp/eth0"
   bool has_rdma = false;
   ucc_lib_h lib = nullptr;
   std::string worker_prefix;  // for ucp_config_read: the same settings, without shared memory
@@ -24,6 +27,9 @@ struct Config {
 
 // Throws EngineError. Thread-safe.
 const Config& config_for(Devices devices, const Interface& interface);
+
+using UcxContext = std::unique_ptr<ucp_context, decltype(Library::ucp_cleanup)>;
+UcxContext open_ucx(const Config& config);  // throws EngineError
 
 // UCX reads its TCP settings without a prefix, whenever a worker is created. So ours apply only
 // while a TcpTuning exists. Afterwards UCX's defaults are restored for its other users.

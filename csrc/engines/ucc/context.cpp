@@ -43,7 +43,7 @@ struct Context::OutOfBand {
 Context::Context(const Config& config, Vote& vote)
     : out_of_band_(std::make_unique<OutOfBand>(OutOfBand{&vote, &log_, nullptr})) {
   const LogScope scope(log_);
-  const WorkerScope recording(WorkerScope::Mode::Record, workers_);
+  const WorkerScope recording(WorkerScope::Mode::Record, workers_, config.devices);
   create_context(config);
   create_team(vote.group_info());
 }
@@ -53,7 +53,7 @@ Context::~Context() = default;
 void Context::create_context(const Config& config) {
   ucc_context_config_h settings = nullptr;
   check(api_.ucc_context_config_read(config.lib, nullptr, &settings), "reading UCC's settings");
-  api_.ucc_context_config_modify(settings, nullptr, "NET_DEVICES", config.devices.c_str());
+  api_.ucc_context_config_modify(settings, nullptr, "NET_DEVICES", "all");  // see WorkerScope
   api_.ucc_context_config_modify(settings, nullptr, "THROTTLE_PROGRESS", "0");
   api_.ucc_context_config_modify(settings, nullptr, "INTERNAL_OOB", "0");
 
@@ -130,9 +130,6 @@ void Context::poll_ignoring_errors() {
 }
 
 void Context::release() {
-  if (workers_.empty()) {  // this UCC could not be hooked
-    return;
-  }
   Log ignored;
   const LogScope scope(ignored);
   // First, because that completes the requests of UCC's unfinished tasks.

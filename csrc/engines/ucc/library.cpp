@@ -147,8 +147,8 @@ class Loader {
     ucc_status_t (*start_ucc)() = nullptr;
     bind(start_ucc, "ucc_constructor");
     start_ucc();
-    hook_logs(push_ucx, push_ucc, ucx_was_preloaded_);
     hook_workers(library);
+    hook_logs(push_ucx, push_ucc, ucx_was_preloaded_);
     return library;
   }
 

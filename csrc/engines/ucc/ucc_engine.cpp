@@ -1,7 +1,9 @@
 #include "engines/ucc/ucc_engine.h"
 
+#include "common/log.h"
 #include "engines/network_engine.h"
 #include "engines/ucc/context.h"
+#include "engines/ucc/rdma.h"
 #include "engines/ucc/worker.h"
 
 namespace ucc_safe {
@@ -94,8 +96,10 @@ class UccEngine final : public NetworkEngine {
 
   Channel& channel() override { return channel_; }
 
+  std::vector<std::string> transports() const override { return config_.transports; }
+
   std::string describe_state() const override {
-    return " over " + config_.devices + transport_.log().quote();
+    return " over " + clip(config_.devices, 200) + transport_.log().quote();
   }
 
   void poll_ignoring_errors() override {
@@ -142,8 +146,26 @@ const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
   return config;
 }
 
+// One warning for the whole job, since its hosts usually share the cause.
+void warn_of_unused_ports(const ucc::Config& config, const EngineSetup& setup) {
+  const auto reports = setup.vote.exchange(ucc::describe_unused_ports(config.transports));
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    if (!reports[rank].empty()) {
+      ranks.push_back(rank);
+    }
+  }
+  if (!ranks.empty() && ranks[0] == setup.group_info.rank) {
+    log(Level::Warning, cat("RDMA ports go unused on ", name_ranks(ranks), ". On ", host_name(),
+                            ": ", reports[ranks[0]]));
+  }
+}
+
 EngineResult make_on(ucc::Devices devices, const EngineSetup& setup) {
   const ucc::Config& config = prepare(devices, setup);
+  if (devices == ucc::Devices::All && setup.job.spans_hosts() && setup.job.is_starting()) {
+    warn_of_unused_ports(config, setup);
+  }
   const ucc::TcpTuning tuning(setup.job.interface());
   auto engine = std::make_unique<UccEngine>(config, setup, ucc::Worker::shared(config));
   setup.vote.agree();
@@ -178,11 +200,13 @@ std::map<std::string, std::string> describe_ucc() {
   const ucc::Library& library = ucc::library();
   Interface all;
   all.name = "all";
+  const auto& transports = ucc::config_for(ucc::Devices::All, all).transports;
   return {{"ucc_version", library.ucc_get_version_string()},
           {"ucc_path", library.ucc_path},
           {"ucx_version", library.ucx_version},
           {"ucx_path", library.ucx_path},
-          {"resources", ucc::Worker(ucc::config_for(ucc::Devices::All, all)).describe_resources()}};
+          {"transports", join(transports, " ")},
+          {"unused_rdma_ports", ucc::describe_unused_ports(transports)}};
 }
 
 }  // namespace ucc_safe

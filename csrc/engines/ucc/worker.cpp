@@ -1,7 +1,6 @@
 #include "engines/ucc/worker.h"
 
-#include <cstdio>
-
+#include "common/admission.h"
 #include "common/hash.h"
 
 namespace ucc_safe::ucc {
@@ -32,23 +31,10 @@ std::shared_ptr<Worker> Worker::shared(const Config& config) {
 }
 
 Worker::Worker(const Config& config)
-    : context_(nullptr, api_.ucp_cleanup), worker_(nullptr, api_.ucp_worker_destroy) {
+    : context_(open_ucx(config)), worker_(nullptr, api_.ucp_worker_destroy) {
   Log log;
   const LogScope scope(log);
-  ucp_config_t* settings = nullptr;
-  check(api_.ucp_config_read(config.worker_prefix.c_str(), nullptr, &settings),
-        "reading UCX's settings", log);
-  api_.ucp_config_modify(settings, "NET_DEVICES", config.devices.c_str());
-  ucp_params_t params{};
-  params.field_mask = UCP_PARAM_FIELD_FEATURES;
-  params.features = UCP_FEATURE_TAG;
-  ucp_context_h context = nullptr;
-  const ucs_status_t status =
-      api_.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, settings, &context);
-  api_.ucp_config_release(settings);
-  check(status, "starting UCX", log);
-  context_.reset(context);
-
+  const GuardedScope guarded;
   ucp_worker_params_t worker_params{};
   worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   worker_params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -74,17 +60,6 @@ Worker::~Worker() {
   }
   worker_.reset();
   context_.reset();
-}
-
-std::string Worker::describe_resources() const {
-  char* text = nullptr;
-  std::size_t size = 0;
-  FILE* stream = open_memstream(&text, &size);
-  check_system(stream == nullptr ? -1 : 0, "open_memstream");
-  api_.ucp_context_print_info(context_.get(), stream);
-  std::ignore = std::fclose(stream);
-  const std::unique_ptr<char, decltype(&std::free)> owner(text, std::free);
-  return {text, size};
 }
 
 void Worker::poll_ignoring_errors() {

@@ -27,7 +27,6 @@ class Worker {
   ~Worker();
 
   const std::string& address() const { return address_; }
-  std::string describe_resources() const;  // as UCX prints them
   void poll_ignoring_errors();
 
  private:
@@ -61,7 +60,7 @@ class Worker {
   void check(ucs_status_t status, const char* doing, const Log& log) const;
 
   const Library& api_ = library();
-  std::unique_ptr<ucp_context, decltype(Library::ucp_cleanup)> context_;
+  UcxContext context_;
   std::unique_ptr<ucp_worker, decltype(Library::ucp_worker_destroy)> worker_;
   std::string address_;
 

@@ -90,7 +90,7 @@ def on_engine(engine: str, outcome: Json) -> Iterator[Finding]:
     if outcome["result"] == "unfinished":
         yield Finding("warning", text, MORE_TIME)
     elif outcome["result"] == "failed":
-        remedy = _REMEDY_BY_ENGINE.get(engine, _SEE_THE_LOG)
+        remedy = _REMEDY_BY_ENGINE.get(engine.split()[0], _SEE_THE_LOG)
         yield Finding("warning", text, _FIX_INTERFACE if _BAD_INTERFACE in text else remedy)
 
 

@@ -129,8 +129,12 @@ class _Checks:
             remedy = f"Check UCX_* and UCC_* variables. If a library is missing: {advice.REINSTALL}"
             self._add([Finding("warning", f"UCC does not start: {ucc.error}", remedy)])
         else:
-            software, self._host["transports"] = ucc.value
+            software, self._host["transports"], unused_ports = ucc.value
             self._host["software"] |= software
+            if unused_ports:
+                text = f"RDMA ports would go unused: {unused_ports}"
+                remedy = "Mend that, or jobs on several hosts will be slower than they could be."
+                self._add([Finding("warning", text, remedy)])
 
     def _test_engines(self, alone: bool, deadline: Deadline) -> None:
         from . import job_test  # Imports torch.

@@ -68,8 +68,8 @@ def has_ucc(host: Json) -> bool:
     return (host["build"] or {}).get("ucc_source") != "none"
 
 
-def ucc() -> tuple[Json, list[str]]:
-    """Returns software and transports. Call it in a child: it starts UCX's threads."""
+def ucc() -> tuple[Json, list[str], str]:
+    """Returns software, transports and unused RDMA ports. Call it in a child: UCX starts threads."""
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     found = native.describe_ucc()
@@ -77,7 +77,7 @@ def ucc() -> tuple[Json, list[str]]:
         name: {"version": found[f"{name}_version"], "path": found[f"{name}_path"]}
         for name in ("ucc", "ucx")
     }
-    return software, re.findall(r"resource +\d+ .* (\S+/\S+)$", found["resources"], re.MULTILINE)
+    return software, found["transports"].split(), found["unused_rdma_ports"]
 
 
 def gpus() -> list[Json]:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
-from .. import _registration, _status
+from .. import _native, _registration, _status
 from . import child, facts
 from .child import Deadline
 from .report import Json
@@ -28,7 +28,7 @@ def outcome(error: str | None = None, *, timed_out: bool = False, **route: Any) 
 
 
 def run_rank(store: Store, rank: int, size: int, deadline: Deadline, device: str) -> Json:
-    """Joins a job, and checks its allreduce and, on the CPU, its send and recv."""
+    """Joins a job, and checks its allreduce and its send and recv."""
     os.environ.pop("UCC_SAFE_REPORT_DIR", None)  # Keep test failures out of the user's reports.
     try:
         _registration.register()
@@ -37,8 +37,7 @@ def run_rank(store: Store, rank: int, size: int, deadline: Deadline, device: str
             _registration.NAME, store=store, rank=rank, world_size=size, timeout=timeout
         )
         _check_sums(rank, size, device)
-        if device == "cpu":
-            _check_messages(rank, size)
+        _check_messages(rank, size, device)
         status = _status.status()
     except Exception as error:
         return outcome(child.describe(error), timed_out=deadline.passed())
@@ -57,10 +56,10 @@ def _check_sums(rank: int, size: int, device: str) -> None:
             raise RuntimeError(f"all_reduce of {count} elements gave a wrong sum")
 
 
-def _check_messages(rank: int, size: int) -> None:
+def _check_messages(rank: int, size: int, device: str) -> None:
     previous = (rank - 1) % size
-    received = torch.tensor([-1])
-    sending = dist.isend(torch.tensor([rank]), (rank + 1) % size)
+    received = torch.tensor([-1], device=device)
+    sending = dist.isend(torch.tensor([rank], device=device), (rank + 1) % size)
     dist.recv(received, previous)
     if sending is not None:
         sending.wait()
@@ -78,10 +77,14 @@ def device_for_job(host: Json, local_rank: int) -> str:
 
 
 def engines_to_test(host: Json) -> list[str]:
+    """Returns names such as "shm", "nccl" and, for a CPU engine on GPU memory, "ucc on cuda"."""
     kinds = [gpu["type"] for gpu in host["gpus"]]
-    on_cpus = [engine for engine in _CPU_ENGINES if engine != "ucc" or facts.has_ucc(host)]
-    on_gpus = [engine for kind, engine in _GPU_ENGINES.items() if kinds.count(kind) >= 2]
-    return [*on_cpus, *on_gpus]
+    engines = [engine for engine in _CPU_ENGINES if engine != "ucc" or facts.has_ucc(host)]
+    engines += [engine for kind, engine in _GPU_ENGINES.items() if kinds.count(kind) >= 2]
+    engines += [f"shm on {kind}" for kind in _GPU_ENGINES if kind in kinds]
+    if "cuda" in kinds and "ucc" in engines and not _native.why_no_cuda_plugins():
+        engines.append("ucc on cuda")
+    return engines
 
 
 def run_pairs(engines: list[str], host: Json, deadline: Deadline) -> dict[str, Json]:
@@ -96,11 +99,13 @@ def run_pairs(engines: list[str], host: Json, deadline: Deadline) -> dict[str, J
 
 
 def _rank_of_pair(engine: str, host: Json, store_path: str, rank: int, deadline: Deadline) -> Json:
-    kind = next((kind for kind, name in _GPU_ENGINES.items() if name == engine), None)
+    engine, _, kind = engine.partition(" on ")
+    kind = next((kind for kind, name in _GPU_ENGINES.items() if name == engine), kind)
     if engine == AS_SET:
         device = device_for_job(host, rank)
     else:
-        device = f"{kind}:{rank}" if kind else "cpu"
+        count = sum(gpu["type"] == kind for gpu in host["gpus"])
+        device = f"{kind}:{rank % count}" if kind else "cpu"
         os.environ["UCC_SAFE_ENGINES"] = f"shm,{engine}" if kind else engine
     store = FileStore(store_path, -1)
     result = run_rank(store, rank, 2, deadline, device)

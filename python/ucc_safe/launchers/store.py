@@ -19,6 +19,7 @@ from datetime import timedelta
 
 from torch.distributed import DistStoreError, TCPStore  # type: ignore[attr-defined]
 
+from .. import _native
 from ..wording import name_ranks
 from .launch import Launch
 from .listener import listen, own_address
@@ -56,6 +57,8 @@ class Rendezvous:
         descriptor = None  # If the port is taken, torch shares this process's store or raises.
         if listener := listen(address, port):
             port, descriptor = listener.getsockname()[1], listener.detach()
+            with suppress(ImportError):  # Then no job can start, but the doctor needs the store.
+                _native.load().guard_store(descriptor, is_for_new_job=True)
         store = TCPStore(
             address or LOOPBACK,
             port,
