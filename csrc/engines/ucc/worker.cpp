@@ -39,7 +39,8 @@ Worker::Worker(const Config& config)
   worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   worker_params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
-  check(api_.ucp_worker_create(context, &worker_params, &worker), "making a UCX worker", log);
+  check(api_.ucp_worker_create(context_.get(), &worker_params, &worker), "making a UCX worker",
+        log);
   worker_.reset(worker);
 
   ucp_worker_attr_t attributes{};

@@ -69,7 +69,7 @@ def has_ucc(host: Json) -> bool:
 
 
 def ucc() -> tuple[Json, list[str], str]:
-    """Returns software, transports and unused RDMA ports. Call it in a child: UCX starts threads."""
+    """Returns software, transports and unused ports. Call it in a child, as UCX has threads."""
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     found = native.describe_ucc()
