@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from ucc_safe.launchers import init
     from ucc_safe.recovery import shrink
+    from ucc_safe.replicas import assert_same
 
 __all__ = [
     "AbortedError",
@@ -29,12 +30,18 @@ __all__ = [
     "Error",
     "MismatchError",
     "PeerError",
+    "assert_same",
     "init",
     "shrink",
     "status",
 ]
 
-_MODULES = {"init": "launchers", "shrink": "recovery", "status": "_status"}
+_MODULES = {
+    "assert_same": "replicas",
+    "init": "launchers",
+    "shrink": "recovery",
+    "status": "_status",
+}
 
 
 def __getattr__(name: str) -> object:
