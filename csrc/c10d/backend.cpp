@@ -11,6 +11,7 @@
 #include "tensors/cpu_engines.h"
 #include "tensors/interpreter.h"
 #include "tensors/mapped_memory.h"
+#include "tensors/nonfinite.h"
 #include "tensors/torch_store.h"
 
 namespace ucc_safe {
@@ -28,20 +29,38 @@ std::chrono::milliseconds milliseconds_of(Seconds timeout) {
   return timeout == kForever ? 0ms : std::chrono::round<std::chrono::milliseconds>(timeout);
 }
 
-std::shared_ptr<Group> open_group_on(const StorePtr& store, GroupOptions group_options) {
-  group_options.timeout = seconds_of(milliseconds_of(group_options.timeout));
+std::chrono::milliseconds capped(std::chrono::milliseconds timeout, const Settings& settings) {
+  const Seconds cap = std::max<Seconds>(settings.timeout, 1ms);
+  return cap < std::min<Seconds>(seconds_of(timeout), std::chrono::years(100))
+             ? milliseconds_of(cap)
+             : timeout;
+}
+
+std::shared_ptr<Group> open_group_on(const StorePtr& store, GroupOptions group_options,
+                                     std::chrono::milliseconds timeout) {
+  group_options.timeout = seconds_of(timeout);
   group_options.store = std::make_shared<TorchStore>(store);
-  return open_group(std::move(group_options));
+  try {
+    return open_group(group_options);
+  } catch (...) {
+    if (group_options.job && !group_options.is_world) {
+      Monitor::of(group_options.job)
+          ->activity()
+          ->note_failed_creation(group_options.group_info.name);
+    }
+    throw;
+  }
 }
 
 }  // namespace
 
 Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options)
     : BackendBase(group_options.group_info.rank, group_options.group_info.size()),
+      settings_(group_options.job ? group_options.job->settings() : read_settings()),
       is_world_(group_options.is_world),
       world_size_(group_options.world_size),
-      timeout_(milliseconds_of(group_options.timeout)),
-      group_(open_group_on(store, std::move(group_options))),
+      timeout_(capped(milliseconds_of(group_options.timeout), settings_)),
+      group_(open_group_on(store, std::move(group_options), timeout_)),
       device_(group_, store, std::move(vendor_options)),
       store_(std::move(store)) {
   if (const auto job = group_->job()) {
@@ -68,6 +87,10 @@ void Backend::shutdown() {
   // A FileStore removes its file only when the last reference goes.
   const std::scoped_lock lock(mutex_);
   store_.reset();
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  timeout_ = capped(timeout, settings_);
 }
 
 void Backend::abort() {
@@ -111,7 +134,7 @@ WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
       return tensor_op.signature.device == DeviceKind::Cpu;
     };
     return std::ranges::all_of(ops, on_cpu) ? post_on_cpu(std::move(ops), request)
-                                            : device_.post(std::move(ops), request);
+                                            : post_on_device(std::move(ops), request);
   });
   if (coalescing_ && work) {
     const std::scoped_lock lock(mutex_);
@@ -136,6 +159,18 @@ void Backend::await_turn(Seconds timeout) {
   }
 }
 
+WorkPtr Backend::post_on_device(TensorOps ops, const Request& request) {
+  if (settings_.refuses_nonfinite && !is_message(ops.front().signature.kind) &&
+      !device_.is_capturing() && !group_->status().failure) {
+    const CallPtr check = make_nonfinite_check(ops, group_->group_info(), request.timeout);
+    group_->run(check, python::check_signals);
+    if (check->failure()) {
+      throw Error(*check->failure());
+    }
+  }
+  return device_.post(std::move(ops), request);
+}
+
 WorkPtr Backend::post_on_cpu(TensorOps ops, const Request& request) {
   const CallKind kind = ops.front().signature.kind;
   UCC_SAFE_CHECK_ARGUMENT(
@@ -145,9 +180,11 @@ WorkPtr Backend::post_on_cpu(TensorOps ops, const Request& request) {
     tensor_op.shared = size_ > 1 ? shared_memory_of(tensor_op) : SharedMemory();
   }
   auto storage_guard = request.async ? std::make_unique<StorageGuard>(ops, group_.get()) : nullptr;
-  const TensorCallPtr call = is_message(kind)
-                                 ? make_cpu_message(std::move(ops.front()), request.tag)
-                                 : make_cpu_collective(std::move(ops), rank_, size_);
+  const TensorCallPtr call =
+      is_message(kind)
+          ? make_cpu_message(std::move(ops.front()), request.tag)
+          : make_cpu_collective(std::move(ops), group_->group_info(),
+                                settings_.refuses_nonfinite && kind != CallKind::Barrier);
   call->set_storage_guard(std::move(storage_guard));
   return start_call(group_, call, request);
 }

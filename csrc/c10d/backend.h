@@ -66,7 +66,7 @@ class Backend final : public BackendBase {
   // NOLINTNEXTLINE(readability-const-return-type): c10d declares it so
   const std::string getBackendName() const override { return "ucc_safe"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
-  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return group_->calls_made(); }
   c10d::ErrorType getError() override;
@@ -100,6 +100,7 @@ class Backend final : public BackendBase {
   Lowering lower() const { return Lowering(group_->group_info()); }
   Request request_for(Timing timing, int tag);
   void await_turn(Seconds timeout);
+  WorkPtr post_on_device(TensorOps ops, const Request& request);
   WorkPtr post_on_cpu(TensorOps ops, const Request& request);
   WorkPtr post(TensorOp tensor_op, Timing timing, int tag = 0);
   WorkPtr post(TensorOps ops, Timing timing, int tag = 0);
@@ -107,6 +108,7 @@ class Backend final : public BackendBase {
   c10::intrusive_ptr<Backend> make_child(const StorePtr& store, GroupOptions group_options,
                                          const c10::intrusive_ptr<Options>& options);
 
+  const Settings settings_;
   const bool is_world_;
   const int world_size_;
   std::atomic<std::chrono::milliseconds> timeout_;

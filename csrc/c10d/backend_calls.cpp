@@ -180,7 +180,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_al
       throw Error(Failure::Kind::Timeout, {},
                   cat("Rank ", rank_, " timed out in monitoredBarrier after 0 ms"));
     }
-    const TensorCallPtr call = make_cpu_collective(TensorOps(1), rank_, size_);
+    const TensorCallPtr call = make_cpu_collective(TensorOps(1), group_->group_info());
     start_call(group_, call, request_for({options.timeout, true}, 0));
     group_->wait(*call, kForever, python::check_signals);
     if (auto failure = call->failure()) {

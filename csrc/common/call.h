@@ -13,6 +13,7 @@
 #include "common/error.h"
 #include "common/pending_futures.h"
 #include "common/task.h"
+#include "common/wait_timer.h"
 
 namespace ucc_safe {
 
@@ -47,15 +48,21 @@ class Call {
   std::uint64_t number() const { return number_; }
   const void* group() const { return group_; }  // only to tell groups apart
 
-  // Starts the timeout of a send or recv. Until something waits for it, it may stay unmatched.
-  void demand() {
+  // Starts the timeout of a send or recv. Until then, it may stay unmatched.
+  void start_timeout() {
     if (is_message() && !demanded_.exchange(true)) {
       ++demands_;
     }
   }
+  // Notes that the program waits for the call, polls it or has taken its future.
+  void demand() {
+    is_awaited_.store(true, std::memory_order_relaxed);
+    start_timeout();
+  }
 
   Signature signature;
   Seconds timeout{};
+  std::uint64_t bytes = 0;  // of a collective, for statistics
   Envelope envelope;
   CallOrigin origin;
   std::shared_ptr<PendingFutures> futures;  // its group's; set on submission
@@ -97,6 +104,9 @@ class Call {
   CallLog::Ticket ticket_ = 0;
   std::optional<Seconds> stalled_since_;  // on the Watchdog's clock
   std::atomic<bool> demanded_{false};
+  std::atomic<bool> is_awaited_{false};
+  bool is_matched_ = false;  // of a recv
+  WaitTimer wait_timer_;
   std::atomic<bool> done_{false};
   std::optional<Failure> failure_;
 };

@@ -46,6 +46,11 @@ class Error : public std::exception {
   Failure failure_;
 };
 
+// Thrown by all ranks at the same point of a collective. It fails that call, and not its group.
+struct Refusal : Error {
+  using Error::Error;
+};
+
 // An error inside an engine. It is often the first symptom of a lost rank, so the group waits
 // briefly for the failure detector's diagnosis before it reports this.
 struct EngineError : std::runtime_error {

@@ -79,6 +79,14 @@ std::vector<Subnet> parse_subnets(std::string& text) {
   return subnets;
 }
 
+bool parse_nonfinite(std::string& text) {
+  text = lower(text);
+  if (text != "off" && text != "raise") {
+    throw BadValue("off or raise");
+  }
+  return text == "raise";
+}
+
 struct Definition {
   const char* name;
   const char* fallback;
@@ -95,6 +103,10 @@ constexpr auto kDefinitions = std::to_array<Definition>({
      [](Settings& s, std::string& text) { s.ucc_reductions = parse_switch(text); }},
     {"UCC_SAFE_KEEP_GPU", "0", true,
      [](Settings& s, std::string& text) { s.keep_gpu = parse_switch(text); }},
+    {"UCC_SAFE_NONFINITE", "off", true,
+     [](Settings& s, std::string& text) { s.refuses_nonfinite = parse_nonfinite(text); }},
+    {"UCC_SAFE_TIMEOUT", "", false,
+     [](Settings& s, std::string& text) { s.timeout = parse_seconds(text.empty() ? "0" : text); }},
     {"UCC_SAFE_PEER_TIMEOUT", "60", false,
      [](Settings& s, std::string& text) { s.peer_timeout = parse_seconds(text); }},
     {"UCC_SAFE_STALL_WARNING", "120", false,

@@ -25,6 +25,8 @@ struct Settings {
   bool keep_gpu = false;
   Seconds peer_timeout{};   // kForever for never
   Seconds stall_warning{};  // likewise
+  Seconds timeout{};        // likewise; caps that of every group
+  bool refuses_nonfinite = false;
   std::string interface;
   std::vector<Subnet> admitted;
   std::string report_dir;

@@ -122,8 +122,8 @@ class Launch {
     guard_.emplace(stream_);
   }
 
-  std::shared_ptr<const Event> record_end() {
-    auto end = std::make_shared<const Event>(stream_);
+  std::shared_ptr<const Event> record_end(bool is_timed = false) {
+    auto end = std::make_shared<const Event>(stream_, is_timed);
     if (!is_captured_) {
       state_.last_end = end;
     }
@@ -149,15 +149,18 @@ class Launch {
     const bool is_gated = !call->done();
     raise_if_failed(*call);
     auto work = std::make_shared<PendingWork>(*call, is_gated ? call : nullptr);
-    work->is_awaited = !request_.async;
+    if (!request_.async) {
+      work->demand();
+    }
     work->hold(std::move(tensors_));
     context_->pending().add(work);
     try {
+      work->set_start(call, stream_);
       if (is_gated) {
         Gate::block(stream_, ticket);
       }
       kernels();
-      work->set_end(record_end());
+      work->set_end(record_end(true));
     } catch (const std::exception& error) {
       // The other ranks will launch, and wait for this one.
       work->give_up();

@@ -26,7 +26,7 @@ class MessageCheck final : public Call {
     signature = tensor_op.signature;
     timeout = limit;
     envelope = {tensor_op.root, 0, Bytes(&placeholder, tensor_op.out.tensors[0].nbytes()), device};
-    demand();  // the device waits for it from now on
+    start_timeout();  // the device waits for it from now on
   }
 
   Gate::Ticket ticket;

@@ -40,6 +40,16 @@ std::string name_unfinished(DeviceContext& context) {
                        : works.front()->name(context.group_info());
 }
 
+// The timeout of a launched call knows no culprit, unless the job's monitor has seen a cycle.
+void name_cycle(Failure& cause, Group& group) {
+  if (cause.kind != Failure::Kind::Timeout || group.status().failure) {
+    return;
+  }
+  if (const auto deadlock = group.possible_deadlock()) {
+    cause = {cause.kind, deadlock->ranks, cat(cause.message, "\n", indent(deadlock->message, 2))};
+  }
+}
+
 void abort_calls(const Contexts& contexts, const Failure& cause) {
   for (const auto& context : contexts) {
     fail_in_background(context, cause);
@@ -129,6 +139,7 @@ void DeviceWatchdog::poll_devices() {
       if (context->is_watched) {
         dedicate_thread_to(context->device());
         context->poll();
+        context->pending().report_to(context->group());
       }
     }
     take([](const DeviceContext& one) { return !one.is_watched; });
@@ -138,8 +149,8 @@ void DeviceWatchdog::poll_devices() {
 void DeviceWatchdog::run_watchdog() {
   while (true) {
     for (const auto& context : await_contexts()) {
-      if (const auto cause =
-              context->pending().failure() ? std::nullopt : context->find_failure()) {
+      if (auto cause = context->pending().failure() ? std::nullopt : context->find_failure()) {
+        name_cycle(*cause, context->group());
         try {
           handle(context, *cause);
         } catch (const std::system_error& error) {

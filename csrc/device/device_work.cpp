@@ -89,7 +89,7 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
     }
     raise_if_failed();
     check_unmodified();
-    work_->is_awaited = true;
+    work_->demand();
     context_->with_stop_reason([&] { work_->block(current_stream(context_->device())); });
   });
   work_->release_tensors();
@@ -118,7 +118,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
     const c10::Stream current = current_stream(device);
     const c10::Stream stream = is_capturing(current) ? current : pooled_stream(device, false);
     const c10::StreamGuard guard(stream);
-    work_->is_awaited = true;
+    work_->demand();
     context_->last_awaited = std::max(context_->last_awaited.load(), work_->number());
     work_->allow_resizing();
     work_->block(stream);

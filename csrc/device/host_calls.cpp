@@ -9,6 +9,7 @@ namespace ucc_safe {
 
 CheckCall::CheckCall(const TensorOps& ops, Seconds limit) {
   signature = ops.front().signature;
+  bytes = total_bytes(ops);
   timeout = limit;
   std::ranges::transform(ops, std::back_inserter(ops_), sizes_only);
 }
@@ -45,6 +46,7 @@ StagedCall::StagedCall(TensorOps host_ops, const DeviceContext& context, c10::St
       device_(context.device()),
       downloaded_(stream, python::check_signals) {
   signature = ops_.front().signature;
+  bytes = total_bytes(ops_);
   timeout = limit;
   polls = true;
 }

@@ -8,6 +8,18 @@ PendingWork::PendingWork(const Call& call, CallPtr unfinished_check)
       timeout_(call.timeout),
       check_(std::move(unfinished_check)) {}
 
+void PendingWork::set_start(CallPtr call, c10::Stream stream) {
+  call_ = std::move(call);
+  start_.emplace(stream, true);
+}
+
+void PendingWork::demand() {
+  is_awaited = true;
+  if (check_) {
+    check_->demand();
+  }
+}
+
 void PendingWork::set_end(std::shared_ptr<const Event> event) {
   event_ = std::move(event);
   is_launched_ = true;
@@ -84,8 +96,12 @@ std::vector<PendingWorkPtr> PendingQueue::retire() {
       continue;
     }
     if (work->is_launched_ && work->is_checked() && work->has_finished_on_device()) {
+      waited_ += work->start_ ? work->start_->time_until(*work->event_) : 0s;
       finished.push_back(std::move(work));
     } else {
+      if (work->is_launched_ && work->start_ && !work->started_ && work->start_->query()) {
+        work->started_ = Clock::now();
+      }
       collectives_are_stuck |= is_collective;
     }
   }
@@ -101,6 +117,19 @@ std::vector<PendingWorkPtr> PendingQueue::retire() {
     return is_finished;
   });
   return finished;
+}
+
+void PendingQueue::report_to(Group& group) {
+  Group::DeviceCall oldest;
+  for (const PendingWorkPtr& work : contents()) {
+    if (work->is_launched_ && work->start_) {
+      if (oldest.call.expired()) {
+        oldest = {work->call_, work->started_, false};
+      }
+      oldest.is_awaited |= work->is_awaited;
+    }
+  }
+  group.note_device_progress(std::move(oldest), std::exchange(waited_, 0s));
 }
 
 std::vector<PendingWorkPtr> PendingQueue::contents() const {

@@ -17,6 +17,8 @@ class PendingWork {
   // finished.
   PendingWork(const Call& call, CallPtr unfinished_check);
 
+  // Before the launch of a collective, on its stream. Its end must then be a timed event.
+  void set_start(CallPtr call, c10::Stream stream);
   // Every launch ends with one of these three. block() and has_finished_on_device() need set_end().
   void set_end(std::shared_ptr<const Event> event);
   void set_end(VendorBackend::WorkPtr work);
@@ -46,7 +48,8 @@ class PendingWork {
   // Why it will never finish, if it has failed.
   std::optional<Failure> failure() const;
 
-  // The caller's stream, or a future, depends on it.
+  // Notes that the caller's stream, or a future, depends on it.
+  void demand();
   std::atomic<bool> is_awaited{false};
 
  private:
@@ -58,6 +61,9 @@ class PendingWork {
   const CallPtr check_;
 
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> recorded_;
+  CallPtr call_;
+  std::optional<Event> start_;
+  std::optional<Clock::time_point> started_;  // for the thread that calls retire()
   std::shared_ptr<const Event> event_;
   VendorBackend::WorkPtr work_;
   std::atomic<bool> is_launched_{false};
@@ -78,6 +84,8 @@ class PendingQueue {
   void add(const PendingWorkPtr& work);
   // Removes and returns the finished calls. Throws what has_finished_on_device() throws.
   std::vector<PendingWorkPtr> retire();
+  // Tells the group what retire() has seen. For the same thread.
+  void report_to(Group& group);
   std::vector<PendingWorkPtr> contents() const;
   bool empty() const;
   // Whether a thread is still launching any of the calls, including failed ones.
@@ -93,6 +101,7 @@ class PendingQueue {
 
  private:
   const GroupInfo& group_info_;
+  Seconds waited_{};  // for the thread that calls retire()
 
   mutable std::mutex mutex_;
   std::list<PendingWorkPtr> works_;

@@ -60,7 +60,11 @@ PrivateStream::~PrivateStream() {
 // Without the guards, c10 switches back to the thread's own device after each of these. On a thread
 // that never chose one, that creates a context on device 0.
 
-Event::Event(c10::Stream stream) : stream_(stream), event_(stream.device_type()) {
+Event::Event(c10::Stream stream, bool is_timed)
+    : stream_(stream),
+      event_(stream.device_type(), is_timed && stream.device().is_cuda()
+                                       ? c10::EventFlag::BACKEND_DEFAULT
+                                       : c10::EventFlag::PYTORCH_DEFAULT) {
   const c10::DeviceGuard guard(stream_.device());
   event_.record(stream);
 }
@@ -76,6 +80,11 @@ Event::~Event() {
 bool Event::query() const {
   const c10::DeviceGuard guard(stream_.device());
   return event_.query();
+}
+
+Seconds Event::time_until(const Event& later) const {
+  const c10::DeviceGuard guard(stream_.device());
+  return Seconds(stream_.device().is_cuda() ? event_.elapsedTime(later.event_) / 1000 : 0);
 }
 
 void Event::block(c10::Stream stream) const {

@@ -5,18 +5,22 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include "common/clock.h"
+
 namespace ucc_safe {
 
 // Recorded on construction, since waiting on an unrecorded event does nothing. The const methods
 // are thread-safe.
 class Event {
  public:
-  explicit Event(c10::Stream stream);
+  explicit Event(c10::Stream stream, bool is_timed = false);  // only CUDA's are ever timed
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
   ~Event();
 
   bool query() const;
+  // Both must be timed, and have passed.
+  Seconds time_until(const Event& later) const;
   // Later work on `stream` runs after this event. The host does not wait.
   void block(c10::Stream stream) const;
 

@@ -36,6 +36,7 @@ struct State {
   Path error_file;
   Path temporary;
   bool reported = false;
+  bool is_provisional = false;
   bool root_cause_seen = false;
   CallLog* call_log = nullptr;
   CallLog::Snapshot calls;
@@ -157,7 +158,7 @@ void configure_reports(const ReportOptions& options) {
   state.pid = getpid();
   state.rank = options.rank;
   state.world_size = options.world_size;
-  state.reported = state.root_cause_seen = false;
+  state.reported = state.is_provisional = state.root_cause_seen = false;
   state.call_log = &CallLog::instance();
   shared_state = &state;
 }
@@ -177,12 +178,22 @@ void report(const Incident& incident) {
   const bool own_cause = incident.fatal && incident.ranks.empty();
   if (!state->report_file.view().empty() && (own_cause || !state->reported)) {
     write_report(*state, incident, now);
-    state->reported = true;
+    state->reported = !incident.is_provisional;
+    state->is_provisional = incident.is_provisional;
   }
   // Keep an existing error file: it comes from @record or from an earlier failure.
   if (incident.fatal && !state->error_file.view().empty() &&
       access(state->error_file.c_str(), F_OK) != 0) {
     write_error_file(*state, incident, now);
+  }
+}
+
+void withdraw_provisional_report() {
+  if (State* state = own_state()) {
+    const StateLock lock(*state);
+    if (std::exchange(state->is_provisional, false)) {
+      unlink(state->report_file.c_str());
+    }
   }
 }
 

@@ -108,6 +108,19 @@ void FailureDetector::publish_exit_reason(std::string reason) {
   wake();
 }
 
+void FailureDetector::send(int job_rank, std::string body) {
+  const std::scoped_lock lock(mutex_);
+  route(encode(Frame{Frame::Kind::Direct, credentials_.job_rank,
+                     static_cast<std::uint64_t>(job_rank), std::move(body)}),
+        job_rank);
+  wake();
+}
+
+void FailureDetector::set_heartbeat(std::string body) {
+  const std::scoped_lock lock(mutex_);
+  heartbeat_ = encode(Frame{Frame::Kind::Heartbeat, credentials_.job_rank, 0, std::move(body)});
+}
+
 void FailureDetector::publish_exit_reason_in_signal(std::string_view reason) {
   signal_reason << reason;
   signal_reason_ready = true;
@@ -150,7 +163,7 @@ void FailureDetector::run() {
       });
       dial_missing_links();
       if (const auto now = Clock::now(); now >= next_heartbeat_) {
-        flood("");
+        flood(heartbeat_);
         next_heartbeat_ = now + std::chrono::duration_cast<Clock::duration>(heartbeat_interval_);
       }
       while (recent_notices_.size() > kRecentNotices) {
@@ -230,6 +243,11 @@ void FailureDetector::handle_frame(const std::string& encoded, const Link& from)
   }
   if (frame.kind == Frame::Kind::PeerState) {
     update_state(frame.job_rank, decode<PeerState>(frame.body));
+  } else if (frame.kind == Frame::Kind::Direct &&
+             std::cmp_not_equal(frame.serial, credentials_.job_rank)) {
+    route(encoded, static_cast<int>(frame.serial % credentials_.job_size));
+  } else if (frame.kind != Frame::Kind::Notice) {
+    unreported_.push_back(std::move(frame));
   } else if (seen_[frame.job_rank].insert(frame.serial)) {
     flood(encoded, &from);
     recent_notices_.push_back(encoded);
@@ -363,6 +381,29 @@ void FailureDetector::flood(const std::string& encoded, const Link* except) {
     if (&link != except && carries_frames(link)) {
       link.send(encoded);
     }
+  }
+}
+
+// Takes the link that leads closest to the recipient, and avoids a rank that may be frozen. Every
+// hop comes closer, so no frame can go round.
+void FailureDetector::route(const std::string& encoded, int recipient) {
+  const int size = credentials_.job_size;
+  const auto distance = [&](int job_rank) { return (recipient - job_rank + size) % size; };
+  Link* best = nullptr;
+  int least_cost = 2 * size;
+  for (Link& link : links_) {
+    if (carries_frames(link) && distance(link.peer()) < distance(credentials_.job_rank)) {
+      const bool is_doubtful = !present(link.peer()) || link.idle_time() > 2 * heartbeat_interval_;
+      const int cost =
+          link.peer() == recipient ? 0 : distance(link.peer()) + (is_doubtful ? size : 0);
+      if (cost < least_cost) {
+        least_cost = cost;
+        best = &link;
+      }
+    }
+  }
+  if (best != nullptr) {
+    best->send(encoded);
   }
 }
 

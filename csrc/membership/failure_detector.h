@@ -51,6 +51,11 @@ class FailureDetector {
   void publish(std::string body);  // not delivered to our own observer
   void publish_exit_reason(std::string reason);
 
+  // Sends a notice to one other rank, in O(log n) hops. It is lost if a link on its way breaks.
+  void send(int job_rank, std::string body);
+  // A notice that this rank's neighbours get with every heartbeat from now on.
+  void set_heartbeat(std::string body);
+
   // Async-signal-safe. Hands the reason to every detector in the process, and waits briefly for
   // their threads to send it.
   static void publish_exit_reason_in_signal(std::string_view reason);
@@ -82,6 +87,7 @@ class FailureDetector {
   PeerState silence() const;
   void update_state(int job_rank, const PeerState& peer_state);
   void flood(const std::string& encoded, const Link* except = nullptr);
+  void route(const std::string& encoded, int recipient);
   bool present(int job_rank) const {
     return peer_states_[job_rank].kind == PeerState::Kind::Present;
   }
@@ -105,6 +111,7 @@ class FailureDetector {
   std::uint64_t last_serial_ = 0;
   std::deque<std::string> recent_notices_;  // replayed on new links
   std::vector<Frame> unreported_;           // not yet passed to the observer
+  std::string heartbeat_;
   Clock::time_point next_heartbeat_{};
   bool accept_failed_ = false;
 

@@ -27,11 +27,17 @@ struct PeerState {
 };
 
 struct Frame {
-  enum class Kind : std::uint8_t { PeerState, Notice, Last = Notice };
+  enum class Kind : std::uint8_t {
+    PeerState,
+    Notice,     // flooded to all ranks
+    Direct,     // a notice that is routed to one rank
+    Heartbeat,  // a notice that goes no further than its link
+    Last = Heartbeat
+  };
 
   Kind kind = Kind::PeerState;
   int job_rank = 0;          // whose state this is, or who sent the notice
-  std::uint64_t serial = 0;  // notices only; counts from 1 for each sender
+  std::uint64_t serial = 0;  // Notice: counts from 1 for each sender. Direct: the recipient
   std::string body;
 
   void fields(auto& io) { io(kind, job_rank, serial, body); }

@@ -1,23 +1,12 @@
 #include "membership/membership_view.h"
 
-#include "common/blocking_pool.h"
-#include "common/call_log.h"
 #include "common/codec.h"
 #include "common/log.h"
 
 namespace ucc_safe {
 namespace {
 
-// Many ranks send the same request at about the same time; one round of replies serves them all.
-constexpr Seconds kQueryReuseTime = 500ms;
-constexpr std::size_t kQueriesKept = 16;
 constexpr std::size_t kMaxText = 32 * kKiB;
-
-struct ReplyNotice {
-  StatusRequest request;
-  StatusReply reply;
-  void fields(auto& io) { io(request, reply); }
-};
 
 struct ShrinkAnswer {
   std::uint64_t survivors = 0;  // a digest
@@ -25,21 +14,13 @@ struct ShrinkAnswer {
   void fields(auto& io) { io(survivors, backs); }
 };
 
-StatusReply own_status(std::uint64_t calls, std::string stack) {
-  const auto log = std::make_unique<CallLog::Snapshot>();
-  CallLog::instance().copy_to(*log);
-  return {calls, log->size == 0 ? "" : std::string(describe(log->entries[log->size - 1]).view()),
-          std::string(log->refusal.view()), std::move(stack)};
-}
-
 }  // namespace
 
 struct MembershipView::Notice {
   enum class Kind : std::uint8_t {
     LeaveNotice,
     Closing,
-    StatusRequest,
-    StatusReply,
+    Letter,
     Shrink,
     ShrinkProposal,
     ShrinkAnswer,
@@ -63,25 +44,18 @@ MembershipView::MembershipView(Listener listener, const Credentials& credentials
     : self_(credentials.job_rank), hooks_(std::move(hooks)) {
   detector_ = std::make_unique<FailureDetector>(std::move(listener), credentials, timing,
                                                 static_cast<Observer&>(*this));
-  detector_ref_->detector = detector_.get();
 }
 
-MembershipView::~MembershipView() {
-  {
-    const std::scoped_lock lock(detector_ref_->mutex);
-    detector_ref_->detector = nullptr;
-  }
-  detector_.reset();
-}
+MembershipView::~MembershipView() { detector_.reset(); }
 
 std::map<int, MembershipView::Ordered<PeerState>> MembershipView::peer_states() const {
   const std::scoped_lock lock(mutex_);
   return peer_states_;
 }
 
-void MembershipView::add_group(GroupId group, CallCount calls) {
+void MembershipView::add_group(GroupId group) {
   const std::scoped_lock lock(mutex_);
-  groups_[group].calls = std::move(calls);
+  groups_.try_emplace(group);
 }
 
 void MembershipView::remove_group(GroupId group) {
@@ -115,19 +89,26 @@ std::optional<std::uint64_t> MembershipView::calls_at_closing(GroupId group, int
   return closing.contains(job_rank) ? std::optional(closing.at(job_rank)) : std::nullopt;
 }
 
-void MembershipView::request_status(GroupId group, const StatusRequest& request) {
+void MembershipView::subscribe(const void* owner, LetterHandler handler) {
   const std::scoped_lock lock(mutex_);
-  if (open_query(group, groups_.at(group), request)) {
-    detector_->publish(Notice::of(Notice::Kind::StatusRequest, group, request));
-  }
+  subscribers_[owner] = std::move(handler);
 }
 
-std::map<int, StatusReply> MembershipView::replies(GroupId group,
-                                                   const StatusRequest& request) const {
+void MembershipView::unsubscribe(const void* owner) {
   const std::scoped_lock lock(mutex_);
-  const auto& queries = groups_.at(group).queries;
-  const auto found = std::ranges::find(queries, request, &StatusQuery::request);
-  return found == queries.end() ? std::map<int, StatusReply>() : found->replies;
+  subscribers_.erase(owner);
+}
+
+void MembershipView::send_letter(int job_rank, const std::string& letter) {
+  detector_->send(job_rank, Notice::of(Notice::Kind::Letter, 0, letter));
+}
+
+void MembershipView::publish_letter(const std::string& letter) {
+  detector_->publish(Notice::of(Notice::Kind::Letter, 0, letter));
+}
+
+void MembershipView::send_with_heartbeats(const std::string& letter) {
+  detector_->set_heartbeat(Notice::of(Notice::Kind::Letter, 0, letter));
 }
 
 void MembershipView::announce_shrink(GroupId world, const Failure& cause) {
@@ -199,7 +180,11 @@ void MembershipView::on_notice(int sender, std::string_view body) try {
     return answer_shrink(notice.group, decode<std::vector<int>>(notice.body));
   }
   const std::scoped_lock lock(mutex_);
-  if (notice.kind == Notice::Kind::StoreAddress) {
+  if (notice.kind == Notice::Kind::Letter) {
+    for (const auto& [owner, handler] : subscribers_) {
+      handler(sender, decode<std::string>(notice.body));
+    }
+  } else if (notice.kind == Notice::Kind::StoreAddress) {
     proposals_[sender] = decode<StoreAddress>(notice.body);
   } else if (notice.kind == Notice::Kind::Shrink) {
     shrinks_.try_emplace(notice.group, decode<Failure>(notice.body));
@@ -222,51 +207,7 @@ void MembershipView::on_group_notice(int sender, const Notice& notice, GroupStat
     hooks_.on_change();
   } else if (notice.kind == Notice::Kind::Closing) {
     state.calls_at_closing[sender] = decode<std::uint64_t>(notice.body);
-  } else if (notice.kind == Notice::Kind::StatusRequest) {
-    open_query(notice.group, state, decode<StatusRequest>(notice.body));
-  } else {
-    auto [request, reply] = decode<ReplyNotice>(notice.body);
-    const auto query = std::ranges::find(state.queries, request, &StatusQuery::request);
-    if (query != state.queries.end()) {
-      query->replies[sender] = std::move(reply);
-    }
   }
-}
-
-bool MembershipView::open_query(GroupId group, GroupState& state, const StatusRequest& request) {
-  const auto now = Clock::now();
-  const auto earlier = std::ranges::find(state.queries, request, &StatusQuery::request);
-  if (earlier == state.queries.end()) {
-    state.queries.push_front({request, now, {}});
-    state.queries.resize(std::min(state.queries.size(), kQueriesKept));
-  } else if (now - earlier->requested_at < kQueryReuseTime) {
-    return false;
-  } else {
-    earlier->requested_at = now;
-    // Ranks that had not reached the call may have moved on, so drop their replies.
-    std::erase_if(earlier->replies, [&](const auto& entry) {
-      return request.call == 0 || entry.second.calls < request.call;
-    });
-  }
-  if (request.member == StatusRequest::kEveryone || request.member == self_) {
-    send_reply(group, state, request);
-  }
-  return true;
-}
-
-void MembershipView::send_reply(GroupId group, const GroupState& state,
-                                const StatusRequest& request) {
-  const std::uint64_t calls = *state.calls;
-  const bool awaited = request.member == self_ || calls < request.call;
-  // Reading the stacks may wait for the GIL, which the detector's thread must never do.
-  try_run_in_pool([=, stacks = hooks_.python_stacks, detector_ref = detector_ref_] {
-    const StatusReply reply = own_status(calls, awaited ? clip(stacks(), kMaxText) : "");
-    const std::scoped_lock lock(detector_ref->mutex);
-    if (detector_ref->detector != nullptr) {
-      detector_ref->detector->publish(
-          Notice::of(Notice::Kind::StatusReply, group, ReplyNotice{request, reply}));
-    }
-  });
 }
 
 }  // namespace ucc_safe

@@ -25,27 +25,6 @@ struct LeaveNotice {
   void fields(auto& io) { io(calls, failed, failure, closed); }
 };
 
-// How far a rank has got; the reply to a StatusRequest.
-struct StatusReply {
-  std::uint64_t calls = 0;  // collectives that it has issued on the group
-  std::string last_call;
-  std::string refusal;  // why a later call was refused, if one was
-  std::string stack;    // Python stacks, only from a rank that others are waiting for
-
-  void fields(auto& io) { io(calls, last_call, refusal, stack); }
-};
-
-// Asks ranks for their status, to explain why a call is stuck.
-struct StatusRequest {
-  static constexpr int kEveryone = -1;
-
-  std::uint64_t call = 0;  // the stuck collective's sequence number, or 0
-  int member = kEveryone;  // for a stuck send or receive, the job rank of the peer
-
-  void fields(auto& io) { io(call, member); }
-  bool operator==(const StatusRequest&) const = default;
-};
-
 // Announces the port of the store for a job that is shrinking.
 struct StoreAddress {
   std::uint64_t attempt = 0;  // hash of the survivors and the number of shrinks so far
@@ -70,7 +49,7 @@ class MembershipView : private FailureDetector::Observer {
     std::function<std::string()> python_stacks;  // may block briefly
   };
 
-  using CallCount = std::shared_ptr<const std::atomic<std::uint64_t>>;
+  using LetterHandler = std::function<void(int sender, std::string letter)>;  // must not block
 
   MembershipView(Listener listener, const Credentials& credentials, FailureDetector::Timing timing,
                  Hooks hooks);
@@ -84,8 +63,8 @@ class MembershipView : private FailureDetector::Observer {
   std::uint64_t version() const { return version_.load(std::memory_order_acquire); }
   std::map<int, Ordered<PeerState>> peer_states() const;
 
-  // A group's leave notices and status requests are ignored except between these two calls.
-  void add_group(GroupId group, CallCount calls);
+  // A group's notices are ignored except between these two calls.
+  void add_group(GroupId group);
   void remove_group(GroupId group);
 
   void announce_leave(GroupId group, const LeaveNotice& leave_notice);
@@ -95,8 +74,14 @@ class MembershipView : private FailureDetector::Observer {
   void announce_closing(GroupId group, std::uint64_t calls);
   std::optional<std::uint64_t> calls_at_closing(GroupId group, int job_rank) const;
 
-  void request_status(GroupId group, const StatusRequest& request);
-  std::map<int, StatusReply> replies(GroupId group, const StatusRequest& request) const;
+  // Letters are the notices of a higher layer, which subscribes to them. They may be lost.
+  void subscribe(const void* owner, LetterHandler handler);
+  void unsubscribe(const void* owner);
+  void send_letter(int job_rank, const std::string& letter);
+  void publish_letter(const std::string& letter);
+  void send_with_heartbeats(const std::string& letter);
+
+  std::string python_stacks() const { return hooks_.python_stacks(); }
 
   // Tells ranks that are creating a subgroup of `world` to stop waiting.
   void announce_shrink(GroupId world, const Failure& cause);
@@ -114,17 +99,9 @@ class MembershipView : private FailureDetector::Observer {
  private:
   struct Notice;
 
-  struct StatusQuery {
-    StatusRequest request;
-    Clock::time_point requested_at;
-    std::map<int, StatusReply> replies;
-  };
-
   struct GroupState {
-    CallCount calls;
     std::map<int, Ordered<LeaveNotice>> leave_notices;
     std::map<int, std::uint64_t> calls_at_closing;
-    std::deque<StatusQuery> queries;  // the most recent, newest first
   };
 
   // It outlives its group, so that a rank that has gone on still refuses the others.
@@ -133,19 +110,10 @@ class MembershipView : private FailureDetector::Observer {
     std::map<std::uint64_t, std::map<int, bool>> answers;  // by the digest of the survivors
   };
 
-  // Lets reply threads, which may outlive this object, use the detector while it exists.
-  struct DetectorRef {
-    std::mutex mutex;
-    FailureDetector* detector = nullptr;
-  };
-
   void on_peer_state(int job_rank, const PeerState& peer_state) override;
   void on_notice(int sender, std::string_view body) override;
   void on_group_notice(int sender, const Notice& notice, GroupState& state);  // needs mutex_
   void answer_shrink(GroupId group, const std::vector<int>& survivors);
-  // Needs mutex_. Returns false if the same request was made a moment ago.
-  bool open_query(GroupId group, GroupState& state, const StatusRequest& request);
-  void send_reply(GroupId group, const GroupState& state, const StatusRequest& request);
 
   const int self_;
   const Hooks hooks_;
@@ -157,8 +125,8 @@ class MembershipView : private FailureDetector::Observer {
   std::map<int, StoreAddress> proposals_;
   std::map<GroupId, Failure> shrinks_;
   std::map<GroupId, ShrinkVote> shrink_votes_;
+  std::map<const void*, LetterHandler> subscribers_;
 
-  const std::shared_ptr<DetectorRef> detector_ref_ = std::make_shared<DetectorRef>();
   std::unique_ptr<FailureDetector> detector_;
 };
 

@@ -147,6 +147,8 @@ void P2PMatcher::dispatch(int peer, const Header& header, ConstBytes body) {
 
 void P2PMatcher::match(Call& recv, int peer, const Header& offer, ConstBytes body) {
   recv.envelope.peer = peer;
+  recv.is_matched_ = true;
+  ++peers_[peer].recvs_matched;
   if (offer.bytes != recv.envelope.data.size() || offer.dtype != recv.signature.dtype ||
       !offer.shape.fits(recv.signature.shape)) {
     return queue_control(recv, Header::Kind::Mismatch, offer.message);
@@ -343,6 +345,9 @@ void P2PMatcher::collect_acks() {
 }
 
 void P2PMatcher::finish(Call& call) {
+  if (call.signature.kind == CallKind::Send) {
+    ++peers_[call.envelope.peer].sends_finished;
+  }
   finished_.push_back(std::move(pending_.extract(call.number()).mapped()));
 }
 

@@ -31,6 +31,8 @@ class P2PMatcher {
 
   bool empty() const { return pending_.empty(); }
   const std::map<std::uint64_t, CallPtr>& pending() const { return pending_; }
+  std::uint64_t recvs_matched(int peer) const { return peers_[peer].recvs_matched; }
+  std::uint64_t sends_finished(int peer) const { return peers_[peer].sends_finished; }
   bool is_on_same_node(int peer) const { return peers_[peer].map == &intra_node_; }
 
  private:
@@ -71,6 +73,8 @@ class P2PMatcher {
     int index = 0;  // the peer's index in that map
     std::uint64_t frames_sent = 0;
     std::size_t inline_bytes = 0;  // sent with offers that the peer may not have matched yet
+    std::uint64_t recvs_matched = 0;
+    std::uint64_t sends_finished = 0;
   };
 
   struct ControlFrame {

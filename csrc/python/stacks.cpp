@@ -124,6 +124,8 @@ std::string describe_stacks() {
         throw GilIsHeld();
       }
     }));
+  } catch (const std::system_error&) {  // no thread can be started
+    threads = parse(dump_without_gil());
   } catch (const GilIsHeld&) {
     threads = parse(dump_without_gil());
     lines.emplace_back("(a native call is holding the GIL)");

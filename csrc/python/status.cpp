@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/backend.h"
+#include "common/blocking_pool.h"
 #include "tensors/interpreter.h"
 
 namespace py = pybind11;
@@ -30,7 +31,38 @@ py::dict status_of(Backend& backend) {
                   "declined"_a = declined, "calls"_a = status.calls,
                   "ranks"_a = backend.group().group_info().ranks,
                   "interface"_a = job ? py::cast(job->interface().name) : py::none(),
-                  "error"_a = status.failure ? text(status.failure->message) : py::none());
+                  "error"_a = status.failure ? text(status.failure->message) : py::none(),
+                  "slow"_a = status.slow);
+}
+
+std::string find_other_actor(const std::vector<pthread_t>& blocked) try {
+  constexpr Seconds kLongestWaitForGil = 200ms;
+  if (retired()) {
+    return "is exiting";
+  }
+  // A callback may start a thread, and a thread may add a callback, so look before and after.
+  const bool had_futures = TensorCall::has_open_futures();
+  Stopwatch waited;
+  const std::string actor = run_blocking(
+      [blocked]() -> std::string {
+        const py::gil_scoped_acquire gil;
+        try {
+          return py::module_::import("ucc_safe._deadlocks")
+              .attr("find_other_actor")(blocked)
+              .cast<std::string>();
+        } catch (const py::error_already_set&) {
+          return "cannot list its threads";
+        }
+      },
+      [&] {
+        if (waited.elapsed() > kLongestWaitForGil) {
+          throw std::runtime_error("the GIL is held");
+        }
+      });
+  return had_futures || TensorCall::has_open_futures() ? "has a future that may run a callback"
+                                                       : actor;
+} catch (const std::exception&) {
+  return "cannot list its threads";
 }
 
 }  // namespace
@@ -39,6 +71,15 @@ py::object text(const std::string& bytes) {
   return py::bytes(printable(bytes)).attr("decode")("utf-8", "replace");
 }
 
-void bind_status(py::module_& module) { module.def("status", status_of); }
+void bind_status(py::module_& module) {
+  program_hooks = {locate_caller, find_other_actor};
+  module.def("status", status_of);
+  module.def(
+      "note_group_name",
+      [](const std::shared_ptr<Job>& job, const std::string& name, const std::vector<int>& ranks) {
+        Monitor::of(job)->activity()->note_naming(name, ranks);
+      },
+      py::call_guard<py::gil_scoped_release>());
+}
 
 }  // namespace ucc_safe::python

@@ -33,6 +33,7 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
       calls_made_(std::move(calls)),
       will_ring_(topology.inter_node.engine->traits().notifies),
       origin_hooks_(origin_hooks),
+      activity_(membership ? membership->monitor()->activity() : nullptr),
       job_(membership ? membership->job() : nullptr),
       membership_(std::move(membership)),
       watchdog_(group_info_, membership_.get()) {
@@ -44,6 +45,16 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
   status_.declined = topology.declined;
   active_ = std::make_unique<ActiveState>(group_info_, std::move(topology),
                                           !job_ || job_->settings().checks);
+  if (membership_) {
+    activity_->add(*this);
+    membership_->end_setup();
+  }
+}
+
+Group::~Group() {
+  if (activity_ && !closing_) {
+    activity_->remove(*this);
+  }
 }
 
 void Group::refuse_if_forked() const {
@@ -57,6 +68,9 @@ void Group::refuse_if_forked() const {
 void Group::note_origin(Call& call, bool caller_waits) {
   refuse_if_forked();
   call.futures = futures_;
+  if (!caller_waits) {
+    call.wait_timer_.note_caller();
+  }
   origin_hooks_.label(call.origin);
   if (!call.is_message() && PendingFutures::depth() > 0) {
     ++futures_->callback_calls;
@@ -163,11 +177,12 @@ void Group::run(const CallPtr& call, const CancelCheck& cancel_check) {
   if (const CallOrigin& origin = call->origin; !origin.is_located) {
     // A signal handler may make calls that wait behind this one.
     const auto locate_once = [&] { origin.is_located ? void() : locate(*call); };
-    drive([&] { return call->done() || origin.is_requested; }, kForever,
-          [&] {
-            locate_once();
-            cancel_check();
-          });
+    drive(
+        call.get(), [&] { return call->done() || origin.is_requested; }, kForever,
+        [&] {
+          locate_once();
+          cancel_check();
+        });
     call->done() ? void() : locate_once();
   }
   wait(*call, kForever, cancel_check);
@@ -179,11 +194,15 @@ bool Group::wait(Call& call, Seconds limit, const CancelCheck& cancel_check) {
   }
   refuse_if_forked();
   call.demand();
-  return drive([&] { return call.done(); }, limit, cancel_check);
+  if (drive(&call, [&] { return call.done(); }, limit, cancel_check)) {
+    return true;
+  }
+  call.wait_timer_.note_unblocked();
+  return false;
 }
 
 template <typename Done>
-bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
+bool Group::drive(Call* awaited, Done done, Seconds limit, const CancelCheck& cancel_check) {
   struct DriverScope {
     explicit DriverScope(Group& group) : group(group) { ++group.drivers_; }
     DriverScope(const DriverScope&) = delete;
@@ -199,6 +218,10 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
   try {
     std::optional<DriverScope> driver(std::in_place, *this);
     Backoff backoff(Backoff::Role::Caller);
+    std::optional<BlockedThread> blocked;
+    if (awaited != nullptr) {
+      awaited->wait_timer_.note_blocked();
+    }
     Stopwatch waited;
     for (Seconds next_check = kCancelCheckInterval;;) {
       const bool advanced = poll();
@@ -216,11 +239,29 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
         driver.reset();  // a signal handler may take long, or wait for a future
         cancel_check();
         driver.emplace(*this);
+        if (awaited != nullptr) {
+          check_for_deadlock(*awaited, limit != kForever, blocked);
+        }
       }
     }
   } catch (const Interrupted& interrupted) {
     interrupt(interrupted.remark);
     throw;
+  }
+}
+
+void Group::check_for_deadlock(const Call& call, bool expires,
+                               std::optional<BlockedThread>& blocked) {
+  if (!activity_ || forked()) {
+    return;
+  }
+  if (!blocked) {
+    const std::scoped_lock lock(drive_mutex_);
+    if (membership_) {
+      blocked.emplace(activity_, wait_for(call, group_info_, *membership_), expires);
+    }
+  } else if (const auto deadlock = blocked->check(); deadlock && !call.done()) {
+    fail(*deadlock);
   }
 }
 
@@ -310,8 +351,14 @@ bool Group::advance_collective() {
     active_->guard.begin_call(call);
     running = call.run(active_->guard);
   }
-  if (!running.step()) {
-    return false;
+  try {
+    if (!running.step()) {
+      return false;
+    }
+  } catch (const Refusal& refusal) {
+    call.failure_ = refusal.failure();
+    call.failure_->message = cat(name_call(call, group_info_), " is refused: ", refusal.what());
+    CallLog::instance().finish(call.ticket_);
   }
   call.made_progress = true;
   if (running.done()) {
@@ -329,6 +376,10 @@ void Group::run_watchdog() {
   const auto now = Clock::now();
   if (now < next_watchdog_run_) {
     return;
+  }
+  if (Call* first = queue_.empty() ? nullptr : queue_.front().get();
+      first != nullptr && first->is_awaited_ && first->signature.device == DeviceKind::Cpu) {
+    first->wait_timer_.note_held_up(now);
   }
   const bool calls_have_changed = !since_progress_;
   if (calls_have_changed) {
@@ -407,6 +458,10 @@ void Group::complete(CallPtr call) {
   if (!call->failure_) {
     CallLog::instance().finish(call->ticket_);
   }
+  if (!call->failure_ && activity_) {
+    const auto [since, worked] = call->wait_timer_.result();
+    activity_->pace.add_call(call->bytes + call->envelope.data.size(), since, worked);
+  }
   call->on_completing();
   if (call->polls) {
     --polling_;
@@ -458,9 +513,12 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   begin_close(false);
   std::exception_ptr interrupted;
   try {
-    drive([&] { return !busy() || has_given_up_; }, kForever, cancel_check);
+    drive(nullptr, [&] { return !busy() || has_given_up_; }, kForever, cancel_check);
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
+  }
+  if (activity_) {
+    activity_->remove(*this);
   }
   std::unique_ptr<GroupMembership> membership;
   Topology topology;
@@ -510,6 +568,11 @@ Group::Status Group::status() {
   status.calls[status.engines.front()] = intra_node_calls_;
   status.calls[status.engines.back()] = inter_node_calls_;
   status.failure = failure_ || !membership_ ? failure_ : membership_->first_loss();
+  for (const int slow : membership_ ? membership_->monitor()->slow_ranks() : std::vector<int>()) {
+    if (const auto found = std::ranges::find(job_ranks_, slow); found != job_ranks_.end()) {
+      status.slow.push_back(group_info_.ranks[found - job_ranks_.begin()]);
+    }
+  }
   return status;
 }
 
@@ -525,6 +588,7 @@ bool Group::others_are_absent() {
 
 void Group::set_direct_path(DirectPath* path) {
   const std::scoped_lock lock(drive_mutex_);
+  uses_device_ = true;
   if (active_) {
     active_->matcher.set_direct_path(path);
   }

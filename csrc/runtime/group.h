@@ -24,11 +24,22 @@ class Group : public std::enable_shared_from_this<Group> {
     std::map<std::string, std::string> declined;
     std::map<std::string, std::uint64_t> calls;  // by engine
     std::optional<Failure> failure;
+    std::vector<int> slow;  // global ranks of members
+  };
+
+  // The oldest collective that has been launched on a device, and that it has not finished.
+  struct DeviceCall {
+    std::weak_ptr<const Call> call;
+    std::optional<Clock::time_point> started;
+    bool is_awaited = false;  // it, or a later one
   };
 
   // `membership` is null for a group of one.
   Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
         CallCount calls, OriginHooks origin_hooks);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();
 
   const GroupInfo& group_info() const { return group_info_; }
   void rename(std::string name) { group_info_.name = std::move(name); }  // before the first call
@@ -68,6 +79,11 @@ class Group : public std::enable_shared_from_this<Group> {
   void close(const std::string& remark, const CancelCheck& cancel_check);
 
   Status status();
+  // Adds the group to `status`, and to `waits` the stalled calls that the program depends on.
+  void describe(RankStatus& status, std::vector<Wait>& waits);
+  // `waited` is the time that the device has spent in the calls that it has finished meanwhile.
+  void note_device_progress(DeviceCall oldest, Seconds waited);
+  std::optional<Failure> possible_deadlock();  // see Monitor
   // Whether every other rank has failed the group, left it or been lost.
   bool others_are_absent();
   // Null for a group of one, and once closed.
@@ -108,7 +124,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
   void start(const Call& call, bool eager);
   template <typename Done>
-  bool drive(Done done, Seconds limit, const CancelCheck& cancel_check);
+  bool drive(Call* awaited, Done done, Seconds limit, const CancelCheck& cancel_check);
+  void check_for_deadlock(const Call& call, bool expires, std::optional<BlockedThread>& blocked);
 
   // These need drive_mutex_.
   bool advance();
@@ -127,6 +144,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const CallCount calls_made_;
   const bool will_ring_;
   const OriginHooks origin_hooks_;
+  const std::shared_ptr<Activity> activity_;  // null for a group of one
   const std::shared_ptr<PendingFutures> futures_ = std::make_shared<PendingFutures>();
   std::atomic<std::size_t> incomplete_{0};
   std::atomic<std::size_t> polling_{0};  // incomplete calls that poll a device
@@ -143,6 +161,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::optional<Failure> requested_failure_;
   std::uint64_t messages_made_ = 0;
   std::shared_ptr<Job> job_;
+  DeviceCall device_call_;
   std::atomic<bool> has_input_{false};
 
   // Held by the thread that is polling, and guards all members below. Take it before inbox_mutex_.
@@ -155,6 +174,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::vector<CallPtr> completed_;
   std::optional<Failure> failure_;
   Drainables failed_engines_;  // released by close()
+  bool uses_device_ = false;
   std::optional<bool> close_is_hurried_;
   std::uint64_t calls_finished_ = 0;
   Status status_;

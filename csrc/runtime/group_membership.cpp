@@ -21,13 +21,20 @@ std::optional<Failure> after_start(std::optional<Failure> failure) {
 
 }  // namespace
 
+std::string name_call(CallKind kind, std::uint64_t number, const GroupInfo& group_info) {
+  return cat(call_name(kind), is_message(kind) ? " (message " : " (call ", number, ") of group \"",
+             group_info.name, "\"");
+}
+
 GroupMembership::GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
-                                 std::vector<int> job_ranks, MembershipView::CallCount calls)
+                                 std::vector<int> job_ranks,
+                                 const std::shared_ptr<std::atomic<std::uint64_t>>& /*calls*/)
     : job_(std::move(job)),
+      monitor_(Monitor::of(job_)),
       group_(group),
       group_info_(std::move(group_info)),
       job_ranks_(std::move(job_ranks)) {
-  job_->view().add_group(group_, std::move(calls));
+  job_->view().add_group(group_);
 }
 
 GroupMembership::~GroupMembership() { job_->view().remove_group(group_); }
@@ -148,6 +155,14 @@ bool GroupMembership::is_absent(int rank) {
   return std::ranges::count(losses(), rank, &PeerLoss::rank) > 0;
 }
 
+std::vector<int> GroupMembership::present_members() {
+  std::vector<int> members = job_ranks_;
+  for (const PeerLoss& peer_loss : losses()) {
+    std::erase(members, job_ranks_[peer_loss.rank]);
+  }
+  return members;
+}
+
 bool GroupMembership::all_others_left() {
   return std::ranges::count(losses(), PeerLoss::Kind::Left, &PeerLoss::kind) + 1 >=
          group_info_.size();
@@ -182,10 +197,28 @@ std::optional<Failure> GroupMembership::loss_blocking(const Call& call) {
 std::optional<Failure> GroupMembership::loss_blocking_setup() {
   // Ignore a rank that created the group and has already left it.
   const auto leave_notices = job_->view().leave_notices(group_);
-  return blame([&](const PeerLoss& peer_loss) {
-    return peer_loss.kind != PeerLoss::Kind::Left ||
-           !leave_notices.contains(job_ranks_[peer_loss.rank]);
-  });
+  if (auto loss = blame([&](const PeerLoss& peer_loss) {
+        return peer_loss.kind != PeerLoss::Kind::Left ||
+               !leave_notices.contains(job_ranks_[peer_loss.rank]);
+      })) {
+    return loss;
+  }
+  if (!leave_notices.empty()) {
+    creator_.reset();  // all ranks have come
+  } else if (!creator_ && age_.elapsed() > kCancelCheckInterval) {
+    CallOrigin origin;
+    program_hooks.locate(origin);
+    Wait wait;
+    wait.kind = Wait::Kind::Creation;
+    wait.group = group_;
+    wait.size = group_info_.size();
+    wait.members = job_ranks_;
+    wait.name = group_info_.name;
+    wait.call = cat("new_group, making group \"", group_info_.name, "\"");
+    wait.place = origin.text();
+    creator_.emplace(monitor_->activity(), std::move(wait), false);
+  }
+  return creator_ ? creator_->check() : std::nullopt;
 }
 
 std::optional<Failure> GroupMembership::first_to_leave_job() const {

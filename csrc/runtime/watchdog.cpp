@@ -1,21 +1,30 @@
 #include "runtime/watchdog.h"
 
-#include "common/log.h"
-
 namespace ucc_safe {
 namespace {
 
 // A rank that has done its part may exit before its last bytes arrive, and the reason why a rank
 // left may arrive just after the news that it did.
 constexpr Seconds kGrace = 200ms;
-constexpr Seconds kReplyTimeout = 1s;
-constexpr std::size_t kRanksDetailed = 3;
+constexpr Seconds kLongestSurvey = 10s;
 
 }  // namespace
 
-std::string name_call(CallKind kind, std::uint64_t number, const GroupInfo& group_info) {
-  return cat(call_name(kind), is_message(kind) ? " (message " : " (call ", number, ") of group \"",
-             group_info.name, "\"");
+Wait wait_for(const Call& call, const GroupInfo& group_info, const GroupMembership& membership) {
+  Wait wait;
+  wait.kind = !call.is_message()                      ? Wait::Kind::Collective
+              : call.signature.kind == CallKind::Send ? Wait::Kind::Send
+                                                      : Wait::Kind::Recv;
+  wait.group = membership.group();
+  wait.size = group_info.size();
+  wait.number = call.number();
+  if (call.is_message() && call.envelope.peer != Call::kAnyPeer) {
+    wait.peer = membership.job_ranks()[call.envelope.peer];
+  }
+  wait.tag = call.envelope.tag;
+  wait.call = name_call(call, group_info);
+  wait.place = call.origin.is_located ? call.origin.text() : " at an unknown line";
+  return wait;
 }
 
 Failure failure_of(const std::string& call, Failure cause) {
@@ -43,6 +52,10 @@ bool Watchdog::has_news(bool calls_have_changed) {
                                (membership_ != nullptr ? membership_->job()->view().version() : 0);
   const bool is_due = clock_.elapsed() >= quiet_until_;
   return std::exchange(events_seen_, events) != events || is_due || calls_have_changed;
+}
+
+Seconds Watchdog::stalled_for(const Call& call) {
+  return call.made_progress || !call.stalled_since_ ? 0s : clock_.elapsed() - *call.stalled_since_;
 }
 
 std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
@@ -110,10 +123,10 @@ std::optional<Failure> Watchdog::find_stall(const std::vector<Call*>& calls) {
   const Call* call = overdue != nullptr ? overdue : warned_ ? nullptr : slow;
   if (call == nullptr) {
     quiet_until_ = next_deadline;
-    since_request_.reset();
+    explained_call_.reset();
     return std::nullopt;
   }
-  std::optional<Failure> failure = query_peers(*call);
+  std::optional<Failure> failure = explain_stall(*call);
   if (failure && call == overdue) {
     failure->message = cat(name_call(*call, group_info_), " reached its timeout after ",
                            call->timeout.count(), " s: ", failure->message);
@@ -121,100 +134,50 @@ std::optional<Failure> Watchdog::find_stall(const std::vector<Call*>& calls) {
   }
   if (failure) {
     warned_ = true;
-    log(Level::Warning, cat(name_call(*call, group_info_), " has waited ", stall_warning_.count(),
-                            " s: ", failure->message));
+    failure->message = cat(name_call(*call, group_info_), " has waited ", stall_warning_.count(),
+                           " s: ", failure->message);
+    membership_->monitor()->warn_of_stall(*failure);
   }
   return std::nullopt;
 }
 
-std::optional<Failure> Watchdog::query_peers(const Call& call) {
+std::optional<Failure> Watchdog::explain_stall(const Call& call) {
   if (membership_ == nullptr) {
-    return explain_stall(call, {});
+    return blame_peers(call);
   }
-  MembershipView& view = membership_->job()->view();
-  StatusRequest request;
-  if (!call.is_message()) {
-    request.call = call.number();
-  } else if (call.envelope.peer != Call::kAnyPeer) {
-    request.member = membership_->job_ranks()[call.envelope.peer];
+  if (std::exchange(explained_call_, call.ticket_) != call.ticket_) {
+    Wait wait = wait_for(call, group_info_, *membership_);
+    wait.seconds = stalled_for(call).count();
+    wait.members = membership_->present_members();
+    explanation_ = membership_->monitor()->explain(std::move(wait));
+    since_request_ = {};
   }
-  if (!since_request_ || request != request_) {
-    request_ = request;
-    since_request_.emplace();
-    view.request_status(membership_->group(), request);
-  }
-  std::map<int, StatusReply> replies;
-  bool complete = true;
-  const auto answers = view.replies(membership_->group(), request);
-  for (const int rank : awaited_by(call)) {
-    if (const auto answer = answers.find(membership_->job_ranks()[rank]); answer != answers.end()) {
-      replies[rank] = answer->second;
-    } else if (rank != group_info_.rank && !membership_->is_absent(rank)) {
-      complete = false;
-    }
-  }
-  if (!complete && since_request_->elapsed() < kReplyTimeout) {
+  const bool is_ready = explanation_.wait_for(0s) == std::future_status::ready;
+  if (!is_ready && since_request_.elapsed() < kLongestSurvey) {
     return std::nullopt;
   }
-  since_request_.reset();
-  return explain_stall(call, replies);
+  explained_call_.reset();
+  try {
+    return is_ready ? explanation_.get() : blame_peers(call);
+  } catch (const std::future_error&) {
+    return blame_peers(call);
+  }
 }
 
-std::vector<int> Watchdog::awaited_by(const Call& call) const {
+// For when no rank can be asked.
+Failure Watchdog::blame_peers(const Call& call) const {
+  std::vector<int> ranks = group_info_.ranks;
   if (call.is_message() && call.envelope.peer != Call::kAnyPeer) {
-    return {call.envelope.peer};
-  }
-  std::vector<int> ranks;
-  for (int rank = 0; rank < group_info_.size(); ++rank) {
-    if (rank != group_info_.rank || group_info_.size() == 1) {
-      ranks.push_back(rank);
-    }
-  }
-  return ranks;
-}
-
-Failure Watchdog::explain_stall(const Call& call, const std::map<int, StatusReply>& replies) const {
-  Failure failure{Failure::Kind::Timeout, {}, ""};
-  std::string details;
-  bool anyone_answered = false;
-  for (const int rank : awaited_by(call)) {
-    const auto found = replies.find(rank);
-    const bool answered = found != replies.end();
-    if (!call.is_message() && (answered ? found->second.calls >= call.number()
-                                        : membership_ != nullptr && membership_->is_absent(rank))) {
-      continue;
-    }
-    anyone_answered = anyone_answered || answered;
-    failure.ranks.push_back(group_info_.ranks[rank]);
-    if (failure.ranks.size() > kRanksDetailed || rank == group_info_.rank) {
-      continue;
-    }
-    details += "\n  " + membership_->name(rank);
-    if (!answered) {
-      details += " does not answer (frozen, or cut off)";
-      continue;
-    }
-    const StatusReply& reply = found->second;
-    details +=
-        reply.last_call.empty() ? " has made no call yet" : " last called " + reply.last_call;
-    details += reply.stack.empty() ? "" : ", and is at\n" + indent(reply.stack, 4);
-    details += reply.refusal.empty() ? "" : "\n    Its next call was refused: " + reply.refusal;
-  }
-  if (failure.ranks.empty()) {
-    for (const int rank : awaited_by(call)) {
-      failure.ranks.push_back(group_info_.ranks[rank]);
-    }
-    failure.message =
-        cat("all ranks made the call, but no data arrives from ", name_ranks(failure.ranks));
-    return failure;
+    ranks = {group_info_.ranks[call.envelope.peer]};
+  } else if (ranks.size() > 1) {
+    std::erase(ranks, group_info_.own_global_rank());
   }
   const char* what_failed = call.signature.kind == CallKind::Send   ? " did not receive it"
                             : call.signature.kind == CallKind::Recv ? " did not send it"
-                            : anyone_answered                       ? " did not make the call"
                                                                     : " did not finish the call";
-  failure.message = cat(name_ranks(failure.ranks), what_failed,
-                        call.is_message() ? cat(" (tag ", call.envelope.tag, ")") : "", details);
-  return failure;
+  return {Failure::Kind::Timeout, ranks,
+          cat(name_ranks(ranks), what_failed,
+              call.is_message() ? cat(" (tag ", call.envelope.tag, ")") : "")};
 }
 
 }  // namespace ucc_safe

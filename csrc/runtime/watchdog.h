@@ -21,6 +21,9 @@ class Watchdog {
   // Takes the calls in progress. Returns a cause if the group must fail.
   std::optional<Failure> inspect(const std::vector<Call*>& calls);
 
+  // For how long a call in progress has made none.
+  Seconds stalled_for(const Call& call);
+
   // From now on every message is timed, since the group waits for it.
   void begin_close() { is_closing_ = true; }
 
@@ -31,10 +34,9 @@ class Watchdog {
  private:
   std::optional<Failure> find_loss(const std::vector<Call*>& calls);
   std::optional<Failure> find_stall(const std::vector<Call*>& calls);
-  // Returns nullopt until the other ranks have replied or their time is up.
-  std::optional<Failure> query_peers(const Call& call);
-  Failure explain_stall(const Call& call, const std::map<int, StatusReply>& replies) const;
-  std::vector<int> awaited_by(const Call& call) const;
+  // Returns nullopt until the Monitor has surveyed the job.
+  std::optional<Failure> explain_stall(const Call& call);
+  Failure blame_peers(const Call& call) const;
 
   const GroupInfo& group_info_;
   GroupMembership* membership_;
@@ -47,16 +49,14 @@ class Watchdog {
   Stopwatch since_loss_;
   std::optional<Stopwatch> since_engine_error_;
   std::string engine_error_;
-  std::optional<Stopwatch> since_request_;
-  StatusRequest request_;
+  std::optional<CallLog::Ticket> explained_call_;
+  std::future<Failure> explanation_;
+  Stopwatch since_request_;
   bool warned_ = false;
 };
 
-// `all_reduce (call 5) of group "tp"`
-std::string name_call(CallKind kind, std::uint64_t number, const GroupInfo& group_info);
-inline std::string name_call(const Call& call, const GroupInfo& group_info) {
-  return name_call(call.signature.kind, call.number(), group_info);
-}
+// Describes a wait for `call`, but for its duration and its members.
+Wait wait_for(const Call& call, const GroupInfo& group_info, const GroupMembership& membership);
 
 // Prefixes `cause` with the name of `call`. A mismatch or a timeout already names its own call.
 Failure failure_of(const std::string& call, Failure cause);

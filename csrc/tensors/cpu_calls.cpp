@@ -3,6 +3,7 @@
 #include <map>
 
 #include "collectives/guard.h"
+#include "tensors/nonfinite.h"
 #include "tensors/sparse.h"
 #include "tensors/staging.h"
 
@@ -11,14 +12,18 @@ namespace {
 
 class CpuCollective final : public TensorCall {
  public:
-  CpuCollective(TensorOps ops, int rank, int size)
-      : TensorCall(std::move(ops)), rank_(rank), size_(size) {}
+  CpuCollective(TensorOps ops, const GroupInfo& group_info, bool refuses_nonfinite)
+      : TensorCall(std::move(ops)),
+        group_info_(group_info),
+        refuses_nonfinite_(refuses_nonfinite) {}
 
  private:
   // Inputs are staged only here, after earlier calls have written them.
   Task run(Guard& guard) override {
     check_unmodified();
-    if (ops().size() > 1) {  // no tensor may be written before all have been compared
+    if (refuses_nonfinite_) {
+      co_await refuse_nonfinite(guard, ops(), group_info_, find_nonfinite(ops()));
+    } else if (ops().size() > 1) {  // no tensor may be written before all have been compared
       for (const TensorOp& tensor_op : ops()) {
         const Op sizes = sizes_only(tensor_op);
         co_await guard.compare(sizes);
@@ -28,25 +33,25 @@ class CpuCollective final : public TensorCall {
     if (ops().size() > 1 && ops_overlap(ops())) {
       for (const TensorOp& tensor_op : ops()) {
         if (tensor_op.signature.kind != CallKind::SparseAllReduce) {
-          snapshots.try_emplace(&tensor_op, tensor_op, rank_, true);
+          snapshots.try_emplace(&tensor_op, tensor_op, group_info_.rank, true);
         }
       }
     }
     for (const TensorOp& tensor_op : ops()) {
       if (tensor_op.signature.kind == CallKind::SparseAllReduce) {
-        co_await sparse_all_reduce(guard, tensor_op, rank_, size_);
+        co_await sparse_all_reduce(guard, tensor_op, group_info_.rank, group_info_.size());
         continue;
       }
-      const Staging staging =
-          snapshots.empty() ? Staging(tensor_op, rank_) : std::move(snapshots.at(&tensor_op));
+      const Staging staging = snapshots.empty() ? Staging(tensor_op, group_info_.rank)
+                                                : std::move(snapshots.at(&tensor_op));
       co_await guard.run(staging.op());
       staging.copy_back();
     }
     check_unmodified();
   }
 
-  int rank_;
-  int size_;
+  const GroupInfo& group_info_;
+  const bool refuses_nonfinite_;
 };
 
 class CpuMessage final : public TensorCall {
@@ -77,8 +82,9 @@ class CpuMessage final : public TensorCall {
 
 }  // namespace
 
-TensorCallPtr make_cpu_collective(TensorOps ops, int rank, int size) {
-  return std::make_shared<CpuCollective>(std::move(ops), rank, size);
+TensorCallPtr make_cpu_collective(TensorOps ops, const GroupInfo& group_info,
+                                  bool refuses_nonfinite) {
+  return std::make_shared<CpuCollective>(std::move(ops), group_info, refuses_nonfinite);
 }
 
 TensorCallPtr make_cpu_message(TensorOp tensor_op, int tag) {

@@ -7,10 +7,20 @@
 #include "tensors/interpreter.h"
 
 namespace ucc_safe {
+namespace {
+
+struct OpenFutures {
+  std::atomic<std::size_t> count{0};
+};
+
+}  // namespace
+
+bool TensorCall::has_open_futures() { return per_process<OpenFutures>().count > 0; }
 
 TensorCall::TensorCall(TensorOps ops)
     : ops_(std::move(ops)), callback_depth_(PendingFutures::depth()) {
   signature = ops_.front().signature;
+  bytes = total_bytes(ops_);
 }
 
 Tensors TensorCall::results() const {
@@ -34,6 +44,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future(std::shared_ptr<Tenso
     const std::scoped_lock lock(mutex_);
     if (!future_) {
       future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices());
+      ++per_process<OpenFutures>().count;
       if (!is_message()) {
         futures->add(number(), callback_depth_);
       }
@@ -89,6 +100,7 @@ void TensorCall::publish() {
   }
   const PendingFutures::CallbackScope scope(*futures, is_message() ? 0 : number(), callback_depth_);
   raised ? future->setError(raised) : future->markCompleted(std::move(value));
+  --per_process<OpenFutures>().count;
 }
 
 void TensorCall::publish_later(std::shared_ptr<Call> self) {

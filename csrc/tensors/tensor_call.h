@@ -20,6 +20,8 @@ class TensorCall : public Call {
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future(std::shared_ptr<TensorCall> self);
+  // Whether any future of this process is still to run its callbacks, or is running them.
+  static bool has_open_futures();
   // Call these two before submitting.
   void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
     storage_guard_ = std::move(storage_guard);

@@ -38,6 +38,18 @@ struct TensorOp {
 // A coalesced call has several ops.
 using TensorOps = c10::SmallVector<TensorOp, 1>;
 
+// The size of a collective, as its signatures give it.
+inline std::uint64_t total_bytes(const TensorOps& ops) {
+  std::uint64_t bytes = 0;
+  for (const TensorOp& tensor_op : ops) {
+    if (!is_message(tensor_op.signature.kind) &&
+        tensor_op.signature.kind != CallKind::SparseAllReduce) {
+      bytes += tensor_op.signature.count * c10::elementSize(tensor_op.dtype);
+    }
+  }
+  return bytes;
+}
+
 // For an in-place call, these are also its inputs.
 inline Tensors outputs_of(const TensorOps& ops) {
   Tensors outputs;

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import explain
+from . import explain, top
 from .doctor.checks import run_checks
 from .doctor.render import render
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_doctor(commands.add_parser("doctor", help="say whether a job would run here"))
     _add_explain(commands.add_parser("explain", help="say which rank failed first, and why"))
+    _add_top(commands.add_parser("top", help="show what each rank of a running job is doing"))
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Logs may hold any characters.
@@ -91,3 +92,26 @@ def _explain(arguments: argparse.Namespace) -> int:
         return 2
     print(explanation.json if arguments.json else explanation.text)
     return 0 if explanation.cause_found else 1
+
+
+def _add_top(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Shows a running job: who waits, in which call, for whom, and who is slow."
+    parser.epilog = "The exit status is 2 if the job cannot be reached."
+    parser.add_argument(
+        "--pid", type=int, required=True, help="any rank of the job on this host, or its launcher"
+    )
+    forms = parser.add_mutually_exclusive_group()
+    for form, name in (("json", "JSON"), ("prometheus", "Prometheus metrics")):
+        forms.add_argument(
+            f"--{form}", dest="form", action="store_const", const=form, help=f"print {name} once"
+        )
+    parser.set_defaults(run=_top, form="screen")
+
+
+def _top(arguments: argparse.Namespace) -> int:
+    try:
+        top.show(arguments.pid, arguments.form)
+    except top.NoJob as error:
+        print(f"ucc-safe top: {error}", file=sys.stderr)
+        return 2
+    return 0

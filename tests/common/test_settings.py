@@ -20,6 +20,8 @@ from ranks import check_sum
         ("UCC_SAFE_PEER_TIMEOUT", "-1", "number of seconds"),
         ("UCC_SAFE_PEER_TIMEOUT", "nan", "number of seconds"),
         ("UCC_SAFE_STALL_WARNING", "5 min", "number of seconds"),
+        ("UCC_SAFE_TIMEOUT", "soon", "number of seconds"),
+        ("UCC_SAFE_NONFINITE", "1", "off or raise"),
         ("UCC_SAFE_LOG", "loud", "error, warning, info, debug"),
         ("UCC_SAFE_LOG", "\udcff", "error, warning, info, debug"),
         ("UCC_SAFE_INTERFACE", "x" * 5000, "at most"),

@@ -33,7 +33,7 @@ def forbid_threads():
         threading.Thread().start()
 
 
-@pytest.mark.parametrize(("size", "wanted"), [(1, []), (2, ["drive", "future", "watch"])])
+@pytest.mark.parametrize(("size", "wanted"), [(1, []), (2, ["drive", "future", "survey", "watch"])])
 def test_long_lived_threads_start_with_the_job(run, size, wanted):
     def body(me):
         while "pool" in our_threads():
