@@ -11,6 +11,8 @@
 #include "tensors/cpu_engines.h"
 #include "tensors/interpreter.h"
 #include "tensors/mapped_memory.h"
+#include "tensors/param_comms.h"
+#include "tensors/profiler.h"
 #include "tensors/torch_store.h"
 
 namespace ucc_safe {
@@ -39,6 +41,7 @@ std::shared_ptr<Group> open_group_on(const StorePtr& store, GroupOptions group_o
 Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options)
     : BackendBase(group_options.group_info.rank, group_options.group_info.size()),
       is_world_(group_options.is_world),
+      is_side_(group_options.is_side),
       world_size_(group_options.world_size),
       timeout_(milliseconds_of(group_options.timeout)),
       group_(open_group_on(store, std::move(group_options))),
@@ -52,6 +55,7 @@ Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendo
 
 // In a forked child, the DeviceDispatch leaks the group.
 Backend::~Backend() {
+  failure_hooks_->stop_watching();
   group_->begin_close(true);  // Ctrl-C could not end a longer wait
   device_.close([] {});
   group_->close("", [] {});
@@ -60,6 +64,8 @@ Backend::~Backend() {
 void Backend::shutdown() {
   python::note_failure_known();
   python::translate_errors([&] {
+    FailureHooks::run_due();
+    failure_hooks_->stop_watching();
     const std::string remark = python::exception_remark();
     group_->begin_close(!remark.empty());
     device_.close(python::check_signals);
@@ -96,6 +102,8 @@ WorkPtr Backend::post(TensorOp tensor_op, Timing timing, int tag) {
 
 WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
   const Request request = request_for(timing, tag);
+  const TensorOps profiled = is_profiled() ? ops : TensorOps();
+  const std::uint64_t launches = vendor_launches;
   WorkPtr work = python::translate_errors([&] {
     if (PendingFutures::depth() > 0 && !is_message(ops.front().signature.kind)) {
       await_turn(request.timeout);
@@ -113,6 +121,13 @@ WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
     return std::ranges::all_of(ops, on_cpu) ? post_on_cpu(std::move(ops), request)
                                             : device_.post(std::move(ops), request);
   });
+  if (!profiled.empty() && vendor_launches == launches) {
+    record_param_comms(profiled, group_->group_info(), getGroupUid(), getGroupDesc(),
+                       work ? work->getSequencenumber() : group_->calls_made());
+  }
+  if (work) {
+    report_completion_of(*work);
+  }
   if (coalescing_ && work) {
     const std::scoped_lock lock(mutex_);
     batch_.push_back(work);
@@ -213,6 +228,7 @@ GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* 
   group_options.group_info.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
   group_options.timeout = seconds_of(options != nullptr ? options->timeout : timeout_.load());
   group_options.world_size = world_size_;
+  group_options.is_side = is_side_;
   group_options.job = python::translate_errors([&] { return group_->job(); });
   TORCH_CHECK_VALUE(group_options.job || size_ == 1, "group \"", group_->group_info().name,
                     "\" has been destroyed");

@@ -1,6 +1,7 @@
 // The c10d::Backend.
 #pragma once
 
+#include "c10d/failure_hooks.h"
 #include "device/dispatch.h"
 #include "runtime/group_builder.h"
 #include "tensors/compat.h"
@@ -97,6 +98,10 @@ class Backend final : public BackendBase {
   WorkPtr gather_flat(at::Tensor& output, at::Tensor& input,
                       const c10d::GatherOptions& options) override;
 
+  void set_abort_hook(std::int64_t id, std::function<void()> hook) override {
+    failure_hooks_->set(id, std::move(hook));
+  }
+
   Lowering lower() const { return Lowering(group_->group_info()); }
   Request request_for(Timing timing, int tag);
   void await_turn(Seconds timeout);
@@ -108,9 +113,11 @@ class Backend final : public BackendBase {
                                          const c10::intrusive_ptr<Options>& options);
 
   const bool is_world_;
+  const bool is_side_;
   const int world_size_;
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::shared_ptr<Group> group_;
+  const std::shared_ptr<FailureHooks> failure_hooks_ = FailureHooks::watch(group_);
   bool carries_cpu_tensors_ = true;
   DeviceDispatch device_;
   std::once_flag named_;

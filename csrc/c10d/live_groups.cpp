@@ -1,5 +1,6 @@
 #include "c10d/live_groups.h"
 
+#include "c10d/failure_hooks.h"
 #include "c10d/lazy_views.h"
 #include "common/weak_registry.h"
 #include "device/device_watchdog.h"
@@ -67,6 +68,7 @@ void interrupt_busy_groups() {
 }
 
 void close_all_groups(const std::string& remark) {
+  FailureHooks::finish();
   const auto close_all = [&](bool is_hurried, const CancelCheck& cancel_check) {
     // Callbacks may make more calls, and calls that finish now may have callbacks.
     if (!is_hurried) {

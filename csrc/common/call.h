@@ -70,6 +70,8 @@ class Call {
  protected:
   // The body of a collective.
   virtual Task run(Guard& /*guard*/) { co_return; }
+  // Called whenever that body is about to be polled. May throw, to fail the call.
+  virtual void before_step() {}
   // A recv that is already launched has matched a send of the right size.
   virtual void on_matched() {}
   // The receiver wants this send's data through host memory. May be called more than once.

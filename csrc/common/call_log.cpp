@@ -15,16 +15,21 @@ void CallLog::lock() {
   }
 }
 
-CallLog::Ticket CallLog::record(std::string_view group, std::uint64_t number,
-                                const Signature& signature) {
+CallLog::Ticket CallLog::record(std::string_view group, std::uint64_t group_id,
+                                std::uint64_t number, const Signature& signature) {
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME_COARSE, &now);
   lock();
   const Ticket ticket = next_++;
-  Entry& entry = ring_[ticket % kLength];
+  Entry& entry = ring_[ticket % kCapacity];
   entry.group.clear();
   entry.group << group;
   entry.number = number;
   entry.signature = signature;
   entry.finished = false;
+  entry.group_id = group_id;
+  entry.ticket = ticket;
+  entry.unix_ns = now.tv_sec * 1'000'000'000 + now.tv_nsec;
   refusal_.clear();
   unlock();
   return ticket;
@@ -32,8 +37,8 @@ CallLog::Ticket CallLog::record(std::string_view group, std::uint64_t number,
 
 void CallLog::finish(Ticket ticket) {
   lock();
-  if (next_ - ticket <= kLength) {
-    ring_[ticket % kLength].finished = true;
+  if (next_ - ticket <= kCapacity) {
+    ring_[ticket % kCapacity].finished = true;
   }
   unlock();
 }
@@ -45,6 +50,17 @@ void CallLog::record_refusal(std::string_view reason) {
   unlock();
 }
 
+std::vector<CallLog::Entry> CallLog::last(std::size_t count) {
+  std::vector<Entry> entries(std::min(count, kCapacity));
+  lock();
+  entries.resize(std::min<std::size_t>(entries.size(), next_));
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    entries[i] = ring_[(next_ - entries.size() + i) % kCapacity];
+  }
+  unlock();
+  return entries;
+}
+
 void CallLog::copy_to(Snapshot& snapshot) {
   bool locked = false;
   for (int waited_ms = 0; !locked && waited_ms < 100; ++waited_ms) {
@@ -53,7 +69,7 @@ void CallLog::copy_to(Snapshot& snapshot) {
   }
   snapshot.size = std::min<std::size_t>(next_, kLength);
   for (std::size_t i = 0; i < snapshot.size; ++i) {
-    snapshot.entries[i] = ring_[(next_ - snapshot.size + i) % kLength];
+    snapshot.entries[i] = ring_[(next_ - snapshot.size + i) % kCapacity];
   }
   snapshot.refusal = refusal_;
   if (locked) {

@@ -100,6 +100,7 @@ constexpr auto kDefinitions = std::to_array<Definition>({
     {"UCC_SAFE_STALL_WARNING", "120", false,
      [](Settings& s, std::string& text) { s.stall_warning = parse_seconds(text); }},
     {"UCC_SAFE_INTERFACE", "", false, [](Settings& s, std::string& text) { s.interface = text; }},
+    {"UCC_SAFE_REPLACE", "", false, [](Settings&, std::string&) {}},  // Python reads it
     {"UCC_SAFE_ADMIT", "", false,
      [](Settings& s, std::string& text) { s.admitted = parse_subnets(text); }},
     {"UCC_SAFE_REPORT_DIR", "", false, [](Settings& s, std::string& text) { s.report_dir = text; }},
@@ -122,8 +123,11 @@ Settings parse_settings(const std::function<std::string(const char*)>& lookup) {
       }
       definition.parse(settings, text);
     } catch (const BadValue& expected) {
-      throw std::invalid_argument(cat(definition.name, " is \"", printable(clip(given, 80)),
-                                      "\", but must be ", expected.what()));
+      std::string shown = printable(clip(given, 80));
+      // Python reads the message as UTF-8.
+      std::ranges::replace_if(shown, [](unsigned char byte) { return byte >= 0x80; }, '?');
+      throw std::invalid_argument(
+          cat(definition.name, " is \"", shown, "\", but must be ", expected.what()));
     }
     settings.rows.push_back({definition.name, text, definition.fallback, definition.must_match});
   }

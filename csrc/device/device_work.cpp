@@ -7,8 +7,8 @@ namespace ucc_safe {
 
 DeviceWork::DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
                        bool waits_for_check)
-    : c10d::Work(context->group_info().rank,
-                 label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
+    : WorkBase(context->group_info().rank,
+               label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
       context_(std::move(context)),
       work_(std::move(work)),
       outputs_(std::move(outputs)),

@@ -1,15 +1,14 @@
 // The Work of a call that is already enqueued on a stream.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
 #include "device/device_context.h"
+#include "tensors/compat.h"
 
 namespace ucc_safe {
 
 // As with torch's NCCL backend, wait() blocks the current stream and not the host, and the future
 // is complete from the start. Thread-safe.
-class DeviceWork final : public c10d::Work {
+class DeviceWork final : public WorkBase {
  public:
   // With `waits_for_check`, wait() also blocks the host until the peer has made a matching call.
   DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
@@ -26,6 +25,7 @@ class DeviceWork final : public c10d::Work {
   void blockCurrentStream() override { wait(kNoTimeout); }
   void abort() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  FuturePtr getFutureResult() override { return work_->result.get(); }
   std::uint64_t getSequencenumber() const override { return work_->number(); }
 
  private:

@@ -94,6 +94,9 @@ std::vector<PendingWorkPtr> PendingQueue::retire() {
     return {};  // after an abort, every call looks finished
   }
   since_progress_ = {};
+  for (const PendingWorkPtr& work : finished) {
+    work->result.set(std::nullopt);
+  }
   auto next = finished.begin();
   works_.remove_if([&](const PendingWorkPtr& work) {
     const bool is_finished = next != finished.end() && *next == work;
@@ -144,6 +147,7 @@ void PendingQueue::fail(const Failure& cause) {
   for (const PendingWorkPtr& work : works_) {
     const std::scoped_lock work_lock(work->mutex_);
     work->failure_ = failure_of(work->name(group_info_), cause);
+    work->result.set(cause);
     leak(work);
     if (work->recorded_) {  // freeing it on a stopped device would end the process
       leak(std::make_shared<c10::Storage>(work->recorded_->lock()));

@@ -6,6 +6,7 @@
 #include "device/streams.h"
 #include "device/vendor_backend.h"
 #include "runtime/group.h"
+#include "tensors/result_future.h"
 #include "tensors/storage_guard.h"
 
 namespace ucc_safe {
@@ -48,6 +49,7 @@ class PendingWork {
 
   // The caller's stream, or a future, depends on it.
   std::atomic<bool> is_awaited{false};
+  ResultFuture result;
 
  private:
   friend class PendingQueue;

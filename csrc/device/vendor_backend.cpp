@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/process.h"
 #include "device/streams.h"
+#include "tensors/param_comms.h"
 #include "tensors/staging.h"
 
 namespace ucc_safe {
@@ -82,6 +83,7 @@ VendorBackend::WorkPtr VendorBackend::launch_messages(std::span<FlatCall> calls)
 }
 
 VendorBackend::WorkPtr VendorBackend::launch_one(FlatCall& call) {
+  ++vendor_launches;
   switch (call.kind) {
     case CallKind::AllReduce:
       return backend_->allreduce(call.out, options_of<c10d::AllreduceOptions>(call));

@@ -3,6 +3,7 @@
 #include "common/blocking_pool.h"
 #include "common/call_log.h"
 #include "common/codec.h"
+#include "common/failure_listener.h"
 #include "common/log.h"
 
 namespace ucc_safe {
@@ -191,6 +192,9 @@ void MembershipView::on_peer_state(int job_rank, const PeerState& peer_state) {
     peer_states_[job_rank].value = peer_state;
   }
   hooks_.on_change();
+  if (peer_state.kind != PeerState::Kind::Left) {
+    notify_failure();
+  }
 }
 
 void MembershipView::on_notice(int sender, std::string_view body) try {
@@ -220,6 +224,9 @@ void MembershipView::on_group_notice(int sender, const Notice& notice, GroupStat
     state.leave_notices.try_emplace(sender, Ordered<LeaveNotice>{leave_notice, ++version_});
     state.leave_notices[sender].value.closed |= leave_notice.closed;
     hooks_.on_change();
+    if (leave_notice.failed) {
+      notify_failure();
+    }
   } else if (notice.kind == Notice::Kind::Closing) {
     state.calls_at_closing[sender] = decode<std::uint64_t>(notice.body);
   } else if (notice.kind == Notice::Kind::StatusRequest) {

@@ -89,7 +89,7 @@ void bind_backend(py::module_& module) {
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> job_ranks,
-         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options) {
+         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, bool is_side) {
         return c10::make_intrusive<Backend>(std::move(store),
                                             GroupOptions{nullptr,
                                                          {std::move(name), rank, std::move(ranks)},
@@ -98,11 +98,12 @@ void bind_backend(py::module_& module) {
                                                          world_size,
                                                          std::move(job),
                                                          std::move(job_ranks),
-                                                         std::move(device_engines)},
+                                                         std::move(device_engines),
+                                                         is_side},
                                             std::move(vendor_options));
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
-      "members"_a, "device_engines"_a, "vendor_options"_a, WithoutGil());
+      "members"_a, "device_engines"_a, "vendor_options"_a, "is_side"_a, WithoutGil());
 }
 
 void bind_job(py::module_& module) {

@@ -1,6 +1,7 @@
 #include "runtime/group.h"
 
 #include "common/doorbell.h"
+#include "common/failure_listener.h"
 #include "diagnostics/report.h"
 #include "runtime/progress.h"
 
@@ -82,7 +83,7 @@ void Group::enqueue(const CallPtr& call) {
 void Group::add_to_inbox(const CallPtr& call) {
   call->number_ = call->is_message() ? ++messages_made_ : ++*calls_made_;
   call->group_ = this;
-  call->ticket_ = CallLog::instance().record(group_info_.name, call->number_, call->signature);
+  call->ticket_ = CallLog::instance().record(group_info_.name, id_, call->number_, call->signature);
   inbox_.push_back(call);
   ++incomplete_;
   if (call->polls) {
@@ -310,6 +311,7 @@ bool Group::advance_collective() {
     active_->guard.begin_call(call);
     running = call.run(active_->guard);
   }
+  call.before_step();
   if (!running.step()) {
     return false;
   }
@@ -371,6 +373,9 @@ bool Group::should_give_up() {
 
 void Group::end_calls(const Failure& cause, bool tell_others) {
   failure_ = cause;
+  if (tell_others) {
+    notify_failure();
+  }
   if (tell_others && membership_) {  // before they see this rank's engine close
     membership_->announce_leave({calls_finished_, true, cause});
   }

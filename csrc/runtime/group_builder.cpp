@@ -14,6 +14,9 @@ constexpr Seconds kLeaveGrace = 200ms;
 
 void configure_process(const GroupOptions& group_options, const Settings& settings,
                        std::uint64_t job, const HostCallbacks& host) {
+  if (group_options.is_side) {
+    return;
+  }
   const int rank = group_options.group_info.own_global_rank();
   configure_log(settings.log_level, rank);
   configure_reports({hex(job), rank, group_options.world_size, settings.report_dir,

@@ -18,6 +18,9 @@ struct GroupOptions {
   std::shared_ptr<Job> job;
   std::vector<int> job_ranks;
   std::vector<DeviceEngine> device_engines;  // used only when starting a job
+
+  // Its job is not that of the process's default group, whose rank stays in logs and reports.
+  bool is_side = false;
 };
 
 // Hooks that the higher layers provide, since this one knows neither Python nor Gloo.

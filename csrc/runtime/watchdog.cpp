@@ -8,6 +8,7 @@ namespace {
 // A rank that has done its part may exit before its last bytes arrive, and the reason why a rank
 // left may arrive just after the news that it did.
 constexpr Seconds kGrace = 200ms;
+constexpr Seconds kLongestDiagnosis = 5s;
 constexpr Seconds kReplyTimeout = 1s;
 constexpr std::size_t kRanksDetailed = 3;
 
@@ -54,7 +55,10 @@ std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
   if (!since_engine_error_) {
     return find_stall(calls);
   }
-  if (since_engine_error_->elapsed() < kDiagnosisTime) {
+  // A link that the detector dials again will soon be up, or else name a rank.
+  const bool is_redialling =
+      membership_ != nullptr && !membership_->job()->view().detector().connected();
+  if (since_engine_error_->elapsed() < (is_redialling ? kLongestDiagnosis : kDiagnosisTime)) {
     return std::nullopt;
   }
   // Even a rank that finished the collective and left cleanly may have lost its last bytes.

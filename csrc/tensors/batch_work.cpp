@@ -59,4 +59,19 @@ c10::intrusive_ptr<Future> BatchWork::getFuture() {
   return whole;
 }
 
+FuturePtr BatchWork::getFutureResult() {
+  c10::List<FuturePtr> results(c10::FutureType::create(c10::AnyEnumType::get()));
+  for (const WorkPtr& work : works_) {
+    results.push_back(work->getFutureResult());
+  }
+  const auto worst = [results](Future& /*all*/) {
+    auto result = c10d::WorkResult::SUCCESS;
+    for (const FuturePtr& one : results.vec()) {
+      result = std::max(result, result_in(*one));
+    }
+    return c10::IValue(static_cast<int>(result));
+  };
+  return c10::collectAll(results)->then(worst, c10::AnyEnumType::get());
+}
+
 }  // namespace ucc_safe

@@ -1,17 +1,17 @@
 // The Work of a batch of calls.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
+#include "tensors/compat.h"
 
 namespace ucc_safe {
 
 // Covers the calls between startCoalescing() and endCoalescing(). Thread-safe.
-class BatchWork final : public c10d::Work {
+class BatchWork final : public WorkBase {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
   explicit BatchWork(std::vector<WorkPtr> works)
-      : c10d::Work(-1, c10d::OpType::COALESCED), works_(std::move(works)) {}
+      : WorkBase(-1, c10d::OpType::COALESCED), works_(std::move(works)) {}
 
   bool isCompleted() override { return std::ranges::all_of(works_, &Work::isCompleted); }
   bool isSuccess() const override { return std::ranges::all_of(works_, &Work::isSuccess); }
@@ -23,6 +23,7 @@ class BatchWork final : public c10d::Work {
   void blockCurrentStream() override { std::ranges::for_each(works_, &Work::blockCurrentStream); }
   void abort() override { std::ranges::for_each(works_, &Work::abort); }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  FuturePtr getFutureResult() override;
   std::uint64_t getSequencenumber() const override {
     return works_.empty() ? 0 : works_.back()->getSequencenumber();
   }

@@ -1,15 +1,21 @@
-// The differences between torch 2.11 and 2.14 that the C++ code must know.
+// The differences between torch 2.11 and 2.16 that the C++ code must know.
 #pragma once
 
 #include <torch/csrc/profiler/orchestration/observer.h>
 #include <torch/version.h>
 
+#include <map>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "tensors/result_future.h"
 
 #define UCC_SAFE_TORCH_AT_LEAST(major, minor) \
   (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
 
 namespace ucc_safe {
+
+// It attaches its Flight Recorder to every backend, and dumps it from an abort hook.
+inline constexpr bool kTorchRecordsOurCalls = UCC_SAFE_TORCH_AT_LEAST(2, 15);
 
 // The shorter name starts in 2.13.
 using PremulSupplement = c10d::NCCLPreMulSumSupplement;
@@ -31,8 +37,35 @@ struct BackendOptions : c10d::Backend::Options {
 #endif
 };
 
+// How torch's Flight Recorder learns that a call has finished.
+class WorkBase : public c10d::Work {
+ public:
+  using Work::Work;
+
+#if UCC_SAFE_TORCH_AT_LEAST(2, 16)
+  bool hasFutureResult() const override { return true; }
+#elif UCC_SAFE_TORCH_AT_LEAST(2, 15)
+  std::uint64_t getCompletionKey() const override {
+    recorder_polls_next_ = true;
+    return completion_key;
+  }
+
+  static inline std::atomic<std::uint64_t> completion_keys{0};
+  const std::uint64_t completion_key = ++completion_keys;
+#endif
+
+ protected:
+  // In 2.15 the recorder takes the key and then polls once. That is no sign of a waiting user.
+  bool is_polled_by_recorder() {
+    return recorder_polls_next_ && recorder_polls_next_.exchange(false);
+  }
+
+ private:
+  mutable std::atomic<bool> recorder_polls_next_{false};
+};
+
 // 2.14 renames several virtuals and forwards between the names, so we override the old ones. This
-// base adds the one that is new.
+// base adds those that are new.
 class BackendBase : public c10d::Backend {
  public:
   using Backend::Backend;
@@ -42,11 +75,56 @@ class BackendBase : public c10d::Backend {
                                                const c10d::GatherOptions& options) override {
     return gather_flat(output, input, options);
   }
+  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override {
+    set_abort_hook(id, std::move(hook));
+  }
+  void unregisterAbortHook(std::int64_t id) override { set_abort_hook(id, nullptr); }
+#endif
+#if UCC_SAFE_TORCH_AT_LEAST(2, 15)
+  bool supportsAbortHooks() const override { return true; }
+#endif
+
+#if UCC_SAFE_TORCH_AT_LEAST(2, 15) && !UCC_SAFE_TORCH_AT_LEAST(2, 16)
+  bool supportsCompletionHooks() const override { return true; }
+  void registerCompletionHook(std::int64_t id, c10d::CompletionHook hook) override {
+    const std::scoped_lock lock(completion_hooks_->mutex);
+    completion_hooks_->by_id[id] = std::move(hook);
+  }
+  void unregisterCompletionHook(std::int64_t id) override {
+    const std::scoped_lock lock(completion_hooks_->mutex);
+    completion_hooks_->by_id.erase(id);
+  }
+
+ protected:
+  void report_completion_of(c10d::Work& work) {
+    work.getFutureResult()->addCallback(
+        [hooks = completion_hooks_,
+         key = dynamic_cast<WorkBase&>(work).completion_key](c10::ivalue::Future& future) {
+          const std::scoped_lock lock(hooks->mutex);
+          for (const auto& [id, hook] : hooks->by_id) {
+            if (result_in(future) == c10d::WorkResult::SUCCESS) {
+              hook({key, std::nullopt});
+            }
+          }
+        });
+  }
+
+ private:
+  struct CompletionHooks {
+    std::mutex mutex;
+    std::map<std::int64_t, c10d::CompletionHook> by_id;
+  };
+  const std::shared_ptr<CompletionHooks> completion_hooks_ = std::make_shared<CompletionHooks>();
+#else
+
+ protected:
+  static void report_completion_of(c10d::Work& /*work*/) {}
 #endif
 
  protected:
   virtual c10::intrusive_ptr<c10d::Work> gather_flat(at::Tensor& output, at::Tensor& input,
                                                      const c10d::GatherOptions& options) = 0;
+  virtual void set_abort_hook(std::int64_t id, std::function<void()> hook) = 0;  // null removes it
 };
 
 }  // namespace ucc_safe

@@ -15,9 +15,11 @@ class CpuCollective final : public TensorCall {
       : TensorCall(std::move(ops)), rank_(rank), size_(size) {}
 
  private:
+  // Before more is sent, so that no other rank succeeds with the modified values.
+  void before_step() override { check_unmodified(); }
+
   // Inputs are staged only here, after earlier calls have written them.
   Task run(Guard& guard) override {
-    check_unmodified();
     if (ops().size() > 1) {  // no tensor may be written before all have been compared
       for (const TensorOp& tensor_op : ops()) {
         const Op sizes = sizes_only(tensor_op);

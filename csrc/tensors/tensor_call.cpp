@@ -18,6 +18,7 @@ Tensors TensorCall::results() const {
 }
 
 void TensorCall::on_completing() noexcept {
+  result.set(failure());
   if (storage_guard_) {
     storage_guard_->end();
   }

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "common/call.h"
+#include "tensors/result_future.h"
 #include "tensors/storage_guard.h"
 
 namespace ucc_safe {
@@ -36,6 +37,8 @@ class TensorCall : public Call {
   virtual std::vector<c10::Device> devices() const { return {}; }
   virtual void order_stream() {}  // makes the current stream wait for the call
   virtual bool has_finished_on_device() { return true; }
+
+  ResultFuture result;
 
  protected:
   void on_completing() noexcept override;

@@ -37,9 +37,9 @@ Failure expired(const Call& call, const GroupInfo& group_info, Seconds timeout) 
 }  // namespace
 
 Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
-    : c10d::Work(group->group_info().rank, label_of(call->signature).type,
-                 is_profiled() ? label_of(call->signature).title : nullptr,
-                 is_profiled() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
+    : WorkBase(group->group_info().rank, label_of(call->signature).type,
+               is_profiled() ? label_of(call->signature).title : nullptr,
+               is_profiled() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
       group_(std::move(group)),
       call_(std::move(call)) {
   call_->set_profiler_end(
@@ -47,6 +47,9 @@ Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
 }
 
 bool Work::isCompleted() {
+  if (is_polled_by_recorder()) {
+    return call_->done() && !call_->failure();
+  }
   return is_done() && (call_->failure() || call_->has_finished_on_device());
 }
 

@@ -1,9 +1,8 @@
 // The Work of a call that completes when its group finishes it.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
 #include "runtime/group.h"
+#include "tensors/compat.h"
 #include "tensors/tensor_call.h"
 
 namespace ucc_safe {
@@ -18,7 +17,7 @@ struct Request {
 };
 
 // Dropping a Work does not cancel its call. Thread-safe.
-class Work final : public c10d::Work {
+class Work final : public WorkBase {
  public:
   // For a call that is about to be submitted. It starts the profiler's event.
   Work(std::shared_ptr<Group> group, TensorCallPtr call);
@@ -33,6 +32,7 @@ class Work final : public c10d::Work {
   void blockCurrentStream() override;
   void abort() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  FuturePtr getFutureResult() override { return call_->result.get(); }
   std::uint64_t getSequencenumber() const override { return call_->number(); }
 
  private:

@@ -15,8 +15,8 @@ from ucc_safe import _compat, _delegates, _native
 # Variables that only the build and the tests read.
 _BUILD_SETTINGS = ("BUILD_DIR", "CHANNEL", "NATIVE_", "SANITIZE", "TEST_", "WERROR", "WITH_UCC")
 
-# Keeps a store written in Python alive for later groups: torch holds only its C++ base.
-_python_store: Store | None = None
+# Keeps stores written in Python alive for later groups: torch holds only their C++ bases.
+_python_stores: dict[str, Store] = {}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class ShrinkOptions:
 
 
 def create(options: Any, pg_options: object) -> object:
-    global _python_store
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     _compat.adapt_to(native)
@@ -37,21 +36,27 @@ def create(options: Any, pg_options: object) -> object:
     ranks = list(range(options.group_size) if is_world else options.global_ranks_in_group)
     if not 0 <= options.group_rank < len(ranks):
         raise ValueError(f"rank {options.group_rank} is out of range for a size of {len(ranks)}")
+    # A side group is the world of a job of its own, and has a name that its user chose.
+    is_default = is_world and not dist.is_initialized() and options.group_id[:1].isdigit()
+    name = "default_pg" if is_default else options.group_id
     if is_world:
-        store = _compat.innermost_store(options.store)
-        _python_store = None if type(store).__module__.startswith("torch._C") else store
+        _python_stores.pop(name, None)
+        if not type(store := _compat.innermost_store(options.store)).__module__.startswith(
+            "torch._C"
+        ):
+            _python_stores[name] = store
         _warn_of_unknown_settings([row["name"] for row in native.settings()])
-    job, timeout = None, options.timeout
+    job, timeout, parent = None, options.timeout, find(None)
     if isinstance(pg_options, ShrinkOptions):
         job, timeout = pg_options.job, pg_options.bootstrap_timeout
-    elif parent := find(None):
+    elif parent and not is_world:
         job = parent.job
     world = job.world if job else None
     device_engines = [] if job else list(_delegates.device_engines())
     try:
         backend = native.create(
             store=options.store,
-            name="default_pg" if is_world else options.group_id,
+            name=name,
             rank=options.group_rank,
             ranks=ranks,
             timeout=timeout.total_seconds(),
@@ -61,9 +66,10 @@ def create(options: Any, pg_options: object) -> object:
             members=[world[rank] for rank in ranks] if world else [],
             device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
             vendor_options=_delegates.copy_nccl_options(pg_options),
+            is_side=is_world and parent is not None,
         )
     except BaseException:
-        if is_world:
+        if is_default:
             _compat.forget_failed_init()
         raise
     backend._set_default_timeout(options.timeout)

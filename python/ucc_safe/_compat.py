@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -11,6 +12,10 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
+
+from ucc_safe._replace import replacement
+
+DEVICE_TYPES = ["cpu", "cuda", "xpu"]
 
 
 def _is_before_2_14() -> bool:
@@ -31,24 +36,68 @@ def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-def fix_default_backend_type(name: str) -> None:
-    """Sets the backend type of groups such as "cpu:gloo". Not needed from torch 2.14.
+def wrap_group_creation(name: str) -> None:
+    """Applies UCC_SAFE_REPLACE. torch has no other way to take over a built-in backend's name."""
+
+    @_around(distributed_c10d, "_new_process_group_helper")
+    def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        requested = call.arguments["backend"]
+        if (created := replacement(requested, name)) != requested:
+            call.arguments["backend"] = dist.Backend(created)
+        if name in created:
+            dist.Backend.backend_capability[name] = DEVICE_TYPES
+        group, store = original(*call.args, **call.kwargs)
+        if type(group) is not dist.ProcessGroup:
+            return group, store
+        if created != requested:
+            distributed_c10d._world.pg_map[group] = (requested, store)
+        if name in created:
+            dist.Backend.backend_capability[name] = _present_device_types()
+        if _is_before_2_14() and group.name() == "undefined":
+            _set_backend_type(group, name)
+        return group, store
+
+
+def _present_device_types() -> list[str]:
+    """ShardedTensor uses the first type after "cpu" in a backend's list, present or not."""
+    accelerator = torch.accelerator.current_accelerator()
+    is_present = accelerator and torch.get_device_module(accelerator).device_count()
+    return ["cpu", accelerator.type] if accelerator and is_present else ["cpu"]
+
+
+def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
+    """For groups such as "cpu:gloo". Not needed from torch 2.14.
 
     Once any plugin is registered, torch leaves it undefined for a "device:backend" string without
     NCCL, even in jobs that do not use the plugin. Such a group warns when it is destroyed.
     """
+    if name in str(distributed_c10d._world.pg_backend_config.get(group)):
+        group._set_default_backend(group.BackendType.CUSTOM)
+    elif list(dist.Backend._plugins) == [name.upper()]:  # What torch does without us.
+        group._set_default_backend(group.BackendType.GLOO)
+
+
+def extend_monitored_barrier(name: str) -> None:
+    """Makes dist.monitored_barrier accept us, and not only Gloo. Not needed from torch 2.14."""
     if not _is_before_2_14():
         return
 
-    @_around(distributed_c10d, "_new_process_group_helper")
-    def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        group, store = original(*args, **kwargs)
-        if type(group) is dist.ProcessGroup and group.name() == "undefined":
-            if name in str(distributed_c10d._world.pg_backend_config.get(group)):
-                group._set_default_backend(group.BackendType.CUSTOM)
-            elif list(dist.Backend._plugins) == [name.upper()]:  # What torch does without us.
-                group._set_default_backend(group.BackendType.GLOO)
-        return group, store
+    @_around(distributed_c10d, "monitored_barrier")
+    def monitored_barrier(
+        original: Callable[..., None],
+        group: Any = None,
+        timeout: timedelta | float | None = None,
+        wait_all_ranks: bool = False,
+    ) -> None:
+        if not any(backend.name() == name for backend in backends_of(group, "cpu")):
+            return original(group, timeout, wait_all_ranks)
+        timeout = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
+        (group or dist.group.WORLD).monitored_barrier(
+            dist.constants.default_pg_timeout if timeout is None else timeout, wait_all_ranks
+        )
+
+    dist.monitored_barrier = distributed_c10d.monitored_barrier
 
 
 def extend_set_pg_timeout(name: str) -> None:
@@ -70,7 +119,7 @@ def extend_set_pg_timeout(name: str) -> None:
 
 @functools.cache
 def adapt_to(native: Any) -> None:
-    """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.14."""
+    """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.16."""
 
     @_around(distributed_c10d, "_get_split_source")
     def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:
@@ -140,11 +189,15 @@ def new_group_names(size: int, shrinks: int) -> Iterator[None]:
         _Renaming.is_active = False
 
 
-def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
+def backends_of(group: dist.ProcessGroup | None, device_type: str | None = None) -> list[Any]:
     group = group or dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         return []
-    return [group._get_backend(device) for device in group._device_types]
+    return [
+        group._get_backend(device)
+        for device in group._device_types
+        if device_type in (None, device.type)
+    ]
 
 
 def forget_failed_init() -> None:

@@ -80,9 +80,14 @@ def _make_nccl(store: Store, spec: VendorSpec) -> object:
     options.is_high_priority_stream |= spec.is_pair
     if spec.is_nonblocking:
         options.config.blocking = 0
-    # With this set, the constructor starts no watchdog, which would end the process on an error.
-    # It blocks nothing, because we never call wait() on NCCL's work.
-    with _environment_lock, _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
+    # With the first, the constructor starts no watchdog, which would end the process on an error.
+    # It blocks nothing, because we never call wait() on NCCL's work. Without the second, the class
+    # of torch 2.16 ends the process at a call after a failed one.
+    with (
+        _environment_lock,
+        _environment("TORCH_NCCL_BLOCKING_WAIT", "1"),
+        _environment("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),
+    ):
         return nccl(store, spec.rank, len(spec.ranks), options)
 
 

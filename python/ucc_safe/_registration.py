@@ -27,9 +27,10 @@ def register() -> None:
         from ucc_safe import _compat
 
         dist.Backend.register_backend(  # type: ignore[no-untyped-call, unused-ignore]
-            NAME, _create, extended_api=True, devices=["cpu", "cuda", "xpu"]
+            NAME, _create, extended_api=True, devices=_compat.DEVICE_TYPES
         )
-        _compat.fix_default_backend_type(NAME)
+        _compat.wrap_group_creation(NAME)
+        _compat.extend_monitored_barrier(NAME)
         _compat.extend_set_pg_timeout(NAME)
         weakref.finalize(register, lambda: at_exit and at_exit())
     except Exception as error:

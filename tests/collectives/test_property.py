@@ -88,7 +88,8 @@ class Case:
     def tensor(self, before, after=None, *, flat=False):
         """A tensor that holds `before`, and must end up with `after` and nothing else changed."""
         count = before.numel()
-        rows = self.own.choice([rows for rows in (1, 2, 3, 5, 8) if count % rows == 0])
+        agreed = random.Random(f"{self.seed} {count}")  # Only a flat tensor fits other shapes.
+        rows = agreed.choice([rows for rows in (1, 2, 3, 5, 8) if count % rows == 0])
         shape = (count,) if flat else self.own.choice([(rows, count // rows), (count, 1, 1)])
         layout = self.own.choice(["plain", "plain", "offset", "gaps", "reversed"])
         view, memory = lay_out(before.view(shape), layout)

@@ -174,7 +174,7 @@ def test_exception_with_awkward_text(crash, tmp_path):
 
     _, _, heard = crash(cause)
     summary = json.loads((tmp_path / "error1.json").read_text(encoding="ascii"))["message"]
-    assert '"quotes" \\ \0 é 🙂' in summary["message"]
+    assert '"quotes" \\ \\x00 é 🙂' in summary["message"]
     assert "é 🙂" in heard and len(heard) < 10_000
 
 

@@ -63,7 +63,7 @@ def use_and_destroy(me):
     dist.destroy_process_group()
     me.meet()
     # What exit does: it releases the engines that peers have left, and flushes C's buffers.
-    _native.load().close_all_groups()
+    _native.load().close_all_groups("")
     ctypes.CDLL(None).fflush(None)
     return statuses, stdout.read_text()
 

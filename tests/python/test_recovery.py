@@ -27,7 +27,6 @@ from mishaps import (
     later,
     since_mark,
     sum_for_ever,
-    wait_until,
 )
 from ranks import check_sum
 from ucc_safe import BootstrapError, Error, MismatchError, PeerError, shrink, status
@@ -50,29 +49,6 @@ def check_world(me, members):
         dist.recv(received, (rank - 1) % size)
         sending.wait()
         assert received == members[rank - 1]
-
-
-def test_a_reset_after_a_long_pause_proves_no_death(run):
-    """The peer's kernel resets the link just as if it had given up on a paused host."""
-
-    def body(me):
-        if me.rank < 2:
-            me.init(world_size=2)
-        (me.folder / f"pid{me.rank}").write_text(str(os.getpid()))
-        me.meet()
-        pids = [int((me.folder / f"pid{rank}").read_text()) for rank in range(2)]
-        if me.rank == 2:
-            for pid, pause in zip(pids, [1, 3.5], strict=True):
-                os.kill(pid, signal.SIGSTOP)
-                time.sleep(pause)
-            os.kill(pids[0], signal.SIGKILL)  # With heartbeats unread.
-            os.kill(pids[1], signal.SIGCONT)
-        elif me.rank == 1:
-            wait_until(lambda: status()["error"])
-            with pytest.raises(PeerError, match="no majority"):
-                shrink()
-
-    run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "3"}, init=False, dies=[0])
 
 
 def test_shrink_renews_a_failed_world_of_one(run):

@@ -503,14 +503,15 @@ def test_destroy_with_work_that_cannot_finish(run):
     """One wait for all groups, and not one for each."""
 
     def body(me):
-        groups = [None, dist.new_group(), dist.new_group()]
+        groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
         if me.rank == 0:
+            for one in groups:
+                one.set_timeout(timedelta(seconds=3))
             works = [dist.all_reduce(torch.ones(3), group=one, async_op=True) for one in groups]
-            works.append(dist.irecv(torch.ones(1), 1))
             mark(me)
             dist.destroy_process_group()
             for work in works:
-                expect(me, AbortedError, [0], work.wait, within=10)
+                expect(me, CollectiveTimeoutError, [1], work.wait, within=4)
 
     run(body, 2)
 

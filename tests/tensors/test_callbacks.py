@@ -25,10 +25,9 @@ def test_a_slow_callback_keeps_its_turn(run):
 
         if me.rank == 1:
             me.meet()
-        futures = [
-            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(callback)
-            for callback in (slow, lambda _: summed(50))
-        ]
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+        callbacks = slow, lambda _: summed(50)
+        futures = [work.get_future().then(one) for work, one in zip(works, callbacks, strict=True)]
         if me.rank == 0:
             me.meet()
         return [future.wait() for future in futures]
@@ -59,7 +58,6 @@ def test_a_callback_that_races_with_the_main_thread_is_never_paired_with_it(run)
         with pytest.raises(RuntimeError, match="a group of its own"):
             future.wait()
 
-    # On rank 1 the callback runs on the main thread if its call has finished, which is no race.
     run(body)
 
 

@@ -45,7 +45,7 @@ def test_autograd_notices_what_a_call_overwrote(run):
 def test_a_write_in_flight_fails_the_call_on_every_rank(run):
     def body(me):
         x = torch.ones(50_000)
-        with pytest.raises(ucc_safe.Error, match=r"rank 0.*in-place") as caught:
+        with pytest.raises(ucc_safe.Error, match=r"rank 0.*modified in place") as caught:
             while_in_flight(me, x, lambda: x.mul_(3)).wait()
         assert caught.value.ranks == [0]
 
@@ -98,7 +98,8 @@ def test_lazy_views_get_their_results(run):
         z = torch.tensor([2 + 5j, -1 + 3j])
         dist.all_reduce(z.conj().imag)
         assert z.tolist() == [2 + 10j, -1 + 6j]
-        dist.broadcast((z * 1).conj() if me.rank == 0 else (z := z * 0).conj(), 0)
+        z *= me.rank == 0
+        dist.group.WORLD.broadcast([z.conj()]).wait()  # dist.broadcast refuses such a view.
         assert z.tolist() == [2 + 10j, -1 + 6j]
 
     run(body)

@@ -139,6 +139,10 @@ std::vector<std::string> transports_of(const UcxContext& context) {
 }  // namespace
 
 UcxContext open_ucx(const Config& config) {
+  if (split_list(config.devices).size() > kMostDevices) {
+    throw EngineError(
+        cat("UCX_NET_DEVICES names more than the ", kMostDevices, " devices that UCX takes"));
+  }
   const Library& api = library();
   Log log;
   const LogScope scope(log);
@@ -169,8 +173,8 @@ std::string device_list(Devices devices, const Interface& interface) {
       return named;
     }
   }
-  std::vector<std::string> names = rdma_ports();
-  names.insert(names.begin(), interface.name);  // UCX reads only the first 128
+  std::vector<std::string> names = usable_rdma_ports();
+  names.push_back(interface.name);
   return join(names, ",");
 }
 

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <map>
 
 #include "common/text.h"
@@ -15,6 +16,18 @@ namespace fs = std::filesystem;
 
 constexpr const char* kCards = "/sys/class/infiniband";
 constexpr std::size_t kLongestList = 200;
+
+std::vector<std::string> rdma_ports() {
+  std::vector<std::string> ports;
+  std::error_code absent;
+  for (const auto& card : fs::directory_iterator(kCards, absent)) {
+    for (const auto& port : fs::directory_iterator(card.path() / "ports", absent)) {
+      ports.push_back(cat(card.path().filename().string(), ":", port.path().filename().string()));
+    }
+  }
+  std::ranges::sort(ports);
+  return ports;
+}
 
 bool is_active(const std::string& port) {
   const std::size_t colon = port.rfind(':');
@@ -59,15 +72,10 @@ std::string why_unused(const std::string& port) {
 
 }  // namespace
 
-std::vector<std::string> rdma_ports() {
-  std::vector<std::string> ports;
-  std::error_code absent;
-  for (const auto& card : fs::directory_iterator(kCards, absent)) {
-    for (const auto& port : fs::directory_iterator(card.path() / "ports", absent)) {
-      ports.push_back(cat(card.path().filename().string(), ":", port.path().filename().string()));
-    }
-  }
-  std::ranges::sort(ports);
+std::vector<std::string> usable_rdma_ports() {
+  std::vector<std::string> ports = rdma_ports();
+  std::erase_if(ports, std::not_fn(is_active));
+  ports.resize(std::min(ports.size(), kMostDevices - 1));
   return ports;
 }
 

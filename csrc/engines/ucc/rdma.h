@@ -6,7 +6,10 @@
 
 namespace ucc_safe::ucc {
 
-std::vector<std::string> rdma_ports();  // such as "mlx5_0:1"
+inline constexpr std::size_t kMostDevices = 64;  // UCX aborts on a longer list
+
+// The active ports, such as "mlx5_0:1", as far as they fit in a list beside one interface.
+std::vector<std::string> usable_rdma_ports();
 
 // `transports` are those of a UCX context, such as "rc_mlx5/mlx5_0:1" and "tcp/eth0".
 bool uses_rdma(const std::vector<std::string>& transports);
