@@ -12,6 +12,8 @@
 #include "tensors/interpreter.h"
 #include "tensors/mapped_memory.h"
 #include "tensors/nonfinite.h"
+#include "tensors/param_comms.h"
+#include "tensors/profiler.h"
 #include "tensors/torch_store.h"
 
 namespace ucc_safe {
@@ -58,6 +60,7 @@ Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendo
     : BackendBase(group_options.group_info.rank, group_options.group_info.size()),
       settings_(group_options.job ? group_options.job->settings() : read_settings()),
       is_world_(group_options.is_world),
+      is_side_(group_options.is_side),
       world_size_(group_options.world_size),
       timeout_(capped(milliseconds_of(group_options.timeout), settings_)),
       group_(open_group_on(store, std::move(group_options), timeout_)),
@@ -71,6 +74,7 @@ Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendo
 
 // In a forked child, the DeviceDispatch leaks the group.
 Backend::~Backend() {
+  failure_hooks_->stop_watching();
   group_->begin_close(true);  // Ctrl-C could not end a longer wait
   device_.close([] {});
   group_->close("", [] {});
@@ -79,6 +83,8 @@ Backend::~Backend() {
 void Backend::shutdown() {
   python::note_failure_known();
   python::translate_errors([&] {
+    FailureHooks::run_due();
+    failure_hooks_->stop_watching();
     const std::string remark = python::exception_remark();
     group_->begin_close(!remark.empty());
     device_.close(python::check_signals);
@@ -119,6 +125,8 @@ WorkPtr Backend::post(TensorOp tensor_op, Timing timing, int tag) {
 
 WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
   const Request request = request_for(timing, tag);
+  const TensorOps profiled = is_profiled() ? ops : TensorOps();
+  const std::uint64_t launches = vendor_launches;
   WorkPtr work = python::translate_errors([&] {
     if (PendingFutures::depth() > 0 && !is_message(ops.front().signature.kind)) {
       await_turn(request.timeout);
@@ -136,6 +144,13 @@ WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
     return std::ranges::all_of(ops, on_cpu) ? post_on_cpu(std::move(ops), request)
                                             : post_on_device(std::move(ops), request);
   });
+  if (!profiled.empty() && vendor_launches == launches) {
+    record_param_comms(profiled, group_->group_info(), getGroupUid(), getGroupDesc(),
+                       work ? work->getSequencenumber() : group_->calls_made());
+  }
+  if (work) {
+    report_completion_of(*work);
+  }
   if (coalescing_ && work) {
     const std::scoped_lock lock(mutex_);
     batch_.push_back(work);
@@ -250,6 +265,7 @@ GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* 
   group_options.group_info.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
   group_options.timeout = seconds_of(options != nullptr ? options->timeout : timeout_.load());
   group_options.world_size = world_size_;
+  group_options.is_side = is_side_;
   group_options.job = python::translate_errors([&] { return group_->job(); });
   TORCH_CHECK_VALUE(group_options.job || size_ == 1, "group \"", group_->group_info().name,
                     "\" has been destroyed");

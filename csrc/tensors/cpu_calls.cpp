@@ -18,9 +18,11 @@ class CpuCollective final : public TensorCall {
         refuses_nonfinite_(refuses_nonfinite) {}
 
  private:
+  // Before more is sent, so that no other rank succeeds with the modified values.
+  void before_step() override { check_unmodified(); }
+
   // Inputs are staged only here, after earlier calls have written them.
   Task run(Guard& guard) override {
-    check_unmodified();
     if (refuses_nonfinite_) {
       co_await refuse_nonfinite(guard, ops(), group_info_, find_nonfinite(ops()));
     } else if (ops().size() > 1) {  // no tensor may be written before all have been compared
