@@ -257,6 +257,17 @@ def test_sample_logs_however_they_were_saved(name, start, detail, explain_log, m
     ("error", "start", "detail"),
     [
         (f"MismatchError: {MISMATCH}", "Rank 1 made a call", "the other 3: all_reduce"),
+        (
+            "CollectiveTimeoutError: deadlock: ranks 1 and 2 wait for each other",
+            "Ranks 1 and 2",
+            "each",
+        ),
+        (
+            'Error: all_reduce (call 1) of group "g" is refused: rank 2 brought a',
+            "Rank 2 ",
+            "brought",
+        ),
+        ("MismatchError: the model differs on rank 2", "Rank 2 failed first", "model"),
         (f"CollectiveTimeoutError: {timeout(2)}", "Rank 2 kept", "its last call was 4"),
         (
             f"PeerError: {CANNOT_FINISH} {PLACE} failed first with\n  KeyError: 'x'",

@@ -278,6 +278,8 @@ CASES = {
         message: (uncaught(0, f"RuntimeError: {message}"), UNKNOWN, "")
         for message in ("Application timeout caused pair closure", "Wait timeout")
     },
+    "a summary that shows only SIGABRT": (summary(5, -6), UNKNOWN, "watchdog also aborts"),
+    "a summary that shows only an exit code": (summary(5, 1), "Rank 5 ", "exit code 1"),
     "empty": ("", f"{UNKNOWN}: the log is empty", ""),
 }
 

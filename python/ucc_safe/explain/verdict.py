@@ -164,7 +164,7 @@ def _pick_by_kind(
     if not timeouts and all(complaint.rank is not None for complaint in complaints):
         exited = [f for f in of(Kind.EXITED) if f.rank is not None]
         if ended := of(Kind.SIGNAL) or of(Kind.ABORTED) or (exited if len(exited) == 1 else []):
-            return Verdict(ended[0], "The input does not say why.")
+            return _from_ending(ended[0], evidence)
     if complaints:
         return _from_complaints(complaints, evidence)
     if not of(Kind.EXITED) and (cancelled := of(Kind.CANCELLED)):
@@ -172,6 +172,17 @@ def _pick_by_kind(
     if failures or any(finding.kind in SURVIVABLE for finding in evidence.findings):
         return Verdict(doubt="the input shows errors, but not what caused them")
     return Verdict(doubt="the log is empty" if evidence.empty else "")
+
+
+def _from_ending(ended: Finding, evidence: Evidence) -> Verdict:
+    """Judges by how a process ended, when its output is missing."""
+    if ended.stack or any(finding.kind is Kind.LOGGED for finding in evidence.findings):
+        return Verdict(ended, "The input does not say why.")
+    if "SIGABRT" in ended.message:
+        return Verdict(doubt="NCCL's watchdog also aborts the ranks that only waited for another")
+    return Verdict(
+        ended, "The input does not say why, so it may have followed another host's rank."
+    )
 
 
 def _from_complaints(complaints: list[Finding], evidence: Evidence) -> Verdict:
