@@ -50,14 +50,22 @@ class Call {
 
   // Starts the timeout of a send or recv. Until then, it may stay unmatched.
   void start_timeout() {
-    if (is_message() && !demanded_.exchange(true)) {
+    if (is_message() && !is_timed_.exchange(true)) {
       ++demands_;
     }
   }
-  // Notes that the program waits for the call, polls it or has taken its future.
-  void demand() {
-    is_awaited_.store(true, std::memory_order_relaxed);
+  // Notes that the program is waiting for the call or polling it, and may go on to other work.
+  void note_polled() {
+    polled_at_.store(Clock::now(), std::memory_order_relaxed);
     start_timeout();
+  }
+  // Notes that a future or a stream depends on the call from now on.
+  void demand() {
+    is_demanded_.store(true, std::memory_order_relaxed);
+    start_timeout();
+  }
+  bool is_awaited(Clock::time_point now) const {
+    return is_demanded_ || now - polled_at_.load(std::memory_order_relaxed) < 1s;
   }
 
   Signature signature;
@@ -73,6 +81,7 @@ class Call {
   bool polls = false;          // it waits for a device, which cannot ring the Doorbell
   // True until the DirectPath has launched the message. Any thread may clear it.
   std::atomic<bool> awaits_launch{false};
+  std::atomic<bool> has_result_future{false};  // any thread may set it
 
  protected:
   // The body of a collective.
@@ -105,8 +114,9 @@ class Call {
   const void* group_ = nullptr;
   CallLog::Ticket ticket_ = 0;
   std::optional<Seconds> stalled_since_;  // on the Watchdog's clock
-  std::atomic<bool> demanded_{false};
-  std::atomic<bool> is_awaited_{false};
+  std::atomic<bool> is_timed_{false};
+  std::atomic<bool> is_demanded_{false};
+  std::atomic<Clock::time_point> polled_at_{};
   bool is_matched_ = false;  // of a recv
   WaitTimer wait_timer_;
   std::atomic<bool> done_{false};

@@ -5,9 +5,11 @@
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
+#include "common/blocking_pool.h"
 #include "common/process.h"
 #include "common/weak_registry.h"
 #include "engines/gloo/gloo_engine.h"
+#include "python/stacks.h"
 
 namespace py = pybind11;
 
@@ -31,6 +33,11 @@ py::object new_error(const Failure& failure) {
   return error_from_native(error_name(failure.kind), py::bytes(printable(failure.message)),
                            failure.ranks);
 }
+
+// The threads in try_with_gil(). Python would end them in the middle of our code if it shut down.
+struct GilBorrowers {
+  std::atomic<int> count{0};
+};
 
 // A thread that raise_in_callers() may have to interrupt.
 struct Caller {
@@ -155,7 +162,36 @@ void raise_in_callers(const Failure& failure) {
   }
 }
 
-void retire() { has_retired = true; }
+std::optional<std::string> try_with_gil(std::function<std::string()> ask, Seconds limit) try {
+  const auto borrow = [ask = std::move(ask)] {
+    std::optional<std::string> answer;
+    ++per_process<GilBorrowers>().count;
+    if (!retired()) {
+      const py::gil_scoped_acquire gil;
+      try {
+        answer = ask();
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no answer
+      }
+    }
+    --per_process<GilBorrowers>().count;
+    return answer;
+  };
+  Stopwatch waited;
+  return run_blocking(borrow, [&] {
+    if (waited.elapsed() > limit) {
+      throw std::runtime_error("the GIL is held");
+    }
+  });
+} catch (const std::runtime_error&) {
+  return std::nullopt;
+}
+
+void retire() {
+  has_retired = true;
+  for (Stopwatch waited; per_process<GilBorrowers>().count > 0 && waited.elapsed() < 1s;) {
+    std::this_thread::sleep_for(1ms);
+  }
+}
 
 bool retired() { return has_retired; }
 

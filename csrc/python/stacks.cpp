@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <map>
+#include <mutex>
+#include <thread>
 
-#include "common/blocking_pool.h"
 #include "common/bytes.h"
 #include "common/log.h"
 #include "common/text.h"
@@ -79,16 +81,9 @@ std::string dump_without_gil() {
   return std::string(read_dump(buffer));
 }
 
-std::string dump_with_gil() {
-  const pybind11::gil_scoped_acquire gil;
-  try {
-    return pybind11::module_::import("ucc_safe._frames").attr("all_stacks")().cast<std::string>();
-  } catch (const pybind11::error_already_set&) {
-    return "";
-  }
+std::string all_stacks() {
+  return pybind11::module_::import("ucc_safe._frames").attr("all_stacks")().cast<std::string>();
 }
-
-struct GilIsHeld : std::exception {};
 
 }  // namespace
 
@@ -115,19 +110,10 @@ std::string describe_stacks() {
   if (retired()) {
     return "(exiting)";
   }
-  std::vector<Frames> threads;
+  const auto dump = try_with_gil(all_stacks, kWaitForGil);
+  std::vector<Frames> threads = parse(dump ? *dump : dump_without_gil());
   std::vector<std::string> lines;
-  try {
-    Stopwatch waited;
-    threads = parse(run_blocking(dump_with_gil, [&] {
-      if (waited.elapsed() > kWaitForGil) {
-        throw GilIsHeld();
-      }
-    }));
-  } catch (const std::system_error&) {  // no thread can be started
-    threads = parse(dump_without_gil());
-  } catch (const GilIsHeld&) {
-    threads = parse(dump_without_gil());
+  if (!dump) {
     lines.emplace_back("(a native call is holding the GIL)");
   }
   if (threads.empty()) {

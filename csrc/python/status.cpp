@@ -4,7 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/backend.h"
-#include "common/blocking_pool.h"
+#include "python/stacks.h"
 #include "tensors/interpreter.h"
 
 namespace py = pybind11;
@@ -35,34 +35,17 @@ py::dict status_of(Backend& backend) {
                   "slow"_a = status.slow);
 }
 
-std::string find_other_actor(const std::vector<pthread_t>& blocked) try {
-  constexpr Seconds kLongestWaitForGil = 200ms;
-  if (retired()) {
-    return "is exiting";
-  }
+std::string find_other_actor(const std::vector<pthread_t>& blocked) {
   // A callback may start a thread, and a thread may add a callback, so look before and after.
   const bool had_futures = TensorCall::has_open_futures();
-  Stopwatch waited;
-  const std::string actor = run_blocking(
-      [blocked]() -> std::string {
-        const py::gil_scoped_acquire gil;
-        try {
-          return py::module_::import("ucc_safe._deadlocks")
-              .attr("find_other_actor")(blocked)
-              .cast<std::string>();
-        } catch (const py::error_already_set&) {
-          return "cannot list its threads";
-        }
-      },
-      [&] {
-        if (waited.elapsed() > kLongestWaitForGil) {
-          throw std::runtime_error("the GIL is held");
-        }
-      });
+  const auto ask = [blocked] {
+    return py::module_::import("ucc_safe._deadlocks")
+        .attr("find_other_actor")(blocked)
+        .cast<std::string>();
+  };
+  const auto actor = try_with_gil(ask, 200ms);
   return had_futures || TensorCall::has_open_futures() ? "has a future that may run a callback"
-                                                       : actor;
-} catch (const std::exception&) {
-  return "cannot list its threads";
+                                                       : actor.value_or("has a busy thread");
 }
 
 }  // namespace

@@ -222,7 +222,8 @@ std::map<int, Verdict> find_verdicts(const Statuses& earlier, Statuses later) {
     const auto before = earlier.find(rank);
     const bool has_moved =
         before == earlier.end() || blocked_waits(before->second) != blocked_waits(status);
-    status.is_blocked &= !has_moved && before->second.groups == status.groups;
+    status.is_blocked &= !has_moved && before->second.calls == status.calls &&
+                         before->second.groups == status.groups;
     for (Wait& wait : status.waits) {
       wait.holds_up_rank &= !has_moved;
     }

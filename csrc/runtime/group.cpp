@@ -13,6 +13,8 @@ constexpr Clock::duration kLongestWatchdogInterval = 400ms;
 constexpr Seconds kCloseTimeout = 5s;
 // After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
+// A program that chooses a timeout this short may count on it to expire, and then go on.
+constexpr Seconds kShortTimeout = 10s;
 
 Failure aborted_by(const GroupInfo& group_info, std::string_view action) {
   const int self = group_info.own_global_rank();
@@ -30,6 +32,7 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
              CallCount calls, OriginHooks origin_hooks)
     : group_info_(std::move(group_info)),
       id_(membership ? membership->group() : 0),
+      name_digest_(checksum(group_info_.name)),
       job_ranks_(membership ? membership->job_ranks() : std::vector<int>()),
       calls_made_(std::move(calls)),
       will_ring_(topology.inter_node.engine->traits().notifies),
@@ -53,7 +56,7 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
 }
 
 Group::~Group() {
-  if (activity_ && !closing_) {
+  if (membership_) {
     activity_->remove(*this);
   }
 }
@@ -194,7 +197,7 @@ bool Group::wait(Call& call, Seconds limit, const CancelCheck& cancel_check) {
     return true;
   }
   refuse_if_forked();
-  call.demand();
+  call.note_polled();
   if (drive(&call, [&] { return call.done(); }, limit, cancel_check)) {
     return true;
   }
@@ -259,7 +262,8 @@ void Group::check_for_deadlock(const Call& call, bool expires,
   if (!blocked) {
     const std::scoped_lock lock(drive_mutex_);
     if (membership_) {
-      blocked.emplace(activity_, wait_for(call, group_info_, *membership_), expires);
+      blocked.emplace(activity_, wait_for(call, group_info_, *membership_),
+                      expires || call.timeout <= kShortTimeout);
     }
   } else if (const auto deadlock = blocked->check(); deadlock && !call.done()) {
     fail(*deadlock);
@@ -380,7 +384,7 @@ void Group::run_watchdog() {
     return;
   }
   if (Call* first = queue_.empty() ? nullptr : queue_.front().get();
-      first != nullptr && first->is_awaited_ && first->signature.device == DeviceKind::Cpu) {
+      first != nullptr && first->is_awaited(now) && first->signature.device == DeviceKind::Cpu) {
     first->wait_timer_.note_held_up(now);
   }
   const bool calls_have_changed = !since_progress_;

@@ -140,6 +140,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const ForkGuard fork_guard_;
   GroupInfo group_info_;
   const GroupId id_;
+  const std::uint64_t name_digest_;  // of the name that it was created under
   const std::vector<int> job_ranks_;
   const CallCount calls_made_;
   const bool will_ring_;

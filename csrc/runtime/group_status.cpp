@@ -1,4 +1,6 @@
 // What a group contributes to its rank's status.
+#include <ranges>
+
 #include "runtime/group.h"
 
 namespace ucc_safe {
@@ -13,6 +15,7 @@ void Group::describe(RankStatus& status, std::vector<Wait>& waits) {
   const std::scoped_lock lock(drive_mutex_);
   GroupStatus& group = status.groups.emplace_back();
   group.id = id_;
+  group.name_digest = name_digest_;
   DeviceCall on_device;
   {
     const std::scoped_lock inbox_lock(inbox_mutex_);
@@ -21,17 +24,28 @@ void Group::describe(RankStatus& status, std::vector<Wait>& waits) {
     on_device = device_call_;
   }
   if (!active_) {
-    group.calls = group.calls_on_device =
-        UINT64_MAX;  // its calls fail, so none waits for this rank
+    // All calls of the group fail, so none waits for this rank.
+    group.calls = group.calls_on_device = UINT64_MAX;
     return;
   }
-  if (uses_device_ && std::exchange(status.is_blocked, false)) {
-    status.why_not_blocked = "has work on a GPU";
+  // A call that a thread is blocked in runs its callbacks no sooner than that thread goes on.
+  const auto may_call_back = [&](const CallPtr& call) {
+    return call->has_result_future && std::ranges::none_of(status.waits, [&](const Wait& wait) {
+             return wait.group == id_ && wait.number == call->number() &&
+                    wait.is_message() == call->is_message();
+           });
+  };
+  const P2PMatcher& matcher = active_->matcher;
+  if (status.is_blocked &&
+      (uses_device_ || std::ranges::any_of(queue_, may_call_back) ||
+       std::ranges::any_of(std::views::values(matcher.pending()), may_call_back))) {
+    status.is_blocked = false;
+    status.why_not_blocked = uses_device_ ? "uses a GPU" : "has a future that may run a callback";
   }
 
   const std::size_t most_waits = waits.size() + kWaitsPerGroup;
   const auto add_if_stalled = [&](const Call& call) {
-    if (call.is_awaited_ && waits.size() < most_waits) {
+    if (call.is_awaited(Clock::now()) && waits.size() < most_waits) {
       waits.push_back(wait_for(call, group_info_, *membership_));
       waits.back().seconds = watchdog_.stalled_for(call).count();
     }
@@ -48,7 +62,6 @@ void Group::describe(RankStatus& status, std::vector<Wait>& waits) {
     }
   }
 
-  const P2PMatcher& matcher = active_->matcher;
   for (const auto& [number, message] : matcher.pending()) {
     if (group.messages.size() == kMessagesListed) {
       group.lists_all_messages = false;

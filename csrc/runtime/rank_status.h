@@ -58,6 +58,7 @@ struct GroupStatus {
   };
 
   GroupId id = 0;
+  std::uint64_t name_digest = 0;
   std::uint64_t calls = 0;            // collectives that the rank has made
   std::uint64_t calls_on_device = 0;  // those of them that its device is not still to start
   std::vector<Message> messages;      // the unfinished ones
@@ -65,7 +66,9 @@ struct GroupStatus {
   std::vector<Traffic> traffic;
 
   bool operator==(const GroupStatus&) const = default;
-  void fields(auto& io) { io(id, calls, calls_on_device, messages, lists_all_messages, traffic); }
+  void fields(auto& io) {
+    io(id, name_digest, calls, calls_on_device, messages, lists_all_messages, traffic);
+  }
 };
 
 // What a rank passed to the new_group() call to which torch gave this name.

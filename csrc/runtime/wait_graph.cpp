@@ -10,12 +10,13 @@ using Presence = RankStatus::Presence;
 bool is_from_any_rank(const Wait& wait) { return wait.is_message() && wait.peer == Call::kAnyPeer; }
 
 bool has_arrived(const RankStatus& status, const Wait& wait) {
-  const GroupStatus* group = status.find(wait.group);
-  if (wait.kind == Wait::Kind::Creation) {
-    return group != nullptr || std::ranges::any_of(status.waits, [&](const Wait& other) {
+  if (wait.kind == Wait::Kind::Creation) {  // the group may have no id yet
+    return std::ranges::count(status.groups, checksum(wait.name), &GroupStatus::name_digest) > 0 ||
+           std::ranges::any_of(status.waits, [&](const Wait& other) {
              return other.kind == Wait::Kind::Creation && other.name == wait.name;
            });
   }
+  const GroupStatus* group = status.find(wait.group);
   return group != nullptr &&
          (wait.is_on_device ? group->calls_on_device : group->calls) >= wait.number;
 }

@@ -109,7 +109,7 @@ std::optional<Failure> Watchdog::find_stall(const std::vector<Call*>& calls) {
   const Seconds now = clock_.elapsed();
   Seconds next_deadline = kForever;
   for (Call* call : calls) {
-    if (call->is_message() && !call->demanded_ && !is_closing_) {
+    if (call->is_message() && !call->is_timed_ && !is_closing_) {
       continue;
     }
     if (std::exchange(call->made_progress, false) || !call->stalled_since_) {

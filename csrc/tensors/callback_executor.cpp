@@ -36,6 +36,11 @@ void CallbackExecutor::post(Job job) {
   changed_.notify_one();
 }
 
+bool CallbackExecutor::is_idle() {
+  const std::scoped_lock lock(mutex_);
+  return jobs_.empty() && running_.empty();
+}
+
 void CallbackExecutor::start() {
   const std::scoped_lock lock(mutex_);
   if (!is_started_) {

@@ -30,6 +30,7 @@ class CallbackExecutor {
   // Does nothing if the thread is running. Throws std::system_error.
   void start();
   void post(Job job);
+  bool is_idle();
   // At exit: waits for the jobs. Gives up on one that outlasts its timeout, or on all after
   // `limit`.
   void drain(Seconds limit, const CancelCheck& cancel_check);

@@ -73,7 +73,7 @@ void note_device_call();
 void note_failure_known();
 void raise_in_callers(const Failure& failure);
 
-// Called at exit. After it, only the main thread uses the interpreter.
+// Called at exit, without the GIL. After it, only the main thread uses the interpreter.
 void retire();
 bool retired();
 

@@ -15,7 +15,9 @@ struct OpenFutures {
 
 }  // namespace
 
-bool TensorCall::has_open_futures() { return per_process<OpenFutures>().count > 0; }
+bool TensorCall::has_open_futures() {
+  return per_process<OpenFutures>().count > 0 || !CallbackExecutor::instance().is_idle();
+}
 
 TensorCall::TensorCall(TensorOps ops)
     : ops_(std::move(ops)), callback_depth_(PendingFutures::depth()) {

@@ -54,7 +54,7 @@ bool Work::isCompleted() {
 }
 
 bool Work::is_done() {
-  call_->demand();
+  call_->note_polled();
   if (is_small_collective(*call_)) {
     group_->hurry(*call_);
   }
@@ -120,6 +120,11 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     group_->hurry(*call_, kSpinForFuture);
   }
   return call_->future(call_);
+}
+
+FuturePtr Work::getFutureResult() {
+  call_->has_result_future = true;
+  return call_->result.get();
 }
 
 bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }

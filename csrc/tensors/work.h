@@ -32,7 +32,7 @@ class Work final : public WorkBase {
   void blockCurrentStream() override;
   void abort() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
-  FuturePtr getFutureResult() override { return call_->result.get(); }
+  FuturePtr getFutureResult() override;
   std::uint64_t getSequencenumber() const override { return call_->number(); }
 
  private:

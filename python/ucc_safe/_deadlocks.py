@@ -1,5 +1,6 @@
 """What the search for deadlocks needs to know about the program. It uses torch's private API."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -8,6 +9,7 @@ from typing import Any
 from torch.distributed import distributed_c10d
 
 from ucc_safe import _backend, _compat, _frames, _native
+from ucc_safe.errors import Error
 
 
 def find_other_actor(blocked: list[int]) -> str:
@@ -46,8 +48,9 @@ def follow_group_names() -> None:
     def name_group(ranks: list[int], use_hashed_name: bool) -> Any:
         name = original(ranks, use_hashed_name)
         world = None if use_hashed_name or not ranks else _backend.find(None)
-        if job := world and world.job:
-            _native.load().note_group_name(job, name, [int(rank) for rank in ranks])
+        with contextlib.suppress(Error):  # In a forked child.
+            if job := world and world.job:
+                _native.load().note_group_name(job, name, [int(rank) for rank in ranks])
         return name
 
     distributed_c10d._process_group_name = name_group

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from types import FrameType
+from typing import Any
 
 from ucc_safe.errors import Error
 
@@ -63,8 +64,8 @@ def all_stacks() -> str:
     lines = []
     for thread in sorted(frames, key=lambda thread: thread == threading.main_thread().ident):
         lines.append("Thread")
-        error = handled.get(thread)
-        error = error[1] if isinstance(error, tuple) else error  # A tuple up to Python 3.11.
+        entry: Any = handled.get(thread)
+        error = entry[1] if isinstance(entry, tuple) else entry  # A tuple up to Python 3.11.
         if error is not None:
             lines.append(f"  (while handling {' '.join(summary(error).split())})")
         for frame, line in traceback.walk_stack(frames[thread]):

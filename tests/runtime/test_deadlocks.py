@@ -88,7 +88,7 @@ def test_a_deadlock_is_raised_once_the_last_other_thread_has_ended(run):
         expect_deadlock(me, [0, 1], lambda: recv(1 - me.rank))
 
     for output in run(body).outputs:
-        assert output.count("possible deadlock") == 1
+        assert output.count("possible deadlock") == 1 and "has other threads (Thread-" in output
 
 
 def by_a_thread(me, group):
@@ -110,6 +110,19 @@ def by_an_expiring_wait(me, group):
     work.wait()
 
 
+def by_a_result_callback(me, group):
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    work.get_future_result().add_done_callback(lambda _: send(1))
+    recv(1)
+
+
+def by_a_short_timeout(me, group):
+    with pytest.raises(CollectiveTimeoutError, match="reached its timeout"):
+        check_sum(group)
+    send(1)
+    recv(1)
+
+
 def by_an_alarm(me, group):
     signal.signal(signal.SIGALRM, lambda *_: send(1))
     signal.setitimer(signal.ITIMER_REAL, LATE)
@@ -122,36 +135,32 @@ def by_a_slow_signal_handler(me, group):
     recv(1)
 
 
-RESCUES = [by_a_thread, by_a_callback, by_an_expiring_wait, by_an_alarm, by_a_slow_signal_handler]
+# For each way in which rank 0 may yet send: the members and the options of the group that it uses.
+RESCUES = {
+    "thread": (by_a_thread, [0], {}),
+    "callback": (by_a_callback, [0, 2], {}),
+    "gloo's callback": (by_a_callback, [0, 2], {"backend": "gloo"}),
+    "result's callback": (by_a_result_callback, [0, 2], {}),
+    "expiring wait": (by_an_expiring_wait, [0], {}),
+    "short timeout": (by_a_short_timeout, [0, 1], {"timeout": timedelta(seconds=LATE)}),
+    "alarm": (by_an_alarm, [0], {}),
+    "signal handler": (by_a_slow_signal_handler, [0], {}),
+}
 
 
-@pytest.mark.parametrize("rescue", RESCUES)
-def test_a_cycle_that_can_still_end_is_no_error(run, rescue):
+@pytest.mark.parametrize("name", RESCUES)
+def test_a_cycle_that_can_still_end_is_no_error(run, name):
+    rescue, members, options = RESCUES[name]
+
     def body(me):
-        group = dist.new_group([0, 2])
+        group = dist.new_group(members, **options)
         start(me)
         if me.rank == 0:
             rescue(me, group)
         elif me.rank == 1:
             recv(0)
             send(0)
-        elif rescue is by_a_callback:
-            time.sleep(LATE)
-            dist.all_reduce(torch.ones(1), group=group)
-
-    run(body, 3)
-
-
-def test_a_callback_of_another_backend_may_end_a_cycle(run):
-    def body(me):
-        group = dist.new_group([0, 2], backend="gloo")
-        start(me)
-        if me.rank == 0:
-            by_a_callback(me, group)
-        elif me.rank == 1:
-            recv(0)
-            send(0)
-        else:
+        elif 2 in members:
             time.sleep(LATE)
             dist.all_reduce(torch.ones(1), group=group)
 
@@ -159,7 +168,7 @@ def test_a_callback_of_another_backend_may_end_a_cycle(run):
 
 
 def test_long_waits_without_a_cycle_are_silent(run):
-    """Rank 3 is late. It has posted a call, and has a thread that listens to rank 0."""
+    """Rank 3 is late. It has posted and polled calls, and has a thread that listens to rank 0."""
 
     def body(me):
         first, second = dist.new_group([2, 3]), dist.new_group([2, 3])
@@ -182,6 +191,7 @@ def test_long_waits_without_a_cycle_are_silent(run):
             send(1)
         else:
             posted = dist.barrier(second, async_op=True)
+            assert not dist.irecv(torch.zeros(1), 0, tag=8).is_completed()
             time.sleep(LATE)
             check_sum(first)
             posted.wait()
@@ -196,7 +206,6 @@ def test_a_possible_deadlock_warns_and_is_named_in_the_timeout(run, wait, tmp_pa
     def body(me):
         timeout = timedelta(seconds=LATE)
         groups = [dist.new_group(group_desc=name, timeout=timeout) for name in ("tp", "dp")]
-        threading.Thread(target=time.sleep, args=(60,), name="bar", daemon=True).start()
         start(me)
         work = dist.all_reduce(torch.ones(1), group=groups[me.rank], async_op=True)
         with pytest.raises(RuntimeError) as caught:
@@ -209,7 +218,6 @@ def test_a_possible_deadlock_warns_and_is_named_in_the_timeout(run, wait, tmp_pa
         for text in (message, output):
             assert "deadlock: ranks 0 and 1 wait for each other" in text
             assert '"tp"' in text and '"dp"' in text
-        assert wait == "future" or "has other threads (bar)" in output
     assert "deadlock" in explain([tmp_path / "reports"]).text
 
 
@@ -286,9 +294,9 @@ def test_a_member_that_passed_other_members_to_new_group(run):
 def test_a_group_that_torch_names_differently(run):
     def body(me):
         threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
-        me.rank == 1 and dist.new_group([1])
+        dist.new_group([1], use_local_synchronization=True)
         start(me)
-        return expect_deadlock(me, [0, 1], dist.new_group)
+        return expect_deadlock(me, [0, 1], lambda: dist.new_group(use_local_synchronization=True))
 
     assert all("different names" in message for message in run(body).values)
 
