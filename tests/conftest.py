@@ -11,6 +11,11 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(autouse=True)
+def _keep_dumps_out_of_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_DUMP_TEMP_FILE", f"{tmp_path_factory.getbasetemp()}/trace_")
+
+
 @pytest.fixture
 def run(tmp_path):
     """run(body, size, engine=..., env=..., init=..., dies=..., limit=...); see run_ranks."""

@@ -19,7 +19,11 @@ IValue dict_of(std::initializer_list<std::pair<const char*, IValue>> items) {
 }
 
 IValue list_of(const std::vector<IValue>& items) {
-  return c10::impl::GenericList(c10::AnyType::get(), items);
+  c10::impl::GenericList list(c10::AnyType::get());
+  for (const IValue& item : items) {
+    list.push_back(item);
+  }
+  return list;
 }
 
 // The analyzer refuses the name of a backend that it does not know. It also checks the sizes of
@@ -72,8 +76,9 @@ IValue entry_of(const CallLog::Entry& entry, const GroupInfo& group) {
 }  // namespace
 
 void dump_flight_record(const std::vector<std::shared_ptr<Group>>& groups) {
-  const int length = getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 2000);
-  if (length <= 0 || !getCvarBool({"TORCH_NCCL_DUMP_ON_TIMEOUT"}, true)) {
+  const int length =
+      c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 2000);
+  if (length <= 0 || !c10d::getCvarBool({"TORCH_NCCL_DUMP_ON_TIMEOUT"}, true)) {
     return;
   }
   std::map<GroupId, GroupInfo> known;

@@ -29,6 +29,7 @@ def main():
     if len(seeds) < len(asked):
         print(f"skipping {len(asked) - len(seeds)} partitions: they need root, ip and nft")
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     gc.freeze()
 
     kinds, failed, cpu_seconds = Counter(), [], 0

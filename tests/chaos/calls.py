@@ -35,7 +35,7 @@ def start(step, number, group):
         return torch.cat([piece(source, target) for source in members])
 
     is_root = rank == step.root
-    output = expected = piece(rank)
+    output = expected = piece(rank).view(step.shape)
     works = []
     match step.kind:
         case "all_reduce":

@@ -61,10 +61,11 @@ def enter(network):
     _call("mount", b"sysfs", b"/sys", b"sysfs", 0, None)  # UCX lists the interfaces from there.
 
 
-def cut(networks):
-    """Drops packets where they arrive, so that no sender is told."""
-    rules = """table inet cut { chain incoming {
-        type filter hook input priority 0; iifname wire drop; }; }"""
+def cut(networks, resets):
+    """Drops packets where they arrive, so that no sender is told, or answers them with resets."""
+    verdict = "tcp flags & rst == 0 reject with tcp reset" if resets else "drop"
+    rules = f"""table inet cut {{ chain incoming {{
+        type filter hook input priority 0; iifname wire {verdict}; }}; }}"""
     for network in reversed(networks):
         _call("setns", network, NEW_NETWORK)
         subprocess.run(["nft", "-f", "-"], input=rules, text=True, check=True)

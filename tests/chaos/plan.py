@@ -10,6 +10,8 @@ FAULTS = {"kill": 30, "freeze": 12, "exception": 12, "crash": 6, "mismatch": 12,
 FAULTS |= {"partition": 10, "none": 4}
 LOSSES = ("kill", "freeze", "exception", "crash", "partition")
 SILENCES = ("freeze", "partition")
+VARIANTS = {"mismatch": "shape", "exception": "sys.exit", "partition": "resets"}
+FIRST_SEED_WITH_VARIANTS = 10_000
 
 INIT = -1  # Steps count from 0, and the one past the last is the teardown.
 PEER_TIMEOUT = 2.0
@@ -24,6 +26,7 @@ class Step:
     op: str = "SUM"
     root: int = 0
     is_async: bool = False
+    shape: tuple = (-1,)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Plan:
     fault: Fault
     shrinks: bool
     second: Fault | None  # A loss during the shrink.
+    variant: str = ""  # One of VARIANTS.
     jitter: float = 0  # The longest stall of a rank or of the fault, which differs on every run.
 
     @property
@@ -59,6 +63,10 @@ class Plan:
 
     def step_of(self, rank, number):
         step = self.steps[number]
+        if (self.variant, self.fault.step) == ("shape", number):
+            shape = (3, -1) if rank == self.fault.rank else (2, -1)
+            kind = step.kind if step.kind in ("broadcast", "reduce") else "all_reduce"
+            return replace(step, kind=kind, count=6 * step.count, shape=shape)
         if (self.fault.kind, self.fault.rank, self.fault.step) != ("mismatch", rank, number):
             return step
         if step.kind == "barrier":
@@ -74,7 +82,7 @@ class Plan:
         return (
             f"seed {self.seed}: {self.size} ranks, {self.engines}, {self.store} store"
             + (f", far {self.far}" if self.far else "")
-            + f", {self.fault.kind} of rank {self.fault.rank} in "
+            + f", {self.variant or self.fault.kind} of rank {self.fault.rank} in "
             + (where or f"step {self.fault.step} ({self.steps[self.fault.step].kind})")
             + (", shrink" if self.shrinks else "")
             + (f", {self.second.kind} of rank {self.second.rank}" if self.second else "")
@@ -100,7 +108,9 @@ def make_plan(seed):
             rank = dice.choice([rank for rank in range(size) if rank != fault.rank])
             second = Fault(second_kind, rank, 0, _delay(dice, 0.3))
     store = dice.choice(["file", "tcp"])
-    return Plan(seed, size, engines, store, far, groups, steps, fault, shrinks, second)
+    has_variant = seed >= FIRST_SEED_WITH_VARIANTS and dice.random() < 0.5
+    variant = VARIANTS.get(kind, "") if has_variant else ""
+    return Plan(seed, size, engines, store, far, groups, steps, fault, shrinks, second, variant)
 
 
 def _make_program(dice, size):

@@ -52,12 +52,16 @@ class Player:
 
     def play(self, store):
         """Ends as a script would, and returns its exit status."""
-        status = 0
         try:
             self.live(store)
         except Injected:
             sys.excepthook(*sys.exc_info())
-            status = 1
+            return self.exit(1)
+        except SystemExit:
+            return self.exit(1)  # While it is being handled, as in a child of multiprocessing.
+        return self.exit(0)
+
+    def exit(self, status):
         if self.timer:
             self.timer.join()
         if _registration.at_exit:
@@ -168,5 +172,7 @@ class Player:
             os.kill(os.getpid(), SIGNALS[kind])
         elif kind == "abort":
             self.groups[0].abort()
+        elif kind == "exception" and self.plan.variant:
+            sys.exit("the dice said so")
         elif kind == "exception":
             raise Injected("the dice said so")

@@ -125,7 +125,7 @@ def _watch(folder, networks, pids, evidence):
         if networks and not is_cut and "cut wanted" in (folder / "journal").read_text():
             is_cut = True
             note(folder, None, "fault", kind="partition")
-            hosts.cut(networks)
+            hosts.cut(networks, plan.variant == "resets")
             note(folder, None, "cut")
         if len(frozen) + len(evidence.statuses) == len(pids):
             while frozen:

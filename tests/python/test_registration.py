@@ -39,7 +39,7 @@ assert type(dist.Backend._plugins) is dict
 assert dist.get_default_backend_for_device("cpu") == "gloo"
 assert dist.get_default_backend_for_device("cuda") == "nccl"
 ours = {{name for name in sys.modules if name.startswith("ucc_safe.")}}
-assert ours == {{"ucc_safe._registration", "ucc_safe._compat"}}, ours
+assert ours == {{"ucc_safe._registration", "ucc_safe._compat", "ucc_safe._replace"}}, ours
 
 {INIT.format("ucc_safe")}
 assert dist.get_backend() == "ucc_safe"

@@ -9,7 +9,7 @@ from chaos.plan import make_plan
 from chaos.stage import Evidence
 from mishaps import footprint
 
-QUICK = range(30)
+QUICK = [*range(15), *range(10_000, 10_020)]
 ONCE_FAILED = {
     113: "a partition hung new_group in a blocking connect()",
     450: "a partition during the network probe was named only after 25 s",
