@@ -51,6 +51,7 @@ void bind_backend(py::module_& module) {
                              [](Backend& self) {
                                return python::translate_errors([&] { return self.group().job(); });
                              })
+      .def_property_readonly("calls_made", &Backend::getSequenceNumberForGroup)
       .def("get_error",
            [](Backend& self) {
              const c10d::ErrorType error = [&] {

@@ -69,16 +69,25 @@ Shape shape_of(at::IntArrayRef sizes) {
   return sizes.size() < 2 ? Shape() : Shape({sizes.data(), sizes.size()});
 }
 
+// torch passes a complex tensor as pairs of reals, which must not give a flat one a shape.
+Shape shape_of(const at::Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes();
+  const bool is_pairs =
+      sizes.size() > 1 && sizes.back() == 2 && tensor.is_view() && tensor._base().is_complex();
+  return is_pairs && shape_of(sizes.slice(0, sizes.size() - 1)).is_flat() ? Shape()
+                                                                          : shape_of(sizes);
+}
+
 // `other` is the call's other argument, which gives its shape to the parts of an even split.
 std::vector<Shape> part_shapes(SplitArg split_arg, const TensorArgs& args,
                                const at::Tensor& other) {
   std::vector<Shape> shapes;
   if (split_arg.is_list) {
     for (const at::Tensor& tensor : split_arg.tensors) {
-      shapes.push_back(shape_of(tensor.sizes()));
+      shapes.push_back(shape_of(tensor));
     }
   } else if (split_arg.splits == nullptr) {
-    shapes.push_back(shape_of(other.sizes()));
+    shapes.push_back(shape_of(other));
   } else if (const at::Tensor& tensor = split_arg.tensors[0];
              tensor.dim() > 1 && tensor.numel() > 0) {
     at::DimVector sizes(tensor.sizes());
@@ -111,7 +120,7 @@ TensorOp make_op(const at::Tensor& model, Argument argument) {
 TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
                             bool writes) const {
   TensorOp tensor_op = make_op(tensor, {kind, "tensor"});
-  tensor_op.signature.shape = shape_of(tensor.sizes());
+  tensor_op.signature.shape = shape_of(tensor);
   tensor_op.out.tensors = {tensor};
   tensor_op.reads_out = reads;
   tensor_op.writes_out = writes;

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed import distributed_c10d
+from torch.distributed import c10d_logger, distributed_c10d
 
 from ucc_safe._replace import replacement
 
@@ -154,6 +154,21 @@ def adapt_to(native: Any) -> None:
         members = native.status(backend)["ranks"]
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
         return group
+
+    @_around(dist.ProcessGroup, "_get_sequence_number_for_group")
+    def count_calls(original: Callable[..., int], group: dist.ProcessGroup) -> int:
+        """torch refuses to ask a backend that is not built in."""
+        ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+        return int(ours[0].calls_made) if ours else original(group)
+
+    if not dist.is_nccl_available():
+
+        @_around(c10d_logger, "_get_msg_dict")
+        def describe_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """On an error in a group named "nccl", torch raises for want of NCCL's version."""
+            with contextlib.suppress(AttributeError):
+                return original(*args, **kwargs)
+            return {}
 
     def share(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
         """Moving a storage to shared memory frees its old memory, which a call may be using."""

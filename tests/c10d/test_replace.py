@@ -75,7 +75,7 @@ def test_a_replaced_job_shrinks(run):
 
 def test_a_bad_value_is_refused(run):
     def body(me):
-        with pytest.raises(ValueError, match="UCC_SAFE_REPLACE is '1', but must be .* nccl, gloo"):
+        with pytest.raises(ValueError, match=r"UCC_SAFE_REPLACE is '1', but must be .* nccl, gloo"):
             init(me, "gloo")
 
     run(body, 1, init=False, env={"UCC_SAFE_REPLACE": "1"})

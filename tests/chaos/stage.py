@@ -45,7 +45,7 @@ def perform(plan, folder):
         pids = [_fork_rank(plan, rank, folder, networks, listener) for rank in range(plan.size)]
     evidence = Evidence()
     try:
-        _watch(folder, networks, pids, evidence)
+        _watch(plan, folder, networks, pids, evidence)
     finally:
         hung = [pid for rank, pid in enumerate(pids) if rank not in evidence.statuses]
         for number in (signal.SIGALRM, signal.SIGKILL):  # The first prints its stack.
@@ -109,7 +109,7 @@ def _keep_hosting(plan, folder):
         time.sleep(POLL_SECONDS)
 
 
-def _watch(folder, networks, pids, evidence):
+def _watch(plan, folder, networks, pids, evidence):
     deadline = time.monotonic() + HANG_SECONDS
     frozen, is_cut = set(), False
     while len(evidence.statuses) < len(pids) and (before := time.monotonic()) < deadline:
