@@ -55,6 +55,16 @@ void fail_groups(const std::shared_ptr<Job>& job) {
   }
 }
 
+std::optional<Failure> first_known_loss() {
+  for (const auto& group : live_groups()) {
+    const auto job = group->job();
+    if (auto loss = job ? job->first_loss() : std::nullopt) {
+      return loss;
+    }
+  }
+  return std::nullopt;
+}
+
 bool any_group_is_busy() { return std::ranges::any_of(live_groups(), &Group::busy); }
 
 void interrupt_busy_groups() {

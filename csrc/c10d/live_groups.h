@@ -14,6 +14,9 @@ void publish_exit_reason(const std::string& reason);
 // Before a shrink: fails all groups of `job` with the loss that prompted it.
 void fail_groups(const std::shared_ptr<Job>& job);
 
+// The earliest loss of a peer in any job that still has a group.
+std::optional<Failure> first_known_loss();
+
 bool any_group_is_busy();
 void interrupt_busy_groups();
 

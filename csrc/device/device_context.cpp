@@ -17,12 +17,16 @@ constexpr Seconds kGraceForKernels = 500ms;
 constexpr Seconds kGraceAfterMismatch = 5s;
 constexpr Seconds kVendorTimeout = 2s;
 
+std::atomic<bool> always_keeps_gpu{false};
+
 bool keeps_gpu_in(const Group& group) {
   const auto job = group.job();
-  return job && job->settings().keep_gpu;
+  return job && (job->settings().keep_gpu || always_keeps_gpu);
 }
 
 }  // namespace
+
+void keep_gpu_from_now_on() { always_keeps_gpu = true; }
 
 DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
                              const StorePtr& store, VendorOptions options)

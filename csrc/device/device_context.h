@@ -9,6 +9,9 @@
 
 namespace ucc_safe {
 
+// As UCC_SAFE_KEEP_GPU=1, for groups that have yet to use a GPU. All ranks must call it.
+void keep_gpu_from_now_on();
+
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using VendorOptions = c10::intrusive_ptr<c10d::Backend::Options>;  // NCCL's, or null
 

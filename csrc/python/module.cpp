@@ -13,6 +13,7 @@
 #include "engines/ucc/ucc_engine.h"
 #include "python/interrupts.h"
 #include "python/stacks.h"
+#include "python/termination.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
 
@@ -130,6 +131,11 @@ void bind_backend(py::module_& module) {
       "members"_a, "device_engines"_a, "vendor_options"_a, WithoutGil());
 }
 
+// Unique across hosts and containers.
+std::string process_id(const Host& host, int pid) {
+  return cat(hex(host.id), "-", hex(host.process_namespace), "-", pid);
+}
+
 void bind_job(py::module_& module) {
   py::class_<DeviceEngine>(module, "DeviceEngine")
       .def(py::init<std::string, std::string, std::string>());
@@ -140,6 +146,10 @@ void bind_job(py::module_& module) {
       .def_property("world", &Job::world, &Job::set_world)
       .def("address_of",
            [](const Job& job, int job_rank) { return job.interface_of(job_rank).address; })
+      .def("process_of",
+           [](const Job& job, int job_rank) {
+             return process_id(job.member(job_rank).host, job.member(job_rank).pid);
+           })
       .def("is_silent_by_member",
            [](const Job& job) {
              std::map<int, bool> gone;
@@ -157,6 +167,8 @@ void bind_job(py::module_& module) {
                                                              : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
+  module.def("this_process", [] { return process_id(this_host(), getpid()); });
+  module.def("keep_gpu_from_now_on", keep_gpu_from_now_on);
 }
 
 void bind_exit_hooks(py::module_& module) {
@@ -198,6 +210,7 @@ void bind_exit_hooks(py::module_& module) {
       },
       WithoutGil());
   module.def("watch_for_interrupts", python::watch_for_interrupts);
+  module.def("delay_sigterm_after_a_loss", python::delay_sigterm_after_a_loss);
   module.def("close_all_groups", close_all_groups, WithoutGil());
 }
 
@@ -208,8 +221,8 @@ void bind_diagnostics(py::module_& module) {
   module.def("settings", [] {
     py::list rows;
     for (const Settings::Row& row : read_settings().rows) {
-      rows.append(
-          py::dict("name"_a = row.name, "value"_a = text(row.value), "default"_a = row.fallback));
+      rows.append(py::dict("name"_a = row.name, "value"_a = text(row.value),
+                           "default"_a = row.fallback, "must_match"_a = row.must_match));
     }
     return rows;
   });

@@ -12,8 +12,17 @@ from torch._C._distributed_c10d import Store
 
 from ucc_safe import _compat, _delegates, _native
 
-# Variables that only the build and the tests read.
-_BUILD_SETTINGS = ("BUILD_DIR", "CHANNEL", "NATIVE_", "SANITIZE", "TEST_", "WERROR", "WITH_UCC")
+# Variables that only the build, the tests and `ucc-safe run` use.
+_BUILD_SETTINGS = (
+    "RUN_",
+    "BUILD_DIR",
+    "CHANNEL",
+    "NATIVE_",
+    "SANITIZE",
+    "TEST_",
+    "WERROR",
+    "WITH_UCC",
+)
 
 # Keeps a store written in Python alive for later groups: torch holds only its C++ base.
 _python_store: Store | None = None

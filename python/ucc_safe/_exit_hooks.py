@@ -30,6 +30,8 @@ def install() -> None:
         _handlers_enabled = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
     if _handlers_enabled:
         _native.load().watch_for_interrupts()
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _native.load().delay_sigterm_after_a_loss()
     if _installed_in == os.getpid():
         return
     if _installed_in is None:

@@ -1,0 +1,71 @@
+#include "python/termination.h"
+
+#include <semaphore.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "c10d/live_groups.h"
+#include "common/log.h"
+#include "diagnostics/report.h"
+
+namespace ucc_safe::python {
+namespace {
+
+constexpr auto kTimeToHearOfLoss = 100ms;
+constexpr auto kTimeToRaise = 2s;
+
+sem_t terminations;
+std::atomic<pid_t> delaying_process{0};
+
+auto sigterm_handler() {
+  struct sigaction action{};
+  sigaction(SIGTERM, nullptr, &action);
+  return action.sa_handler;
+}
+
+void die_of_sigterm() {
+  std::ignore = std::signal(SIGTERM, SIG_DFL);
+  kill(getpid(), SIGTERM);
+}
+
+void on_sigterm(int /*number*/) {
+  if (sigterm_handler() != on_sigterm) {
+    return;  // a later handler has called this one, and decides what happens
+  }
+  if (delaying_process == getpid()) {
+    sem_post(&terminations);
+  } else {
+    die_of_sigterm();  // a forked child
+  }
+}
+
+void await_sigterm() {
+  while (sem_wait(&terminations) != 0) {
+  }
+  std::this_thread::sleep_for(kTimeToHearOfLoss);
+  if (first_known_loss()) {
+    std::this_thread::sleep_for(kTimeToRaise);
+  }
+  // A rank that has raised the error has closed its groups by now.
+  if (const auto loss = first_known_loss(); loss && !contains(loss->ranks, own_rank())) {
+    log(Level::Error, cat("PeerError: ", loss->message, "\n  SIGTERM now ends this rank."));
+    report({"PeerError", loss->message, "", loss->ranks, true});
+  }
+  die_of_sigterm();
+}
+
+}  // namespace
+
+void delay_sigterm_after_a_loss() {
+  const auto handler = sigterm_handler();
+  if (delaying_process == getpid() || (handler != SIG_DFL && handler != on_sigterm)) {
+    return;
+  }
+  sem_init(&terminations, 0, 0);
+  start_thread("ucc_safe:term", await_sigterm).detach();
+  delaying_process = getpid();
+  std::ignore = std::signal(SIGTERM, on_sigterm);
+}
+
+}  // namespace ucc_safe::python
