@@ -20,6 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_doctor(commands.add_parser("doctor", help="say whether a job would run here"))
     _add_explain(commands.add_parser("explain", help="say which rank failed first, and why"))
+    commands.add_parser("run", help="start a job; takes torchrun's flags")
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":  # It has torchrun's parser, and is slow to import.
+        from . import run
+
+        return run.main(argv[1:])
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Logs may hold any characters.
@@ -76,9 +82,10 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a report from UCC_SAFE_REPORT_DIR, a log (plain or gzip), a folder of either, "
-        "or - for standard input",
+        help="a report from UCC_SAFE_REPORT_DIR, a log (plain or gzip), a Flight Recorder dump, "
+        "a folder of these, or - for standard input",
     )
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     parser.set_defaults(run=_explain)
 
 
@@ -86,7 +93,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     try:
         explanation = explain.explain(arguments.paths)
     except explain.InputError as error:
-        print(f"ucc-safe explain: {error}", file=sys.stderr)
+        print(f"ucc-safe explain: {explain.printable(str(error), 5000)}", file=sys.stderr)
         return 2
-    print(explanation.text)
+    print(explanation.json if arguments.json else explanation.text)
     return 0 if explanation.cause_found else 1
