@@ -106,11 +106,6 @@ void bind_backend(py::module_& module) {
       "members"_a, "device_engines"_a, "vendor_options"_a, WithoutGil());
 }
 
-// Unique across hosts and containers.
-std::string process_id(const Host& host, int pid) {
-  return cat(hex(host.id), "-", hex(host.process_namespace), "-", pid);
-}
-
 void bind_job(py::module_& module) {
   py::class_<DeviceEngine>(module, "DeviceEngine")
       .def(py::init<std::string, std::string, std::string>());
@@ -121,17 +116,16 @@ void bind_job(py::module_& module) {
       .def_property("world", &Job::world, &Job::set_world)
       .def("address_of",
            [](const Job& job, int job_rank) { return job.interface_of(job_rank).address; })
-      .def("process_of",
-           [](const Job& job, int job_rank) {
-             return process_id(job.member(job_rank).host, job.member(job_rank).pid);
-           })
-      .def("is_silent_by_member",
+      .def("peer_states",
            [](const Job& job) {
-             std::map<int, bool> gone;
-             for (const auto& [job_rank, peer_state] : job.view().peer_states()) {
-               gone[job_rank] = peer_state.value.kind == PeerState::Kind::Unreachable;
+             constexpr std::array kKinds{"present", "unreachable", "died", "left", "failed"};
+             py::dict states;
+             for (const auto& [job_rank, state] : job.view().peer_states()) {
+               states[py::int_(job_rank)] =
+                   py::make_tuple(kKinds.at(static_cast<std::size_t>(state.value.kind)),
+                                  python::text(state.value.detail));
              }
-             return gone;
+             return states;
            })
       .def("propose", [](const Job& job, std::uint64_t attempt,
                          std::uint16_t port) { job.view().announce_store({attempt, port}); })
@@ -142,8 +136,17 @@ void bind_job(py::module_& module) {
                                                              : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
-  module.def("this_process", [] { return process_id(this_host(), getpid()); });
   module.def("keep_gpu_from_now_on", keep_gpu_from_now_on);
+
+  // For the listener of a TCPStore. `is_for_new_job` lets anyone in until the job's hosts are
+  // known.
+  module.def(
+      "guard_store",
+      [](int listener, bool is_for_new_job) {
+        hook_torch_sockets();
+        is_for_new_job ? guard_listener_later(listener) : guard_listener(listener);
+      },
+      "listener"_a, "is_for_new_job"_a);
 }
 
 void bind_exit_hooks(py::module_& module) {

@@ -12,7 +12,8 @@
 namespace ucc_safe::python {
 namespace {
 
-constexpr auto kTimeToHearOfLoss = 100ms;
+constexpr auto kTimeToHearOfLoss = 50ms;
+constexpr auto kSkewOfSignals = 150ms;
 constexpr auto kTimeToRaise = 2s;
 
 sem_t terminations;
@@ -44,9 +45,13 @@ void await_sigterm() {
   while (sem_wait(&terminations) != 0) {
   }
   std::this_thread::sleep_for(kTimeToHearOfLoss);
-  if (first_known_loss()) {
-    std::this_thread::sleep_for(kTimeToRaise);
+  if (!first_known_loss()) {
+    // All ranks are being stopped. The others must not take this one's end for the reason.
+    std::this_thread::sleep_for(kSkewOfSignals);
+    die_of_sigterm();
+    return;
   }
+  std::this_thread::sleep_for(kTimeToRaise);
   // A rank that has raised the error has closed its groups by now.
   if (const auto loss = first_known_loss(); loss && !contains(loss->ranks, own_rank())) {
     log(Level::Error, cat("PeerError: ", loss->message, "\n  SIGTERM now ends this rank."));

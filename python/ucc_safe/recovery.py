@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from ucc_safe import _backend, _compat
+from ucc_safe import _backend, _compat, _native
 from ucc_safe.errors import BootstrapError, Error, PeerError
 from ucc_safe.wording import name_ranks
 
@@ -125,7 +125,7 @@ class _Shrink:
                     raise
 
     def survivors(self) -> list[int]:
-        gone = self.job.is_silent_by_member()
+        gone = self.job.peer_states()
         return [member for member in self.former_world if member not in gone]
 
     def former_ranks(self, members: list[int]) -> list[int]:
@@ -139,7 +139,7 @@ class _Shrink:
                 "up and excluded",
                 own,
             )
-        is_silent = self.job.is_silent_by_member()
+        is_silent = {one: kind == "unreachable" for one, (kind, _) in self.job.peer_states().items()}
         silent = self.former_ranks([one for one in self.former_world if is_silent.get(one)])
         if len(survivors) <= len(silent) and not allow_minority:
             raise PeerError(
@@ -204,6 +204,7 @@ def _host_store(address: str) -> TCPStore:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
+    _native.load().guard_store(listener.fileno(), is_for_new_job=False)
     return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
