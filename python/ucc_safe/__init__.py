@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         MismatchError,
         PeerError,
     )
+    from ucc_safe.growth import grow, join
     from ucc_safe.launchers import init
     from ucc_safe.recovery import shrink
 
@@ -29,16 +30,26 @@ __all__ = [
     "Error",
     "MismatchError",
     "PeerError",
+    "grow",
     "init",
+    "join",
     "shrink",
     "status",
 ]
 
-_MODULES = {"init": "launchers", "shrink": "recovery", "status": "_status"}
+_MODULES = {
+    "grow": "growth",
+    "init": "launchers",
+    "join": "growth",
+    "shrink": "recovery",
+    "status": "_status",
+}
 
 
 def __getattr__(name: str) -> object:
     # Imports on first use, because every `import torch` imports this package.
+    if name == "elastic":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'errors')}"), name)

@@ -89,7 +89,9 @@ def adapt_to(native: Any) -> None:
     @_around(distributed_c10d, "_process_group_name")
     def name_group(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
         if not dist.is_initialized() and not _Renaming.is_active:
-            _Renaming.suffix = ""  # A new job, whose ranks may have different pasts.
+            _Renaming.suffix = _Renaming.growth = (
+                ""  # A new job, whose ranks may have different pasts.
+            )
         return original(*args, **kwargs) + _Renaming.suffix
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
@@ -117,15 +119,19 @@ def adapt_to(native: Any) -> None:
 
 
 class _Renaming:
-    suffix = ""
+    suffix = growth = ""
     is_active = False
+
+
+def rename_for_grown_job(job_id: int) -> None:
+    _Renaming.growth = f"_grown{job_id:x}"
 
 
 @contextlib.contextmanager
 def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     """Gives a shrunk default group, and all its subgroups, names that no earlier group had.
 
-    An old DeviceMesh looks its groups up by name. A job never grows, so its size and the number of
+    An old DeviceMesh looks its groups up by name. Between two growths, the size and the number of
     shrinks to that size make a unique suffix.
     """
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
@@ -133,7 +139,7 @@ def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     if tensor := sys.modules.get("torch.distributed.tensor"):
         tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
-    _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{shrinks}", True
+    _Renaming.suffix, _Renaming.is_active = f"{_Renaming.growth}_shrunk{size}_{shrinks}", True
     try:
         yield
     finally:

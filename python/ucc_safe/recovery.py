@@ -1,6 +1,7 @@
 """`shrink()`: continues a job without the ranks that were lost."""
 
 import hashlib
+import re
 import socket
 import threading
 import time
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from ucc_safe import _backend, _compat, _native
+from ucc_safe import _backend, _compat, _native, _worker
 from ucc_safe.errors import BootstrapError, Error, PeerError
 from ucc_safe.wording import name_ranks
 
@@ -23,12 +24,14 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.002
 _DETECTION_SECONDS = 1.0  # How long the failure detector may need to notice a loss.
 _CONNECT_TIMEOUT = timedelta(seconds=2)
+# Exit reasons that need be no fault of the program: a crash, a GPU's error, being cut off.
+_MISHAP = re.compile(r"SIG[A-Z]+ \(|torch\.AcceleratorError|ucc_safe\.PeerError")
 
 # Shrinks so far to each set of survivors. It keeps a shrink from using an earlier one's store.
 _shrinks: Counter[tuple[int, ...]] = Counter()
 # A shrink that raised, and that the next call resumes.
 _unfinished: "_Shrink | None" = None
-_lock = threading.RLock()  # Guards these, and is held for a whole shrink.
+lock = threading.RLock()  # Guards these, and is held for a whole shrink or growth.
 _last_result: list[int] = []
 
 
@@ -45,7 +48,7 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     if timeout is not None and not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
     earlier_result = _last_result
-    with _lock:
+    with lock:
         if _last_result is earlier_result:  # Otherwise another thread has shrunk meanwhile.
             _last_result = _shrink(allow_minority, timeout)
         return list(_last_result)
@@ -64,9 +67,37 @@ def _shrink(allow_minority: bool, timeout: timedelta | None) -> list[int]:
         if backend.job is None:
             raise ValueError("cannot shrink: the default group has been shut down")
         _unfinished = _Shrink(backend.job, backend.job.world, group_timeout, device)
-    former_ranks = _unfinished.run(allow_minority, timeout)
+    # A peer's error can arrive before our failure detector has noticed the loss.
+    if _unfinished.survivors() == _unfinished.former_world:
+        _unfinished.wait_for_loss(_unfinished.former_world)
+    return _finish(_unfinished, allow_minority, timeout)
+
+
+def move_to(job: Any, group_timeout: timedelta, device: torch.device | None) -> list[int]:
+    """Replaces the default group, if any, by one of those in `job` that are still there."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return _finish(_Shrink(job, job.world, group_timeout, device), False, None)
+
+
+def _finish(shrink: "_Shrink", allow_minority: bool, timeout: timedelta | None) -> list[int]:
+    global _unfinished
+    _unfinished = shrink
+    former_ranks = shrink.run(allow_minority, timeout)
     _unfinished = None
+    if worker := _worker.of(shrink.job):
+        lost = lost_members(shrink.job) - {shrink.former_world[rank] for rank in former_ranks}
+        worker.report_lost([member for member in shrink.former_world if member in lost])
     return former_ranks
+
+
+def lost_members(job: Any) -> set[int]:
+    """The job ranks that are gone, except those that left or whose program raised an error."""
+    return {
+        member
+        for member, (kind, reason) in job.peer_states().items()
+        if kind in ("unreachable", "died") or (kind == "failed" and _MISHAP.match(reason))
+    }
 
 
 def _init_world(store: Store, rank: int, size: int, key: tuple[int, ...], **options: Any) -> None:
@@ -76,12 +107,12 @@ def _init_world(store: Store, rank: int, size: int, key: tuple[int, ...], **opti
     _shrinks[key] += 1
 
 
-def _polls(seconds: float) -> Iterator[None]:
-    """Yields every few milliseconds for that long, not counting time spent suspended."""
+def polls(seconds: float, pause: float = _POLL_SECONDS) -> Iterator[None]:
+    """Yields after each pause for that long, not counting time spent suspended."""
     while seconds > 0:
         started = time.monotonic()
         yield
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
         seconds -= min(time.monotonic() - started, 0.5)
 
 
@@ -106,9 +137,6 @@ class _Shrink:
 
     def run(self, allow_minority: bool, timeout: timedelta | None) -> list[int]:
         self.limit = timeout or self.group_timeout or timedelta(days=3650)
-        # A peer's error can arrive before our failure detector has noticed the loss.
-        if self.survivors() == self.former_world:
-            self.wait_for_loss(self.former_world)
         while True:
             survivors = self.survivors()
             self.check_quorum(survivors, allow_minority)
@@ -139,8 +167,13 @@ class _Shrink:
                 "up and excluded",
                 own,
             )
-        is_silent = {one: kind == "unreachable" for one, (kind, _) in self.job.peer_states().items()}
-        silent = self.former_ranks([one for one in self.former_world if is_silent.get(one)])
+        kinds = {member: kind for member, (kind, _) in self.job.peer_states().items()}
+        silent = [
+            rank for rank, one in enumerate(self.former_world) if kinds.get(one) == "unreachable"
+        ]
+        worker = _worker.of(self.job)
+        if len(survivors) == len(silent) and worker and worker.wins_tie(survivors):
+            return
         if len(survivors) <= len(silent) and not allow_minority:
             raise PeerError(
                 f"cannot shrink: {name_ranks(silent)} cannot be reached, but may be running, and "
@@ -150,7 +183,7 @@ class _Shrink:
             )
 
     def wait_for_loss(self, survivors: list[int]) -> bool:
-        return any(self.survivors() != survivors for _ in _polls(_DETECTION_SECONDS))
+        return any(self.survivors() != survivors for _ in polls(_DETECTION_SECONDS))
 
     def attempt(self, survivors: list[int]) -> None:
         key = (self.job.id, *survivors)
@@ -187,7 +220,7 @@ class _Shrink:
         return self.poll(connection.store, survivors)
 
     def poll(self, get: Callable[[], T | None], survivors: list[int]) -> T:
-        for _ in _polls(self.limit.total_seconds()):
+        for _ in polls(self.limit.total_seconds()):
             if (value := get()) is not None:
                 return value
             if self.survivors() != survivors:

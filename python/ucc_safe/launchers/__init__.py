@@ -25,15 +25,43 @@ def init(**kwargs: Any) -> Launch:
     """Calls `init_process_group` with the rank, size and rendezvous that the launcher implies.
 
     `kwargs` are passed on and override what was detected. The backend defaults to "ucc_safe".
+    In a replacement that `ucc-safe run` has started, it joins the running job.
     """
     import torch.distributed as dist  # Not at the top: the doctor must run without torch.
-    from torch._C._distributed_c10d import PrefixStore
 
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
     given = {name: value for name, value in kwargs.items() if value is not None}
     launch, defaults = _detect_defaults(given)
     options = {"backend": "ucc_safe", **defaults, **given}
+    if os.environ.get("UCC_SAFE_RUN_STORE") and options.get("world_size") == launch.world_size:
+        _init_replaceable(launch, options)
+    else:
+        _init(launch, options)
+    return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
+
+
+def _init_replaceable(launch: Launch, options: dict[str, Any]) -> None:
+    """Under `ucc-safe run --max-replacements`."""
+    import torch.distributed as dist
+
+    from ucc_safe import _backend, _worker, growth
+
+    if options.get("rank") != launch.rank:
+        raise ValueError("with --max-replacements, the launcher chooses the ranks")
+    timeout = options.get("timeout", dist.default_pg_timeout)
+    _worker.current = worker = _worker.Worker(timeout)
+    if worker.is_replacement:
+        growth.join(worker.store, timeout=timeout, device_id=options.get("device_id"))
+    else:
+        _init(launch, options)
+        worker.enter(_backend.require(None).job, [str(rank) for rank in range(launch.world_size)])
+
+
+def _init(launch: Launch, options: dict[str, Any]) -> None:
+    import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
+
     if "store" not in options and "init_method" not in options:
         rank, size = options["rank"], options["world_size"]
         # With another size, what the launcher says about hosts is about another job.
@@ -45,7 +73,6 @@ def init(**kwargs: Any) -> Launch:
         if port and "ucc_safe" in options["backend"]:
             _stores[port] = store
     dist.init_process_group(**options)
-    return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
 
 
 def _detect_defaults(given: dict[str, Any]) -> tuple[Launch, dict[str, int]]:

@@ -1,0 +1,83 @@
+"""What a worker of `ucc-safe run --max-replacements` tells the agents, through their store.
+
+A worker's id is its RANK. That of a replacement has a suffix, as in "3-5f0c2a91".
+"""
+
+import contextlib
+import json
+import os
+from datetime import timedelta
+from typing import Any
+
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed import DistStoreError  # type: ignore[attr-defined]
+
+from ucc_safe._timed_store import TimedStore
+
+STORE_VARIABLE = "UCC_SAFE_RUN_STORE"  # The host, the port and the prefix of the keys.
+SUFFIX_VARIABLE = "UCC_SAFE_RUN_SUFFIX"
+
+# Keys. The first two are followed by a worker's id.
+JOINED, LOST, NEWS = "joined/", "lost/", "news"
+
+_STORE_SECONDS = 5.0
+
+
+def rank_of(worker_id: str) -> int:
+    return int(worker_id.partition("-")[0])
+
+
+class Worker:
+    def __init__(self, timeout: timedelta) -> None:
+        host, port, prefix = os.environ[STORE_VARIABLE].split(" ", 2)
+        self.store = PrefixStore(prefix, TCPStore(host, int(port), timeout=timeout))
+        self.is_replacement = bool(os.environ.get(SUFFIX_VARIABLE))
+        self.id = os.environ["RANK"] + os.environ.get(SUFFIX_VARIABLE, "")
+        self.full_size = int(os.environ["WORLD_SIZE"])
+        self._timed = TimedStore(self.store, _STORE_SECONDS)
+        self._job_id: int | None = None
+        self._ids: list[str] = []  # By job rank.
+
+    def enter(self, job: Any, ids: list[str]) -> None:
+        """Records that this worker is now in `job`, which is None for a world of one."""
+        is_first = not self._ids
+        self._job_id, self._ids = job and job.id, ids
+        if is_first:
+            self._announce([JOINED + self.id])
+
+    def is_in(self, job: Any) -> bool:
+        return job is None or job.id == self._job_id
+
+    def ids_in_world(self, job: Any) -> list[str]:
+        return [self._ids[member] for member in job.world] if job else [self.id]
+
+    def report_lost(self, members: list[int]) -> None:
+        """Their agents then kill and replace them."""
+        if members:
+            self._announce([LOST + self._ids[member] for member in members])
+
+    def wins_tie(self, survivors: list[int]) -> bool:
+        """True for at most one part of the job: the first to ask, and what later remains of it."""
+        key, own = f"tie/{self._job_id}", json.dumps(survivors)
+        try:
+            winners = self._timed.compare_set(key, "", own)
+            if set(survivors) < set(json.loads(winners)):
+                winners = self._timed.compare_set(key, winners, own)
+        except (DistStoreError, ValueError, TypeError):
+            return False
+        return winners == own
+
+    def _announce(self, keys: list[str]) -> None:
+        if self._timed.answers:
+            with contextlib.suppress(DistStoreError):  # The job goes on, without replacements.
+                for key in keys:
+                    self._timed.set(key)
+                self._timed.add(NEWS, 1)
+
+
+current: Worker | None = None  # Set by ucc_safe.init().
+
+
+def of(job: Any) -> Worker | None:
+    """Returns this process's record, if the launcher replaces the lost ranks of `job`."""
+    return current if current and current.is_in(job) else None

@@ -1,0 +1,130 @@
+"""`run`: calls a training function again after each change of the job's ranks."""
+
+import functools
+import gc
+import zlib
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from ucc_safe import _backend, _native, _worker, growth, recovery, status
+from ucc_safe.errors import MismatchError, PeerError
+
+from .state import REMOTE_ERROR, Grown, State
+
+P = ParamSpec("P")
+S = TypeVar("S", bound=State)
+T = TypeVar("T")
+
+_gpu_was_opened_early = False  # Before run() could choose to keep it after a failure.
+
+
+def run(
+    function: Callable[Concatenate[S, P], T], store: Store | None = None
+) -> Callable[Concatenate[S, P], T]:
+    """Decorates a function that takes a State, so that it is called again after a loss.
+
+    Before each call, all ranks are brought to one commit. Newcomers are admitted from `store`,
+    which defaults to that of `ucc-safe run --max-replacements`.
+    """
+    _keep_gpu()
+
+    @functools.wraps(function)
+    def wrapper(state: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not isinstance(state, State):
+            raise TypeError(f"the first argument must be an elastic.State, not {type(state)}")
+        loop = _Loop(state, getattr(function, "__qualname__", ""))
+        state._store = store if store is not None else growth.launchers_store()
+        try:
+            return loop.run(lambda: function(state, *args, **kwargs))
+        finally:
+            state._store = None
+
+    return wrapper
+
+
+@functools.cache
+def _keep_gpu() -> None:
+    global _gpu_was_opened_early
+    native = _native.load()
+    native.keep_gpu_from_now_on()
+    if dist.is_initialized() and _backend.find(None) and set(status()["engines"]) != {"cpu"}:
+        settings = {row["name"]: row["value"] for row in native.settings()}
+        _gpu_was_opened_early = settings["UCC_SAFE_KEEP_GPU"] == "0"
+
+
+class _Loop:
+    def __init__(self, state: State, name: str) -> None:
+        self._state, self._name = state, name
+        worker = _worker.of(_backend.require(None).job)
+        self._full_size = 0 if growth.has_joined else dist.get_world_size()
+        self._full_size = worker.full_size if worker else self._full_size
+
+    def run(self, call: Callable[[], T]) -> T:
+        self._state._begin(growth.has_joined)
+        while True:
+            try:
+                self._synchronize()
+                result = call()
+                dist.all_reduce(torch.zeros(1, device="cpu"))  # Another may yet need this rank.
+                return result
+            except Grown:
+                pass
+            except BaseException as error:
+                if not _follows_a_loss(error) or not _shrink():
+                    raise
+            # An old DDP wrapper must take its hooks off the parameters before a new one adds its.
+            gc.collect()
+
+    def _synchronize(self) -> None:
+        """Every rank comes here right after a new default group, so all make the same calls."""
+        global _gpu_was_opened_early
+        state = self._state
+        state._admit()
+        name = zlib.crc32(self._name.encode())
+        own = [state._commits, self._full_size, _gpu_was_opened_early, name]
+        rows = [torch.tensor(own, device="cpu") for _ in range(dist.get_world_size())]
+        dist.all_gather(rows, torch.tensor(own, device="cpu"))
+        commits, sizes, opened_early, names = torch.stack(rows).T.tolist()
+        self._full_size = max(sizes)
+        if others := [rank for rank, other in enumerate(names) if other != name]:
+            raise MismatchError(f"some ranks are in another function than {self._name}", others)
+        backend = _backend.require(None)
+        if any(opened_early) and backend.job:
+            assert dist.group.WORLD is not None
+            _gpu_was_opened_early = False
+            dist.barrier()
+            device = dist.group.WORLD.bound_device_id
+            recovery.move_to(backend.job, backend.options._timeout, device)
+            raise Grown
+        if state._store is not None and (missing := state._missing_ranks(self._full_size)):
+            growth.admit(state._store, wait_for=missing)
+            raise Grown
+        state._roll_back(commits)
+        growth.has_joined = False
+
+
+def _follows_a_loss(error: BaseException) -> bool:
+    if isinstance(error, KeyboardInterrupt | SystemExit) or not dist.is_initialized():
+        return False
+    # DDP and distributed checkpoints wrap our errors in their own, so ask the group too.
+    return isinstance(error, PeerError) or int(_backend.require(None).get_error()) == REMOTE_ERROR
+
+
+def _shrink() -> bool:
+    """Returns whether to go on: not if nobody is gone, or if a rank's program has ended."""
+    job = _backend.require(None).job
+    if job is None:
+        return False
+    before = job.world
+
+    def gone_by_themselves() -> set[int]:
+        return (job.peer_states().keys() & before) - recovery.lost_members(job)
+
+    if gone_by_themselves():
+        return False
+    recovery.shrink()
+    return dist.get_world_size() < len(before) and not gone_by_themselves()

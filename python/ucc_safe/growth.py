@@ -1,0 +1,226 @@
+"""`grow()` and `join()`: add ranks to a running job.
+
+A failure detector's membership is fixed, so members and newcomers form a new job beside the old
+one. One key in the store then decides for all of them which of the two goes on.
+"""
+
+import contextlib
+import functools
+import json
+import secrets
+import sys
+import time
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store
+from torch.distributed import DistStoreError  # type: ignore[attr-defined]
+
+from ucc_safe import _backend, _compat, _native, _own_job, _worker, recovery
+from ucc_safe._timed_store import TimedStore
+from ucc_safe._waiting_list import POLL_SECONDS, PREFIX, WaitingList, await_plan
+from ucc_safe.errors import BootstrapError, Error, PeerError
+
+_ATTEMPTS_TO_JOIN = 3  # Each holds up the job.
+_FOR_EVER = timedelta(days=3650)
+
+has_joined = False  # Whether this process came as a newcomer.
+
+
+@dataclass(frozen=True)
+class _Plan:
+    name: str
+    former_ranks: list[int | None]  # By new rank, as is the next.
+    worker_ids: list[str]
+    group_seconds: float
+    attempt_seconds: float
+
+
+def grow(
+    store: Store | None = None, wait_for: int = 0, *, timeout: timedelta | None = None
+) -> list[int | None]:
+    """Admits the processes that wait in `join(store)`, and returns each rank's former rank.
+
+    Every member must call it. A newcomer's former rank is None. If nobody is admitted, nothing
+    changes; otherwise the default group is replaced, and all other groups are destroyed.
+
+    It waits until `wait_for` newcomers are there, for at most `timeout`, which defaults to the
+    default group's. `store` defaults to that of `ucc-safe run --max-replacements`.
+    """
+    if not isinstance(wait_for, int) or wait_for < 0:
+        raise ValueError(f"wait_for must be a number of newcomers, not {wait_for!r}")
+    store = store if store is not None else launchers_store()
+    _check(store, timeout)
+    assert store is not None
+    former: list[int | None] = list(range(_backend.require(None).size()))
+    while True:
+        try:
+            grown = admit(store, wait_for, timeout)
+        except PeerError:
+            if not dist.is_initialized():
+                raise
+            former = [former[rank] for rank in recovery.shrink()]
+            if wait_for:
+                continue
+            grown = None  # Other survivors may have returned already.
+        return [None if rank is None else former[rank] for rank in grown] if grown else former
+
+
+def join(
+    store: Store, *, timeout: timedelta | None = None, device_id: torch.device | int | None = None
+) -> list[int | None]:
+    """Waits until a job's `grow(store)` admits this process, and returns what that returns.
+
+    `timeout` bounds the wait. The default group gets the members' timeout, and `device_id`.
+    """
+    global has_joined
+    _check(store, timeout)
+    if dist.is_initialized():
+        raise ValueError("the default process group exists already: destroy it first")
+    device = torch.device(device_id) if device_id is not None else None
+    worker_id = _worker.current.id if _worker.current else ""
+    for _ in range(_ATTEMPTS_TO_JOIN):
+        rank, fields = await_plan(store, worker_id, timeout or dist.default_pg_timeout)
+        try:
+            plan = _Plan(**fields)
+        except TypeError as error:
+            raise BootstrapError(f"cannot join: the job's answer is malformed: {error}") from None
+        with recovery.lock:
+            job, problem = _form_job(store, plan, rank)
+            if job:
+                has_joined = True
+                return _move(job, plan, device)
+    raise BootstrapError(f"cannot join after {_ATTEMPTS_TO_JOIN} attempts. The last:\n  {problem}")
+
+
+def launchers_store() -> Store | None:
+    worker = _worker.of(_backend.require(None).job)
+    return worker.store if worker else None
+
+
+def admit(
+    store: Store | None, wait_for: int = 0, timeout: timedelta | None = None
+) -> list[int | None] | None:
+    """As grow(), but raises on a loss, and returns None if nobody is admitted. It is a barrier."""
+    backend = _backend.require(None)
+    limit = (timeout or backend.options._timeout or _FOR_EVER).total_seconds()
+    deadline = time.monotonic() + limit
+    while True:
+        is_leader = backend.rank() == 0 and store is not None
+        proposal = _propose(_waiting_list(store), backend, wait_for) if is_leader else b""
+        news = torch.tensor([len(proposal), time.monotonic() > deadline], device="cpu")
+        dist.all_reduce(news)
+        length, has_expired = news.tolist()
+        if length:
+            assert store is not None
+            plan = _Plan(**json.loads(broadcast_bytes(proposal, length, 0)))
+            if grown := _carry_out(store, plan, backend):
+                return grown
+        elif not wait_for:
+            return None
+        elif has_expired:
+            raise BootstrapError(
+                f"cannot grow: fewer than {wait_for} newcomers came within {limit:g} s"
+            )
+        else:
+            time.sleep(POLL_SECONDS)
+
+
+def broadcast_bytes(data: bytes, length: int, source: int) -> bytearray:
+    buffer = bytearray(data or length)
+    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
+    return buffer
+
+
+def _check(store: object, timeout: object) -> None:
+    if not isinstance(store, Store):
+        raise TypeError(f"store must be a torch.distributed.Store, not {store!r}")
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+
+
+_waiting_list = functools.lru_cache(maxsize=1)(WaitingList)
+
+
+@functools.lru_cache(maxsize=1)
+def _warn_once(_: WaitingList) -> None:
+    message = "the store for newcomers does not answer, so the job goes on without admitting any"
+    print(f"[ucc_safe rank 0] warning: {message}", file=sys.stderr)
+
+
+def _propose(waiting: WaitingList, backend: Any, wait_for: int) -> bytes:
+    """Rank 0 picks the newcomers, and sends them the plan. Returns it, or b"" if there is none."""
+    worker = _worker.of(backend.job)
+    members = worker.ids_in_world(backend.job) if worker else [""] * backend.size()
+    try:
+        if not (picked := waiting.pick(wait_for, members)):
+            return b""
+        ids = [*members, *picked.values()]
+        order = list(range(len(ids)))
+        if all(ids):  # A replacement takes the place of the lost rank, beside the same neighbours.
+            order.sort(key=lambda index: _worker.rank_of(ids[index]))
+        group_seconds = (backend.options._timeout or _FOR_EVER).total_seconds()
+        settings = {row["name"]: row["value"] for row in _native.load().settings()}
+        plan = _Plan(
+            secrets.token_hex(8),
+            [index if index < len(members) else None for index in order],
+            [ids[index] for index in order],
+            group_seconds,
+            # A member that never hears of the plan waits in shrink() for a group's timeout.
+            min(float(settings["UCC_SAFE_PEER_TIMEOUT"]) or group_seconds, group_seconds / 2),
+        )
+        for index, number in enumerate(picked, len(members)):
+            waiting.accept(number, order.index(index), asdict(plan))
+    except DistStoreError:
+        _warn_once(waiting)
+        return b""
+    return json.dumps(asdict(plan)).encode()
+
+
+def _carry_out(store: Store, plan: _Plan, backend: Any) -> list[int | None] | None:
+    assert dist.group.WORLD is not None
+    with recovery.lock:
+        device = dist.group.WORLD.bound_device_id
+        job, _ = _form_job(store, plan, plan.former_ranks.index(backend.rank()))
+        return _move(job, plan, device) if job else None
+
+
+def _form_job(store: Store, plan: _Plan, rank: int) -> tuple[Any, str]:
+    """Returns the new job, or None and why there is none. All that return agree."""
+    store, size = PrefixStore(f"{PREFIX}/{plan.name}", store), len(plan.former_ranks)
+    try:
+        trial = _own_job.create(store, "grow", rank, size, timedelta(seconds=plan.attempt_seconds))
+    except Error as error:
+        return None, str(error)  # Nobody can pass the barrier below.
+    job, problem = trial.job, ""
+    try:
+        try:
+            trial.barrier(BarrierOptions()).wait()
+        except Error as error:
+            problem = str(error)
+        vote = "abort" if problem else "commit"
+        decision = TimedStore(store, plan.attempt_seconds).compare_set("decision", "", vote)
+    except BaseException as error:
+        # Either job may be the one that goes on, so this rank must not shrink the old one.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if isinstance(error, DistStoreError):
+            own = plan.former_ranks[rank]
+            message = f"this process leaves the job, as it cannot tell if that has grown: {error}"
+            raise BootstrapError(message, [] if own is None else [own]) from None
+        raise
+    finally:
+        with contextlib.suppress(Error):
+            trial.shutdown()
+    return (job, "") if decision == "commit" else (None, problem or "another rank gave up")
+
+
+def _move(job: Any, plan: _Plan, device: torch.device | None) -> list[int | None]:
+    if _worker.current and all(plan.worker_ids):
+        _worker.current.enter(job, plan.worker_ids)
+    _compat.rename_for_grown_job(job.id)
+    ranks = recovery.move_to(job, timedelta(seconds=plan.group_seconds), device)
+    return [plan.former_ranks[rank] for rank in ranks]

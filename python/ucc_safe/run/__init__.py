@@ -1,0 +1,89 @@
+"""`ucc-safe run`: torchrun, with an agent that knows of ucc_safe."""
+
+import argparse
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from unittest import mock
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+
+from .agent import Agent
+from .replacing_agent import ReplacingAgent
+from .reports import Reports
+
+
+def main(argv: Sequence[str]) -> int:
+    """Runs this node's part of a job, and returns the exit status."""
+    arguments = _parse(argv)
+    os.environ.setdefault("UCC_SAFE_REPLACE", "nccl,gloo")
+    with _report_folder(arguments.log_dir) as folder:
+        os.environ["UCC_SAFE_REPORT_DIR"] = str(folder)
+        reports = Reports(folder)
+        agent = functools.partial(Agent, reports)
+        if arguments.max_replacements:
+            os.environ.setdefault("UCC_SAFE_KEEP_GPU", "1")
+            agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)
+        try:
+            # torch takes no other agent as an argument.
+            with mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent):
+                record(torchrun.run)(arguments)
+        except ChildFailedError as error:
+            print(f"{error}\n\n{reports.verdict(str(error))}", file=sys.stderr)
+            return 1
+        except SignalException as error:
+            return 128 + error.sigval
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = torchrun.get_args_parser()
+    parser.prog = "ucc-safe run"
+    parser.description = (
+        "Starts a job as torchrun does. Groups that ask for NCCL or Gloo run on ucc_safe, and a "
+        "job that fails ends with the cause."
+    )
+    parser.add_argument(
+        "--max-replacements",
+        "--max_replacements",
+        type=int,
+        default=0,
+        metavar="N",
+        help="how many lost workers this node replaces while the others keep running (default: 0)",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.max_replacements < 0:
+        parser.error("--max-replacements must not be negative")
+    if arguments.max_replacements:
+        for is_given, what in [
+            (arguments.max_restarts, "--max-restarts"),
+            (arguments.run_path, "--run-path"),
+            (len(set(arguments.nnodes.split(":"))) > 1, "a range of --nnodes"),
+            (arguments.rdzv_backend not in ("static", "c10d"), "this --rdzv-backend"),
+            ("store_type=file" in arguments.rdzv_conf, "store_type=file"),
+        ]:
+            if is_given:
+                parser.error(f"--max-replacements does not work with {what}")
+    return arguments
+
+
+@contextlib.contextmanager
+def _report_folder(log_dir: str | None) -> Iterator[Path]:
+    if chosen := os.environ.get("UCC_SAFE_REPORT_DIR"):
+        yield Path(chosen).absolute()
+    elif log_dir and log_dir != os.devnull:
+        yield Path(log_dir, "reports").absolute()
+    else:
+        folder = Path(tempfile.mkdtemp(prefix="ucc_safe-reports-"))
+        try:
+            yield folder
+        finally:
+            if not any(folder.glob("*")):
+                shutil.rmtree(folder, ignore_errors=True)

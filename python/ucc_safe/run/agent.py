@@ -1,0 +1,39 @@
+"""torch's agent, except that survivors get time to say what they saw."""
+
+import time
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+
+from .reports import Reports
+
+_GRACE_SECONDS = 3.0
+
+
+class Agent(LocalElasticAgent):
+    def __init__(self, reports: Reports, **options: Any) -> None:
+        super().__init__(**options)
+        self._reports = reports
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self._reports.ignore_those_so_far()
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        return pids
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        if any(handler.proc.poll() for handler in self._handlers()):
+            self._await_survivors()
+        result: RunResult = super()._monitor_workers(worker_group)  # On a failure, it ends all.
+        return result
+
+    def _await_survivors(self) -> None:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline:
+            if all(handler.proc.poll() is not None for handler in self._handlers()):
+                return
+            time.sleep(0.02)
+
+    def _handlers(self) -> list[Any]:
+        """By local rank. With --run-path there are none."""
+        return list(getattr(self._pcontext, "subprocess_handlers", {}).values())

@@ -1,0 +1,30 @@
+"""Turns the reports that a job's ranks have left into its verdict."""
+
+import tempfile
+from pathlib import Path
+
+from ucc_safe import explain
+
+
+class Reports:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._ignored: set[Path] = set()
+
+    def ignore_those_so_far(self) -> None:
+        """They are of an earlier job, or of a failure that this one has got over."""
+        self._ignored = self._all()
+
+    def verdict(self, summary: str) -> str:
+        """`summary` is torchrun's, which alone tells how a rank without a report has ended."""
+        reports = sorted(self._all() - self._ignored)
+        where = f"The ranks' reports are in {self._folder}.\n" if reports else ""
+        with tempfile.NamedTemporaryFile("w", suffix=".log", errors="replace") as log:
+            print(summary, file=log, flush=True)
+            try:
+                return where + explain.explain([*reports, Path(log.name)]).text
+            except explain.InputError as error:
+                return f"{where}The cause is unknown: {error}"
+
+    def _all(self) -> set[Path]:
+        return set(self._folder.glob("rank-*.json"))
