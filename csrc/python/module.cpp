@@ -14,6 +14,7 @@
 #include "python/interrupts.h"
 #include "python/stacks.h"
 #include "python/status.h"
+#include "python/termination.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
 
@@ -117,13 +118,16 @@ void bind_job(py::module_& module) {
       .def_property("world", &Job::world, &Job::set_world)
       .def("address_of",
            [](const Job& job, int job_rank) { return job.interface_of(job_rank).address; })
-      .def("is_silent_by_member",
+      .def("peer_states",
            [](const Job& job) {
-             std::map<int, bool> gone;
-             for (const auto& [job_rank, peer_state] : job.view().peer_states()) {
-               gone[job_rank] = peer_state.value.kind == PeerState::Kind::Unreachable;
+             constexpr std::array kKinds{"present", "unreachable", "died", "left", "failed"};
+             py::dict states;
+             for (const auto& [job_rank, state] : job.view().peer_states()) {
+               states[py::int_(job_rank)] =
+                   py::make_tuple(kKinds.at(static_cast<std::size_t>(state.value.kind)),
+                                  python::text(state.value.detail));
              }
-             return gone;
+             return states;
            })
       .def("propose", [](const Job& job, std::uint64_t attempt,
                          std::uint16_t port) { job.view().announce_store({attempt, port}); })
@@ -134,6 +138,7 @@ void bind_job(py::module_& module) {
                                                              : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
+  module.def("keep_gpu_from_now_on", keep_gpu_from_now_on);
 
   // For the listener of a TCPStore. `is_for_new_job` lets anyone in until the job's hosts are
   // known.
@@ -185,6 +190,7 @@ void bind_exit_hooks(py::module_& module) {
       },
       WithoutGil());
   module.def("watch_for_interrupts", python::watch_for_interrupts);
+  module.def("delay_sigterm_after_a_loss", python::delay_sigterm_after_a_loss);
   module.def("close_all_groups", close_all_groups, WithoutGil());
 }
 
@@ -196,7 +202,7 @@ void bind_diagnostics(py::module_& module) {
     py::list rows;
     for (const Settings::Row& row : read_settings().rows) {
       rows.append(py::dict("name"_a = row.name, "value"_a = python::text(row.value),
-                           "default"_a = row.fallback));
+                           "default"_a = row.fallback, "must_match"_a = row.must_match));
     }
     return rows;
   });

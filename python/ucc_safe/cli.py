@@ -20,6 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_doctor(commands.add_parser("doctor", help="say whether a job would run here"))
     _add_explain(commands.add_parser("explain", help="say which rank failed first, and why"))
+    commands.add_parser("run", help="start a job; takes torchrun's flags")
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":  # It has torchrun's parser, and is slow to import.
+        from . import run
+
+        return run.main(argv[1:])
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Logs may hold any characters.
