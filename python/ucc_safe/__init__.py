@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         MismatchError,
         PeerError,
     )
+    from ucc_safe.growth import grow, join
     from ucc_safe.launchers import init
     from ucc_safe.recovery import shrink
     from ucc_safe.replicas import assert_same
@@ -31,14 +32,18 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "assert_same",
+    "grow",
     "init",
+    "join",
     "shrink",
     "status",
 ]
 
 _MODULES = {
     "assert_same": "replicas",
+    "grow": "growth",
     "init": "launchers",
+    "join": "growth",
     "shrink": "recovery",
     "status": "_status",
 }
@@ -46,6 +51,8 @@ _MODULES = {
 
 def __getattr__(name: str) -> object:
     # Imports on first use, because every `import torch` imports this package.
+    if name == "elastic":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'errors')}"), name)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed import distributed_c10d
+from torch.distributed import c10d_logger, distributed_c10d
 
 from ucc_safe._replace import replacement
 
@@ -138,7 +138,9 @@ def adapt_to(native: Any) -> None:
     @_around(distributed_c10d, "_process_group_name")
     def name_group(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
         if not dist.is_initialized() and not _Renaming.is_active:
-            _Renaming.suffix = ""  # A new job, whose ranks may have different pasts.
+            _Renaming.suffix = _Renaming.growth = (
+                ""  # A new job, whose ranks may have different pasts.
+            )
         return original(*args, **kwargs) + _Renaming.suffix
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
@@ -155,6 +157,21 @@ def adapt_to(native: Any) -> None:
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
         return group
 
+    @_around(dist.ProcessGroup, "_get_sequence_number_for_group")
+    def count_calls(original: Callable[..., int], group: dist.ProcessGroup) -> int:
+        """torch refuses to ask a backend that is not built in."""
+        ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+        return int(ours[0].calls_made) if ours else original(group)
+
+    if not dist.is_nccl_available():
+
+        @_around(c10d_logger, "_get_msg_dict")
+        def describe_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """On an error in a group named "nccl", torch raises for want of NCCL's version."""
+            with contextlib.suppress(AttributeError):
+                return original(*args, **kwargs)
+            return {}
+
     def share(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
         """Moving a storage to shared memory frees its old memory, which a call may be using."""
         move = functools.partial(original, storage, *args, **kwargs)
@@ -166,15 +183,19 @@ def adapt_to(native: Any) -> None:
 
 
 class _Renaming:
-    suffix = ""
+    suffix = growth = ""
     is_active = False
+
+
+def rename_for_grown_job(job_id: int) -> None:
+    _Renaming.growth = f"_grown{job_id:x}"
 
 
 @contextlib.contextmanager
 def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     """Gives a shrunk default group, and all its subgroups, names that no earlier group had.
 
-    An old DeviceMesh looks its groups up by name. A job never grows, so its size and the number of
+    An old DeviceMesh looks its groups up by name. Between two growths, the size and the number of
     shrinks to that size make a unique suffix.
     """
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
@@ -182,7 +203,7 @@ def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     if tensor := sys.modules.get("torch.distributed.tensor"):
         tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
-    _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{shrinks}", True
+    _Renaming.suffix, _Renaming.is_active = f"{_Renaming.growth}_shrunk{size}_{shrinks}", True
     try:
         yield
     finally:
