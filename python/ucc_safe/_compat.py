@@ -45,6 +45,9 @@ def wrap_group_creation(name: str) -> None:
         requested = call.arguments["backend"]
         if (created := replacement(requested, name)) != requested:
             call.arguments["backend"] = dist.Backend(created)
+        if not dist.is_initialized():  # After a shrink, the default group keeps its backend's name.
+            requested = (_Renaming.is_active and _Renaming.backend) or requested
+            _Renaming.backend = requested if created == name else ""
         if name in created:
             dist.Backend.backend_capability[name] = DEVICE_TYPES
         group, store = original(*call.args, **call.kwargs)
@@ -183,7 +186,7 @@ def adapt_to(native: Any) -> None:
 
 
 class _Renaming:
-    suffix = growth = ""
+    suffix = growth = backend = ""
     is_active = False
 
 

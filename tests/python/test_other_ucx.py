@@ -1,7 +1,7 @@
 """Living in one process with another user of UCX, which comes before or after us.
 
 mpi4py runs on the Open MPI of UCC_SAFE_TEST_OPENMPI, or else of PATH. UCC_SAFE_TEST_OLD_UCX names
-a folder with the libraries of a UCX older than 1.20.1.
+a folder with the libraries of a UCX older than 1.22.
 """
 
 import ctypes
