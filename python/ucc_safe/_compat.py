@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -156,6 +157,12 @@ def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
 def forget_failed_init() -> None:
     """Resets the group counter, or a retry of init_process_group would use other store keys."""
     distributed_c10d._world.group_count = 0
+
+
+def remove_rank_prefix() -> None:
+    """Each init_process_group wraps sys.excepthook again, to put its rank before every line."""
+    if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+        sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
 
 
 def innermost_store(store: Store) -> Store:

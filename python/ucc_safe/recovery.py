@@ -102,6 +102,7 @@ def lost_members(job: Any) -> set[int]:
 
 def _init_world(store: Store, rank: int, size: int, key: tuple[int, ...], **options: Any) -> None:
     key = key if size > 1 else ()  # A rank that is alone has no job.
+    _compat.remove_rank_prefix()
     with _compat.new_group_names(size, _shrinks[key] + 1):
         dist.init_process_group("ucc_safe", store=store, rank=rank, world_size=size, **options)
     _shrinks[key] += 1

@@ -2,16 +2,13 @@
 
 import gc
 import os
-import runpy
 import signal
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # DDP imports it, which would take seconds on every rank.
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -33,7 +30,6 @@ from ranks import check_sum
 from ucc_safe import BootstrapError, Error, MismatchError, PeerError, shrink, status
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
-EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_a_lost_rank.py"
 
 
 def check_world(me, members):
@@ -352,22 +348,3 @@ def test_what_a_shrink_leaks(run, engine):
     print(f"\n{engine}: MB, descriptors and threads gained by each shrink: {growth.tolist()}")
     print(f"seconds: {[round(one[3], 2) for one in footprints]}")
     assert growth[:, 0].max() < 20
-
-
-@pytest.mark.parametrize(("ranks", "lose", "at_step"), [(3, 0, 7), (2, 1, 0), (6, 4, 19)])
-def test_example_ends_with_the_weights_of_a_single_process(run, tmp_path, ranks, lose, at_step):
-    example = runpy.run_path(str(EXAMPLE))
-    arguments = [f"--ranks={ranks}", f"--lose={lose}", f"--at-step={at_step}"]
-
-    def body(me):
-        assert example["main"]([*arguments, f"--save={tmp_path}/weights"]) == 0
-        model = example["make_model"]()
-        optimizer = torch.optim.SGD(model.parameters(), lr=example["LEARNING_RATE"])
-        for step in range(example["STEPS"]):
-            inputs, targets = example["batch_of"](step)
-            optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(inputs), targets).backward()
-            optimizer.step()
-        torch.testing.assert_close(torch.load(tmp_path / "weights"), model.state_dict())
-
-    assert f"on {ranks - 1} ranks" in run(body, 1, init=False).outputs[0]

@@ -36,7 +36,7 @@ def run(
     def wrapper(state: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic.State, not {type(state)}")
-        loop = _Loop(state, getattr(function, "__qualname__", ""))
+        loop = _Loop(state, getattr(function, "__name__", ""))
         state._store = store if store is not None else growth.launchers_store()
         try:
             return loop.run(lambda: function(state, *args, **kwargs))
