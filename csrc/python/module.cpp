@@ -9,6 +9,7 @@
 
 #include "c10d/backend.h"
 #include "c10d/live_groups.h"
+#include "c10d/reconfigurable_backend.h"
 #include "diagnostics/report.h"
 #include "engines/ucc/ucc_engine.h"
 #include "python/interrupts.h"
@@ -75,6 +76,13 @@ void bind_backend(py::module_& module) {
       .def("register_mem_pool", forward_to_vendor("register_mem_pool"))
       .def("deregister_mem_pool", forward_to_vendor("deregister_mem_pool"));
 
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  py::class_<ReconfigurableBackend, c10d::Backend, c10::intrusive_ptr<ReconfigurableBackend>>(
+      module, "ReconfigurableBackend")
+      .def_property_readonly("options", &ReconfigurableBackend::getBackendOptions)
+      .def("_set_default_timeout", &ReconfigurableBackend::setTimeout);
+#endif
+
   // The old memory stays with the storage's Python object, which lives as long as the storage.
   module.def("move_storage", [](const py::object& storage, const py::function& move) {
     py::object result;
@@ -91,21 +99,29 @@ void bind_backend(py::module_& module) {
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> job_ranks,
-         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, bool is_side) {
-        return c10::make_intrusive<Backend>(std::move(store),
-                                            GroupOptions{nullptr,
-                                                         {std::move(name), rank, std::move(ranks)},
-                                                         Seconds(timeout),
-                                                         is_world,
-                                                         world_size,
-                                                         std::move(job),
-                                                         std::move(job_ranks),
-                                                         std::move(device_engines),
-                                                         is_side},
+         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, bool is_side,
+         [[maybe_unused]] bool is_reconfigurable) -> c10::intrusive_ptr<c10d::Backend> {
+        GroupOptions options{nullptr,
+                             {std::move(name), rank, std::move(ranks)},
+                             Seconds(timeout),
+                             is_world,
+                             world_size,
+                             std::move(job),
+                             std::move(job_ranks),
+                             std::move(device_engines),
+                             is_side};
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+        if (is_reconfigurable) {
+          return c10::make_intrusive<ReconfigurableBackend>(std::move(store), std::move(options),
+                                                            std::move(vendor_options));
+        }
+#endif
+        return c10::make_intrusive<Backend>(std::move(store), std::move(options),
                                             std::move(vendor_options));
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
-      "members"_a, "device_engines"_a, "vendor_options"_a, "is_side"_a, WithoutGil());
+      "members"_a, "device_engines"_a, "vendor_options"_a, "is_side"_a, "is_reconfigurable"_a,
+      WithoutGil());
 }
 
 void bind_job(py::module_& module) {

@@ -76,6 +76,7 @@ def create(options: Any, pg_options: object) -> object:
             device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
             vendor_options=_delegates.copy_nccl_options(pg_options),
             is_side=is_world and parent is not None,
+            is_reconfigurable=is_world and getattr(options, "enable_reconfigure", False),
         )
     except BaseException:
         if is_default:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from mishaps import wait_until
+from ucc_safe import cli
 
 RUN = [sys.executable, "-m", "ucc_safe", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -146,6 +148,7 @@ except ucc_safe.PeerError as error:
     assert re.search(r"rank 2\] error: PeerError: rank 1 .* died", output), output
 
 
+@pytest.mark.slow
 def test_stopping_the_launcher_blames_nobody(launch):
     source = "ucc_safe.init()\nsay('ready')\ntime.sleep(100)"
     launcher = launch(source, *replacing(1, 2))
@@ -157,8 +160,6 @@ def test_stopping_the_launcher_blames_nobody(launch):
 
 @pytest.mark.parametrize("flag", ["--max-restarts=1", "--nnodes=1:2", "--max-replacements=-1"])
 def test_flags_that_cannot_work(flag, capsys):
-    from ucc_safe import cli
-
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", "--max-replacements=1", flag, "job.py"])
     assert "error: --max-replacements" in capsys.readouterr().err
@@ -172,6 +173,7 @@ def test_a_frozen_rank_0_of_two_is_killed_and_replaced_in_its_place(launch):
     assert "ended 0 as 0 with state True" in output and "ended 1 as 1 with state True" in output
 
 
+@pytest.mark.slow
 def test_one_loss_too_many_fails_the_job(launch):
     source = "is_replacement and sys.exit(3)\n" + LOOP
     fault = "(rank, state.step) == (1, 3) and os.kill(os.getpid(), 9)"
@@ -186,12 +188,14 @@ def test_an_error_of_the_program_is_not_replaced(launch):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.slow
 def test_a_loss_outside_the_loop_fails_the_job(launch, when):
     die = "rank == 1 and os.kill(os.getpid(), 9)\n"
     source = f"{die}ucc_safe.init()" if when == "before" else f"ucc_safe.init()\n{die}"
     assert launch(source, *replacing(1, 2)).wait(1).count("started") == 2
 
 
+@pytest.mark.slow
 def test_a_job_may_finish_before_the_replacement_comes(launch):
     source = "is_replacement and time.sleep(1000)\n" + LOOP
     fault = "rank == 1 and os.kill(os.getpid(), 9)\n        if dist.get_world_size() == 1: return"
@@ -200,8 +204,9 @@ def test_a_job_may_finish_before_the_replacement_comes(launch):
 
 @pytest.mark.parametrize(
     ("rendezvous", "number"),
-    [("static", signal.SIGKILL), pytest.param("c10d", signal.SIGSTOP, marks=pytest.mark.slow)],
+    [("static", signal.SIGKILL), ("c10d", signal.SIGSTOP)],
 )
+@pytest.mark.slow
 def test_the_same_command_replaces_a_lost_node(launch, rendezvous, number):
     port = free_port()
 
@@ -224,8 +229,6 @@ def test_the_same_command_replaces_a_lost_node(launch, rendezvous, number):
 
 @pytest.mark.slow
 def test_the_example_ends_with_the_loss_of_a_single_process(launch):
-    import runpy
-
     output = launch(EXAMPLE, *replacing(1)).wait(0)
     example = runpy.run_path(str(EXAMPLE))
     state = example["make_state"]()
