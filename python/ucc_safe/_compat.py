@@ -229,6 +229,12 @@ def forget_failed_init() -> None:
     distributed_c10d._world.group_count = 0
 
 
+def remove_rank_prefix() -> None:
+    """Each init_process_group wraps sys.excepthook again, to put its rank before every line."""
+    if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+        sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
+
+
 def innermost_store(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
