@@ -34,10 +34,7 @@ void require_quorum(const Job& job, GroupId group, const GroupInfo& group_info,
     }
     return survivors.size() > rivals.size();
   };
-  if (has_quorum()) {
-    return;
-  }
-  view.propose_shrink(group, survivors);
+  view.propose_shrink(group, survivors);  // also tells the excluded not to go on by themselves
   Stopwatch waited;
   poll_until([&] { return has_quorum() || !may_get_answers || waited.elapsed() > timeout; },
              cancel_check);

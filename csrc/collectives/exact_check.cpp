@@ -16,7 +16,8 @@ struct Details {
   std::array<char, 640> origin{};
   std::uint32_t stack = 0;
   std::uint8_t has_remark = 0;
-  std::uint8_t has_raced = 0;  // a callback has made a collective since this call was made
+  std::uint8_t has_raced = 0;     // a callback has made a collective since this call was made
+  std::uint8_t is_mispaired = 0;  // likewise, and other ranks made this call in that callback
   SharedMemory shared;
 };
 
@@ -57,8 +58,11 @@ class ExactCheck {
     fingerprints_[group_info_.rank] = fingerprint;
     co_await all_gather_items(fingerprints_);
     const bool is_same_call = same_call(fingerprints_);
-    if (is_same_call && may_race(fingerprints_) && call_.race) {
+    if (is_same_call && may_race(fingerprints_) && call_.may_race) {
       co_await await_callbacks();
+    }
+    if (is_same_call) {
+      co_await await_others_callback();
     }
     call_.origin.is_requested = true;
     Doorbell::own().ring();
@@ -90,10 +94,28 @@ class ExactCheck {
     co_await guard_.run_unchecked(op);
   }
 
+  bool has_raced() const { return call_.futures->callback_calls != call_.callback_calls; }
+
+  // Another rank has made this call in a callback that has yet to make it here. Callbacks of a
+  // lesser depth do not count, since they may be waiting for this call's.
+  Task await_others_callback() {
+    const auto is_pending = [&](const Fingerprint& one) {
+      return one.callback != call_.origin.callback &&
+             PendingFutures::is_pending(one.callback, call_.origin.depth);
+    };
+    const auto other = std::ranges::find_if(fingerprints_, is_pending);
+    if (other != fingerprints_.end()) {
+      Stopwatch waited;
+      co_await until([&] {
+        return has_raced() || !is_pending(*other) || waited.elapsed() > kWaitForCallbacks;
+      });
+      details_[group_info_.rank].is_mispaired = has_raced() ? 1 : 0;
+    }
+  }
+
   // The earlier calls have finished, so their callbacks are running or about to.
   Task await_callbacks() {
     PendingFutures& futures = *call_.futures;
-    const auto has_raced = [&] { return futures.callback_calls != *call_.race; };
     Stopwatch waited;
     co_await until([&] {
       return has_raced() || !futures.has_before(call_.number()) ||
@@ -127,11 +149,13 @@ class ExactCheck {
 
   void check_race() const {
     const auto differs = [&](const Details& one) { return one.stack != details_[0].stack; };
-    if (std::ranges::any_of(details_, &Details::has_raced) &&
-        std::ranges::any_of(details_, differs)) {
+    if (std::ranges::any_of(details_, &Details::is_mispaired) ||
+        (std::ranges::any_of(details_, &Details::has_raced) &&
+         std::ranges::any_of(details_, differs))) {
       std::vector<RankValue> rank_values = describe_calls();
       for (int rank = 0; rank < group_info_.size(); ++rank) {
-        rank_values[rank].text += cat(" from stack #", details_[rank].stack % 1'000'000);
+        rank_values[rank].text +=
+            cat(" from stack #", (details_[rank].stack ^ fingerprints_[rank].callback) % 1'000'000);
       }
       refuse(rank_values,
              ", because a future's callback and another thread both make collectives on it; give "

@@ -58,8 +58,9 @@ void Guard::prepare_header(const Op& op, bool compares) {
          .call = call_->number(),
          .layer = origin.layer,
          .stack = origin.is_located ? origin.stack : 0,
-         .may_race = static_cast<std::uint8_t>(call_->race.has_value()),
+         .may_race = static_cast<std::uint8_t>(call_->may_race),
          .shares_memory = static_cast<std::uint8_t>(!op.shared.empty()),
+         .callback = origin.callback,
          .factor = op.factor};
   const int self = group_info_.rank;
   const bool pairwise = is_pairwise(op.signature.kind);

@@ -77,15 +77,16 @@ void end_strangers_connections(Admissions& admissions) {
     if (!admissions.guarded_later.contains(local_port(fd))) {
       continue;
     }
-    // Another thread owns the descriptor, and may close it at any time.
-    const UniqueFd copy([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
+    // Another thread may close it at any time. UniqueFd would take its lock after ours.
+    const int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     int listens = 1;
     socklen_t size = sizeof listens;
-    getsockopt(copy.get(), SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
-    if (listens == 0 && admissions.guarded_later.contains(local_port(copy.get())) &&
-        is_from_stranger(admissions, copy.get())) {
-      shutdown(copy.get(), SHUT_RDWR);
+    getsockopt(copy, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
+    if (listens == 0 && admissions.guarded_later.contains(local_port(copy)) &&
+        is_from_stranger(admissions, copy)) {
+      shutdown(copy, SHUT_RDWR);
     }
+    close(copy);
   }
 }
 

@@ -74,11 +74,10 @@ class Call {
   Envelope envelope;
   CallOrigin origin;
   std::shared_ptr<PendingFutures> futures;  // its group's; set on submission
-  // Set if callbacks were pending when a thread that runs none made this collective: the value of
-  // PendingFutures::callback_calls at that time.
-  std::optional<std::uint64_t> race;
-  bool made_progress = false;  // set by the driving thread; restarts the timeout
-  bool polls = false;          // it waits for a device, which cannot ring the Doorbell
+  bool may_race = false;  // a thread that runs no callback made it while its group's were pending
+  std::uint64_t callback_calls = 0;  // PendingFutures::callback_calls, once it was made
+  bool made_progress = false;        // set by the driving thread; restarts the timeout
+  bool polls = false;                // it waits for a device, which cannot ring the Doorbell
   // True until the DirectPath has launched the message. Any thread may clear it.
   std::atomic<bool> awaits_launch{false};
   std::atomic<bool> has_result_future{false};  // any thread may set it

@@ -10,8 +10,10 @@ namespace ucc_safe {
 // Written by the thread that makes the call. Reading its Python stack takes the GIL, so a thread
 // that waits for its call does that only on request.
 struct CallOrigin {
-  FixedText<95> label;      // the innermost record_function() scope
-  std::uint32_t layer = 0;  // a digest of the label if it is FSDP's, which ranks compare; else 0
+  FixedText<95> label;         // the innermost record_function() scope
+  std::uint32_t layer = 0;     // a digest of the label if it is FSDP's, which ranks compare; else 0
+  std::uint32_t callback = 0;  // PendingFutures::current()
+  int depth = 0;               // PendingFutures::depth()
 
   std::atomic<bool> is_requested{false};
   std::atomic<bool> is_located{false};  // the fields below may be read

@@ -1,6 +1,9 @@
 #include "common/pending_futures.h"
 
 #include "common/doorbell.h"
+#include "common/hash.h"
+#include "common/process.h"
+#include "common/weak_registry.h"
 
 namespace ucc_safe {
 namespace {
@@ -16,6 +19,32 @@ PendingFutures::CallbackScope::~CallbackScope() {
   innermost_scope = outer_;
   const std::scoped_lock lock(futures_.mutex_);
   futures_.size_ -= futures_.depths_.erase(call_);
+}
+
+std::shared_ptr<PendingFutures> PendingFutures::make(std::uint64_t group) {
+  auto futures = std::make_shared<PendingFutures>();
+  futures->group_ = group;
+  per_process<WeakRegistry<PendingFutures>>().add(futures);
+  return futures;
+}
+
+std::uint32_t PendingFutures::id_of(std::uint64_t call) const {
+  return group_ == 0 || call == 0 ? 0 : mix(group_, call) | 1;
+}
+
+std::uint32_t PendingFutures::current() {
+  return innermost_scope == nullptr ? 0 : innermost_scope->futures_.id_of(innermost_scope->call_);
+}
+
+bool PendingFutures::is_pending(std::uint32_t future, int depth) {
+  const auto has_it = [&](const auto& futures) {
+    const std::scoped_lock lock(futures->mutex_);
+    return std::ranges::any_of(futures->depths_, [&](const auto& entry) {
+      return futures->id_of(entry.first) == future && entry.second + 1 >= depth;
+    });
+  };
+  return future != 0 &&
+         std::ranges::any_of(per_process<WeakRegistry<PendingFutures>>().newest_first(), has_it);
 }
 
 int PendingFutures::depth() { return innermost_scope == nullptr ? 0 : innermost_scope->depth_ + 1; }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "common/clock.h"
@@ -32,6 +33,13 @@ class PendingFutures {
     const CallbackScope* const outer_;
   };
 
+  // `group` is the same on all ranks.
+  static std::shared_ptr<PendingFutures> make(std::uint64_t group);
+
+  // Identifies, across ranks, the future whose callback this thread is running. 0 for none.
+  static std::uint32_t current();
+  // Whether that future, of any group, has callbacks of at least `depth` that have yet to return.
+  static bool is_pending(std::uint32_t future, int depth);
   // 0 outside callbacks, and one more than its call's depth inside one.
   static int depth();
   // In a callback that has overtaken an earlier one of its group, waits until that has returned.
@@ -48,6 +56,9 @@ class PendingFutures {
   std::atomic<std::uint64_t> callback_calls{0};
 
  private:
+  std::uint32_t id_of(std::uint64_t call) const;
+
+  std::uint64_t group_ = 0;
   std::atomic<std::size_t> size_{0};
   std::atomic<std::uint64_t> ignored_before_{0};
   mutable std::mutex mutex_;

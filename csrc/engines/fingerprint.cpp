@@ -56,6 +56,7 @@ void Summary::merge(const Summary& other) {
   const Fingerprint& theirs = other.common;
   const std::array both{common, theirs};
   differs = differs != 0 || other.differs != 0 || !same_call(both) ||
+            common.callback != theirs.callback ||
             (common.shares_memory != 0 && theirs.shares_memory != 0);
   stacks_differ = stacks_differ != 0 || other.stacks_differ != 0 || common.stack != theirs.stack;
   common.signature.shape =

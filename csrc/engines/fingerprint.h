@@ -18,6 +18,7 @@ struct Fingerprint {
   std::uint32_t stack = 0;         // likewise, or 0 if the call has not been located
   std::uint8_t may_race = 0;       // the callback of an earlier call may make a collective too
   std::uint8_t shares_memory = 0;  // other processes may map this call's tensors
+  std::uint32_t callback = 0;      // see CallOrigin
   // Not compared: each rank uses these to send its own value to the others.
   std::uint64_t longest_part = 0;  // of the parts of a pairwise call, in bytes
   double factor = 1;               // of PremulSum

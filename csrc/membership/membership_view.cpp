@@ -135,6 +135,13 @@ bool MembershipView::back_shrink(GroupId group, const std::vector<int>& survivor
   return true;
 }
 
+bool MembershipView::has_backed_others(GroupId group) const {
+  const std::scoped_lock lock(mutex_);
+  const auto vote = shrink_votes_.find(group);
+  return vote != shrink_votes_.end() && !vote->second.backed.empty() &&
+         !contains(vote->second.backed, self_);
+}
+
 void MembershipView::propose_shrink(GroupId group, const std::vector<int>& survivors) {
   detector_->publish(Notice::of(Notice::Kind::ShrinkProposal, group, survivors));
 }

@@ -90,6 +90,7 @@ class MembershipView : private FailureDetector::Observer {
   // Backs the shrink of `group` to `survivors`, unless this rank has backed one to other ranks.
   bool back_shrink(GroupId group, const std::vector<int>& survivors);
   // Asks the other ranks to do so. An answer says whether its rank has.
+  bool has_backed_others(GroupId group) const;  // a shrink that leaves this rank out
   void propose_shrink(GroupId group, const std::vector<int>& survivors);
   std::map<int, bool> shrink_answers(GroupId group, const std::vector<int>& survivors) const;
 

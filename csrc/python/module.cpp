@@ -132,6 +132,8 @@ void bind_job(py::module_& module) {
       .def_property_readonly("id", &Job::id)
       .def_property_readonly("member", &Job::self)
       .def_property("world", &Job::world, &Job::set_world)
+      .def("is_excluded",
+           [](const Job& job) { return job.view().has_backed_others(job.world_group()); })
       .def("address_of",
            [](const Job& job, int job_rank) { return job.interface_of(job_rank).address; })
       .def("peer_states",

@@ -11,6 +11,7 @@ namespace {
 constexpr Clock::duration kWatchdogInterval = 10ms;
 constexpr Clock::duration kLongestWatchdogInterval = 400ms;
 constexpr Seconds kCloseTimeout = 5s;
+constexpr Seconds kCallbacksAtClose = 30s;  // one may be waiting for the thread that closes
 // After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
 // A program that chooses a timeout this short may count on it to expire, and then go on.
@@ -76,13 +77,14 @@ void Group::note_origin(Call& call, bool caller_waits) {
     call.wait_timer_.note_caller();
   }
   origin_hooks_.label(call.origin);
-  if (!call.is_message() && PendingFutures::depth() > 0) {
-    ++futures_->callback_calls;
-  } else if (const std::uint64_t callback_calls = futures_->callback_calls;
-             !call.is_message() && !futures_->empty()) {
-    call.race = callback_calls;
+  if (!call.is_message()) {
+    call.origin.callback = PendingFutures::current();
+    call.origin.depth = PendingFutures::depth();
+    call.callback_calls =
+        call.origin.depth > 0 ? ++futures_->callback_calls : futures_->callback_calls.load();
+    call.may_race = call.origin.depth == 0 && !futures_->empty();
   }
-  if (!caller_waits || call.race || call.is_message()) {
+  if (!caller_waits || call.may_race || call.is_message()) {
     locate(call);
   }
 }
@@ -515,6 +517,11 @@ void Group::begin_close(bool is_hurried) {
   watchdog_.begin_close();
 }
 
+bool Group::awaits_callbacks() {
+  const std::scoped_lock lock(drive_mutex_);
+  return close_is_hurried_ != true && !failure_ && PendingFutures::depth() == 0;
+}
+
 void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   if (forked() || closing_.exchange(true)) {
     return;
@@ -522,7 +529,13 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   begin_close(false);
   std::exception_ptr interrupted;
   try {
-    drive(nullptr, [&] { return !busy() || has_given_up_; }, kForever, cancel_check);
+    const auto is_idle = [&] { return !busy() || has_given_up_; };
+    drive(nullptr, is_idle, kForever, cancel_check);
+    if (awaits_callbacks()) {  // they may make more calls
+      const auto are_over = [&] { return (futures_->empty() && !busy()) || has_given_up_; };
+      drive(nullptr, are_over, kCallbacksAtClose, cancel_check);
+      drive(nullptr, is_idle, kForever, cancel_check);
+    }
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
   }

@@ -119,6 +119,7 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   void note_origin(Call& call, bool caller_waits);
+  bool awaits_callbacks();
   void locate(Call& call) const;
   void enqueue(const CallPtr& call);
   void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
@@ -146,7 +147,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const bool will_ring_;
   const OriginHooks origin_hooks_;
   const std::shared_ptr<Activity> activity_;  // null for a group of one
-  const std::shared_ptr<PendingFutures> futures_ = std::make_shared<PendingFutures>();
+  const std::shared_ptr<PendingFutures> futures_ = PendingFutures::make(id_);
   std::atomic<std::size_t> incomplete_{0};
   std::atomic<std::size_t> polling_{0};  // incomplete calls that poll a device
   std::atomic<bool> request_poll_due_{false};

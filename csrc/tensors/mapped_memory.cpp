@@ -75,12 +75,13 @@ class MappingCache {
     if (const auto known = entries_.find(key); known != entries_.end()) {
       return known->second.mapping;
     }
-    if (is_private_page(address)) {
-      return {};
+    if (entries_.size() >= prune_at_) {
+      std::erase_if(entries_, [](const auto& entry) { return entry.second.storage.expired(); });
+      prune_at_ = 2 * entries_.size() + 1;
     }
-    std::erase_if(entries_, [](const auto& entry) { return entry.second.storage.expired(); });
-    return entries_.emplace(key, Entry{storage.getWeakStorageImpl(), find_mapping(address)})
-        .first->second.mapping;
+    const auto mapping = is_private_page(address) ? SharedMemory::Range() : find_mapping(address);
+    entries_.emplace(key, Entry{storage.getWeakStorageImpl(), mapping});
+    return mapping;
   }
 
  private:
@@ -93,6 +94,7 @@ class MappingCache {
 
   std::mutex mutex_;
   std::map<Key, Entry> entries_;
+  std::size_t prune_at_ = 0;
 };
 
 SharedMemory::Range first_shared(const TensorArgs& args) {

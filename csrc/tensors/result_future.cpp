@@ -1,8 +1,29 @@
 #include "tensors/result_future.h"
 
+#include "common/pending_futures.h"
 #include "tensors/callback_executor.h"
 
 namespace ucc_safe {
+namespace {
+
+constexpr Seconds kCallbackAtExit = 30s;
+
+// Keeps the collectives of these futures' callbacks in order. They are apart from a group's
+// futures, because from torch 2.15 every call has one.
+struct RunningResults {
+  PendingFutures futures;
+  std::atomic<std::uint64_t> count{0};
+};
+
+void complete(c10::ivalue::Future& future, c10d::WorkResult result) {
+  auto& running = per_process<RunningResults>();
+  const std::uint64_t number = ++running.count;
+  running.futures.add(number, 0);
+  const PendingFutures::CallbackScope scope(running.futures, number, 0);
+  future.markCompleted(static_cast<int>(result));
+}
+
+}  // namespace
 
 c10d::WorkResult result_in(const c10::ivalue::Future& future) {
   return static_cast<c10d::WorkResult>(future.constValue().toInt());
@@ -18,9 +39,9 @@ void ResultFuture::set(const std::optional<Failure>& failure) {
                                                       : c10d::WorkResult::COMM_ERROR;
   if (future_) {
     // Handed over, because dropping a future may take the GIL.
-    CallbackExecutor::instance().post({[future = std::move(future_), result = *result_] {
-      future->markCompleted(static_cast<int>(result));
-    }});
+    CallbackExecutor::instance().post(
+        {[future = std::move(future_), result = *result_] { complete(*future, result); }, 0,
+         &per_process<RunningResults>(), kCallbackAtExit});
   }
 }
 

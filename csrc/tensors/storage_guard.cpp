@@ -1,6 +1,7 @@
 #include "tensors/storage_guard.h"
 
 #include <ATen/ops/resize_ops.h>
+#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -101,6 +102,9 @@ void bump_versions(const TensorOps& ops, const void* group) {
 }
 
 StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
+  // Only the forward() of an autograd.Function runs so. If it calls mark_dirty(), torch counts a
+  // write when it returns.
+  const bool may_be_marked_dirty = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
   const BelowAutograd guard;
   auto& all = per_process<GuardedStorages>();
   for (TensorOp& tensor_op : ops) {
@@ -110,8 +114,9 @@ StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
           continue;
         }
         const c10::VariableVersion version = tensor.unsafeGetTensorImpl()->version_counter();
+        Use& use = uses_.emplace_back(
+            Use{tensor.storage(), {}, tensor.unsafeGetTensorImpl(), tensor.dim()});
         tensor = tensor.tensor_data();
-        Use& use = uses_.emplace_back(Use{tensor.storage(), {}});
         const std::scoped_lock lock(all.mutex);
         GuardedStorage& guarded = all.by_storage[use.storage.unsafeGetStorageImpl()];
         all.any = true;
@@ -125,7 +130,7 @@ StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
             guarded.queue = queue_of(tensor_op, group);
           }
           if (guarded.queue == queue_of(tensor_op, group)) {
-            use.writes = guarded.foreign_writes();
+            use.writes = guarded.foreign_writes() + (may_be_marked_dirty ? 1 : 0);
           }
         }
       }
@@ -138,10 +143,31 @@ void StorageGuard::check_unmodified() const {
   const std::scoped_lock lock(all.mutex);
   for (const Use& use : uses_) {
     const GuardedStorage* const guarded = use.writes && !ended_ ? all.find(use.storage) : nullptr;
-    if (guarded != nullptr && guarded->foreign_writes() != use.writes) {
+    // A version may also be set back, or count a write to new `.data`, or a change of shape.
+    if (guarded != nullptr &&
+        static_cast<std::int32_t>(guarded->foreign_writes() - *use.writes) > 0 &&
+        use.given->unsafe_storage().is_alias_of(use.storage) &&
+        use.given->dim() == use.dimensions) {
       throw std::runtime_error(cat("a tensor of its ", call_name(given_[0].signature.kind),
                                    " was modified in place while the call was using it; wait() for "
                                    "the call first"));
+    }
+  }
+}
+
+void StorageGuard::restore_shapes(const TensorOps& ops) const {
+  for (std::size_t op = 0; op < ops.size(); ++op) {
+    for (const auto args : {&TensorOp::in, &TensorOp::out}) {
+      for (const auto i : c10::irange((ops[op].*args).tensors.size())) {
+        const at::Tensor& view = (ops[op].*args).tensors[i];
+        const at::Tensor& given = (given_[op].*args).tensors[i];
+        if (given.numel() > view.numel() && view.has_storage() && given.is_alias_of(view) &&
+            (given.storage_offset() + given.numel()) * given.itemsize() >
+                given.storage().nbytes() &&
+            given.is_contiguous()) {
+          given.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
+        }
+      }
     }
   }
 }

@@ -24,6 +24,10 @@ class StorageGuard {
   // later call that runs after this one does not count.
   void check_unmodified() const;
 
+  // An operator whose `out=` cannot be resized raises only after it has set the new sizes, which
+  // reach past the memory. This gives such a tensor the sizes of its view in `ops` again.
+  void restore_shapes(const TensorOps& ops) const;
+
   // Allows resizing again. It releases no tensor, so it never takes the GIL.
   void end() noexcept;
 
@@ -35,6 +39,8 @@ class StorageGuard {
   struct Use {
     c10::Storage storage;
     std::optional<std::uint32_t> writes;  // by others, before the call; set if they are watched
+    const c10::TensorImpl* given = nullptr;
+    std::int64_t dimensions = 0;
   };
 
   const TensorOps given_;

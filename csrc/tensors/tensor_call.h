@@ -29,6 +29,12 @@ class TensorCall : public Call {
   }
   void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
 
+  void restore_shapes() const {
+    if (storage_guard_) {
+      storage_guard_->restore_shapes(ops_);
+    }
+  }
+
   // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
   void publish();
   // Once done(): what wait() raises, or null.

@@ -86,6 +86,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       throw Error(expired(*call_, group_->group_info(), limit));
     }
   });
+  call_->restore_shapes();
   call_->publish();
   if (call_->failure()) {
     std::rethrow_exception(call_->error());
@@ -127,7 +128,9 @@ FuturePtr Work::getFutureResult() {
   return call_->result.get();
 }
 
-bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }
+bool needs_work(bool async) {
+  return async || kTorchRecordsOurCalls || c10d::allow_inflight_collective_as_graph_input();
+}
 
 WorkPtr start_call(const std::shared_ptr<Group>& group, const TensorCallPtr& call,
                    const Request& request) {

@@ -42,8 +42,8 @@ class Work final : public WorkBase {
   const TensorCallPtr call_;
 };
 
-// A blocking call returns no Work, as on NCCL, which saves a microsecond in Python. The exception
-// is allow_inflight_collective_as_graph_input(), under which torch waits on the Work.
+// A blocking call returns no Work, as on NCCL, which saves a microsecond in Python. But torch waits
+// on one under allow_inflight_collective_as_graph_input(), and its recorder learns from one.
 bool needs_work(bool async);
 
 // Submits the call, and waits for it unless it is async. Throws Error or Interrupted.

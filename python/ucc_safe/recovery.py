@@ -161,7 +161,7 @@ class _Shrink:
         return [self.former_world.index(member) for member in members]
 
     def check_quorum(self, survivors: list[int], allow_minority: bool) -> None:
-        if self.job.member not in survivors:
+        if self.job.member not in survivors or (self.job.is_excluded() and not allow_minority):
             own = self.former_ranks([self.job.member])
             raise PeerError(
                 f"cannot shrink: {name_ranks(own)} is this process, which the others have given "

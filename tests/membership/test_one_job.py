@@ -125,3 +125,16 @@ def test_two_threads_share_one_shrink(run):
         return results
 
     assert run(body, 3, dies=(2,)).values[:2] == [[[0, 1]] * 2, [[0, 1]]]
+
+
+def test_a_rank_that_shrink_group_excluded_cannot_go_on_alone(run):
+    def body(me):
+        if me.rank < 2:
+            dist.shrink_group([2])
+            dist.destroy_process_group()
+            return me.meet()
+        me.meet()
+        with pytest.raises(ucc_safe.PeerError, match="excluded"):
+            ucc_safe.shrink()
+
+    run(body, 3)

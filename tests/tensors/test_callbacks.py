@@ -79,3 +79,72 @@ def test_a_blocked_callback_holds_no_other_calls_tensors(run):
         assert blocked.wait()
 
     run(body)
+
+
+def started_on_rank_one_last(me, start):
+    """Calls start() so that its calls cannot finish on rank 0 before it has returned."""
+    if me.rank == 1:
+        me.meet()
+    started = start()
+    if me.rank == 0:
+        me.meet()
+    return started
+
+
+def test_a_callback_of_another_group_is_never_paired_with_the_main_thread(run):
+    def body(me):
+        other, has_called = dist.new_group(), threading.Event()
+
+        def reduce(value):
+            work = dist.all_reduce(torch.tensor([value]), async_op=True)
+            has_called.set()
+            work.wait()
+
+        def from_callback(_):
+            assert me.rank == 0 or has_called.wait()
+            reduce(1)
+
+        if me.rank == 1:
+            me.meet()
+        future = dist.all_reduce(torch.ones(1 << 22), group=other, async_op=True).get_future()
+        chained = future.then(from_callback)
+        if me.rank == 0:
+            me.meet()
+            has_called.wait()
+        with pytest.raises(ucc_safe.MismatchError, match="a group of its own"):
+            reduce(50)
+        with pytest.raises(RuntimeError, match="a group of its own"):
+            chained.wait()
+
+    run(body)
+
+
+def test_callbacks_of_result_futures_keep_their_turn(run):
+    def body(me):
+        def slow(_):
+            time.sleep(0.4 * (me.rank == 0))
+            return summed(1)
+
+        def start():
+            works = [dist.all_reduce(torch.ones(1 << 22), async_op=True) for _ in range(2)]
+            results = [work.get_future_result() for work in works]
+            return results[0].then(slow), results[1].then(lambda _: summed(50))
+
+        return [future.wait() for future in started_on_rank_one_last(me, start)]
+
+    assert run(body).values == [[2, 100]] * 2
+
+
+def test_destroy_lets_a_callback_make_its_call(run):
+    def body(me):
+        world, x = dist.group.WORLD, torch.ones(1)
+
+        def start():
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            return future.then(lambda _: (time.sleep(0.2), world.allreduce([x]).wait()))
+
+        started_on_rank_one_last(me, start)
+        dist.destroy_process_group()
+        return x.item()
+
+    assert run(body).values == [2, 2]

@@ -1,5 +1,6 @@
 """What a program may do to the tensors of a call, and what torch knows of the call's writes."""
 
+import functools
 import mmap
 import warnings
 
@@ -129,5 +130,47 @@ def test_a_sparse_tensor_without_its_storage_is_refused(run):
             with pytest.raises(ValueError, match="storage"):
                 dist.all_reduce(x)
         check_sum()
+
+    run(body)
+
+
+class MarksDirty(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, works):
+        context.mark_dirty(x)
+        works.append(dist.all_reduce(x, async_op=True))
+        return x
+
+
+def test_new_versions_without_a_write_are_no_failure(run):
+    def body(me):
+        for change in (lambda x: x.unsqueeze_(0), lambda x: x.set_(x.clone()).add_(1)):
+            x = torch.ones(50_000)
+            before = x.data
+            while_in_flight(me, x, functools.partial(change, x)).wait()
+            assert before.eq(2).all()
+        x, works = torch.ones(50_000, requires_grad=True) * 1, []
+        if me.rank == 1:
+            me.meet()
+        MarksDirty.apply(x, works)
+        if me.rank == 0:
+            me.meet()
+        works[0].wait()
+        assert x.eq(2).all()
+
+    run(body)
+
+
+def test_a_refused_out_argument_has_its_shape_after_the_wait(run):
+    def body(me):
+        x = torch.ones(8)
+
+        def grow():
+            with pytest.raises(RuntimeError, match="resiz"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                torch.add(torch.ones(1 << 20), 1, out=x)
+
+        while_in_flight(me, x, grow).wait()
+        assert x.tolist() == [2] * 8
 
     run(body)
