@@ -1,6 +1,7 @@
 // The c10d::Backend.
 #pragma once
 
+#include "c10d/failure_hooks.h"
 #include "device/dispatch.h"
 #include "runtime/group_builder.h"
 #include "tensors/compat.h"
@@ -66,7 +67,7 @@ class Backend final : public BackendBase {
   // NOLINTNEXTLINE(readability-const-return-type): c10d declares it so
   const std::string getBackendName() const override { return "ucc_safe"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
-  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return group_->calls_made(); }
   c10d::ErrorType getError() override;
@@ -97,9 +98,14 @@ class Backend final : public BackendBase {
   WorkPtr gather_flat(at::Tensor& output, at::Tensor& input,
                       const c10d::GatherOptions& options) override;
 
+  void set_abort_hook(std::int64_t id, std::function<void()> hook) override {
+    failure_hooks_->set(id, std::move(hook));
+  }
+
   Lowering lower() const { return Lowering(group_->group_info()); }
   Request request_for(Timing timing, int tag);
   void await_turn(Seconds timeout);
+  WorkPtr post_on_device(TensorOps ops, const Request& request);
   WorkPtr post_on_cpu(TensorOps ops, const Request& request);
   WorkPtr post(TensorOp tensor_op, Timing timing, int tag = 0);
   WorkPtr post(TensorOps ops, Timing timing, int tag = 0);
@@ -107,10 +113,13 @@ class Backend final : public BackendBase {
   c10::intrusive_ptr<Backend> make_child(const StorePtr& store, GroupOptions group_options,
                                          const c10::intrusive_ptr<Options>& options);
 
+  const Settings settings_;
   const bool is_world_;
+  const bool is_side_;
   const int world_size_;
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::shared_ptr<Group> group_;
+  const std::shared_ptr<FailureHooks> failure_hooks_ = FailureHooks::watch(group_);
   bool carries_cpu_tensors_ = true;
   DeviceDispatch device_;
   std::once_flag named_;

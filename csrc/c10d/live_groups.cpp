@@ -1,5 +1,6 @@
 #include "c10d/live_groups.h"
 
+#include "c10d/failure_hooks.h"
 #include "c10d/lazy_views.h"
 #include "common/weak_registry.h"
 #include "device/device_watchdog.h"
@@ -55,6 +56,16 @@ void fail_groups(const std::shared_ptr<Job>& job) {
   }
 }
 
+std::optional<Failure> first_known_loss() {
+  for (const auto& group : live_groups()) {
+    const auto job = group->job();
+    if (auto loss = job ? job->first_loss() : std::nullopt) {
+      return loss;
+    }
+  }
+  return std::nullopt;
+}
+
 bool any_group_is_busy() { return std::ranges::any_of(live_groups(), &Group::busy); }
 
 void interrupt_busy_groups() {
@@ -67,6 +78,7 @@ void interrupt_busy_groups() {
 }
 
 void close_all_groups(const std::string& remark) {
+  FailureHooks::finish();
   const auto close_all = [&](bool is_hurried, const CancelCheck& cancel_check) {
     // Callbacks may make more calls, and calls that finish now may have callbacks.
     if (!is_hurried) {

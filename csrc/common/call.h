@@ -13,6 +13,7 @@
 #include "common/error.h"
 #include "common/pending_futures.h"
 #include "common/task.h"
+#include "common/wait_timer.h"
 
 namespace ucc_safe {
 
@@ -47,29 +48,45 @@ class Call {
   std::uint64_t number() const { return number_; }
   const void* group() const { return group_; }  // only to tell groups apart
 
-  // Starts the timeout of a send or recv. Until something waits for it, it may stay unmatched.
-  void demand() {
-    if (is_message() && !demanded_.exchange(true)) {
+  // Starts the timeout of a send or recv. Until then, it may stay unmatched.
+  void start_timeout() {
+    if (is_message() && !is_timed_.exchange(true)) {
       ++demands_;
     }
+  }
+  // Notes that the program is waiting for the call or polling it, and may go on to other work.
+  void note_polled() {
+    polled_at_.store(Clock::now(), std::memory_order_relaxed);
+    start_timeout();
+  }
+  // Notes that a future or a stream depends on the call from now on.
+  void demand() {
+    is_demanded_.store(true, std::memory_order_relaxed);
+    start_timeout();
+  }
+  bool is_awaited(Clock::time_point now) const {
+    return is_demanded_ || now - polled_at_.load(std::memory_order_relaxed) < 1s;
   }
 
   Signature signature;
   Seconds timeout{};
+  std::uint64_t bytes = 0;  // of a collective, for statistics
   Envelope envelope;
   CallOrigin origin;
   std::shared_ptr<PendingFutures> futures;  // its group's; set on submission
-  // Set if callbacks were pending when a thread that runs none made this collective: the value of
-  // PendingFutures::callback_calls at that time.
-  std::optional<std::uint64_t> race;
-  bool made_progress = false;  // set by the driving thread; restarts the timeout
-  bool polls = false;          // it waits for a device, which cannot ring the Doorbell
+  bool may_race = false;  // a thread that runs no callback made it while its group's were pending
+  std::uint64_t callback_calls = 0;  // PendingFutures::callback_calls, once it was made
+  bool made_progress = false;        // set by the driving thread; restarts the timeout
+  bool polls = false;                // it waits for a device, which cannot ring the Doorbell
   // True until the DirectPath has launched the message. Any thread may clear it.
   std::atomic<bool> awaits_launch{false};
+  std::atomic<bool> has_result_future{false};  // any thread may set it
 
  protected:
   // The body of a collective.
   virtual Task run(Guard& /*guard*/) { co_return; }
+  // Called whenever that body is about to be polled. May throw, to fail the call.
+  virtual void before_step() {}
   // A recv that is already launched has matched a send of the right size.
   virtual void on_matched() {}
   // The receiver wants this send's data through host memory. May be called more than once.
@@ -96,7 +113,11 @@ class Call {
   const void* group_ = nullptr;
   CallLog::Ticket ticket_ = 0;
   std::optional<Seconds> stalled_since_;  // on the Watchdog's clock
-  std::atomic<bool> demanded_{false};
+  std::atomic<bool> is_timed_{false};
+  std::atomic<bool> is_demanded_{false};
+  std::atomic<Clock::time_point> polled_at_{};
+  bool is_matched_ = false;  // of a recv
+  WaitTimer wait_timer_;
   std::atomic<bool> done_{false};
   std::optional<Failure> failure_;
 };

@@ -65,6 +65,28 @@ Level parse_level(std::string& text) {
   return static_cast<Level>(std::ranges::find(names, text) - names.begin());
 }
 
+std::vector<Subnet> parse_subnets(std::string& text) {
+  std::ranges::replace(text, ' ', ',');
+  std::vector<Subnet> subnets;
+  for (const std::string& part : split_list(text)) {
+    const auto subnet = Subnet::parse(part);
+    if (!subnet) {
+      throw BadValue("a comma-separated list of addresses and subnets, such as 10.1.0.0/16");
+    }
+    subnets.push_back(*subnet);
+  }
+  text = join(split_list(text), ",");
+  return subnets;
+}
+
+bool parse_nonfinite(std::string& text) {
+  text = lower(text);
+  if (text != "off" && text != "raise") {
+    throw BadValue("off or raise");
+  }
+  return text == "raise";
+}
+
 struct Definition {
   const char* name;
   const char* fallback;
@@ -72,7 +94,7 @@ struct Definition {
   void (*parse)(Settings&, std::string&);
 };
 
-constexpr std::array<Definition, 10> kDefinitions{{
+constexpr auto kDefinitions = std::to_array<Definition>({
     {"UCC_SAFE_ENGINES", kEngines, true,
      [](Settings& s, std::string& text) { s.engines = parse_engines(text); }},
     {"UCC_SAFE_CHECKS", "1", true,
@@ -81,17 +103,24 @@ constexpr std::array<Definition, 10> kDefinitions{{
      [](Settings& s, std::string& text) { s.ucc_reductions = parse_switch(text); }},
     {"UCC_SAFE_KEEP_GPU", "0", true,
      [](Settings& s, std::string& text) { s.keep_gpu = parse_switch(text); }},
+    {"UCC_SAFE_NONFINITE", "off", true,
+     [](Settings& s, std::string& text) { s.refuses_nonfinite = parse_nonfinite(text); }},
+    {"UCC_SAFE_TIMEOUT", "", false,
+     [](Settings& s, std::string& text) { s.timeout = parse_seconds(text.empty() ? "0" : text); }},
     {"UCC_SAFE_PEER_TIMEOUT", "60", false,
      [](Settings& s, std::string& text) { s.peer_timeout = parse_seconds(text); }},
     {"UCC_SAFE_STALL_WARNING", "120", false,
      [](Settings& s, std::string& text) { s.stall_warning = parse_seconds(text); }},
     {"UCC_SAFE_INTERFACE", "", false, [](Settings& s, std::string& text) { s.interface = text; }},
+    {"UCC_SAFE_REPLACE", "", false, [](Settings&, std::string&) {}},  // Python reads it
+    {"UCC_SAFE_ADMIT", "", false,
+     [](Settings& s, std::string& text) { s.admitted = parse_subnets(text); }},
     {"UCC_SAFE_REPORT_DIR", "", false, [](Settings& s, std::string& text) { s.report_dir = text; }},
     {"UCC_SAFE_CRASH_HANDLERS", "1", false,
      [](Settings& s, std::string& text) { s.crash_handlers = parse_switch(text); }},
     {"UCC_SAFE_LOG", "warning", false,
      [](Settings& s, std::string& text) { s.log_level = parse_level(text); }},
-}};
+});
 
 }  // namespace
 
@@ -106,8 +135,11 @@ Settings parse_settings(const std::function<std::string(const char*)>& lookup) {
       }
       definition.parse(settings, text);
     } catch (const BadValue& expected) {
-      throw std::invalid_argument(cat(definition.name, " is \"", printable(clip(given, 80)),
-                                      "\", but must be ", expected.what()));
+      std::string shown = printable(clip(given, 80));
+      // Python reads the message as UTF-8.
+      std::ranges::replace_if(shown, [](unsigned char byte) { return byte >= 0x80; }, '?');
+      throw std::invalid_argument(
+          cat(definition.name, " is \"", shown, "\", but must be ", expected.what()));
     }
     settings.rows.push_back({definition.name, text, definition.fallback, definition.must_match});
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/admission.h"
 #include "common/clock.h"
 #include "common/log.h"
 
@@ -24,7 +25,10 @@ struct Settings {
   bool keep_gpu = false;
   Seconds peer_timeout{};   // kForever for never
   Seconds stall_warning{};  // likewise
+  Seconds timeout{};        // likewise; caps that of every group
+  bool refuses_nonfinite = false;
   std::string interface;
+  std::vector<Subnet> admitted;
   std::string report_dir;
   bool crash_handlers = true;
   Level log_level = Level::Warning;

@@ -7,8 +7,8 @@ namespace ucc_safe {
 
 DeviceWork::DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
                        bool waits_for_check)
-    : c10d::Work(context->group_info().rank,
-                 label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
+    : WorkBase(context->group_info().rank,
+               label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
       context_(std::move(context)),
       work_(std::move(work)),
       outputs_(std::move(outputs)),
@@ -89,7 +89,7 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
     }
     raise_if_failed();
     check_unmodified();
-    work_->is_awaited = true;
+    work_->demand();
     context_->with_stop_reason([&] { work_->block(current_stream(context_->device())); });
   });
   work_->release_tensors();
@@ -118,7 +118,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
     const c10::Stream current = current_stream(device);
     const c10::Stream stream = is_capturing(current) ? current : pooled_stream(device, false);
     const c10::StreamGuard guard(stream);
-    work_->is_awaited = true;
+    work_->demand();
     context_->last_awaited = std::max(context_->last_awaited.load(), work_->number());
     work_->allow_resizing();
     work_->block(stream);

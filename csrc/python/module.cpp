@@ -9,11 +9,13 @@
 
 #include "c10d/backend.h"
 #include "c10d/live_groups.h"
+#include "c10d/reconfigurable_backend.h"
 #include "diagnostics/report.h"
 #include "engines/ucc/ucc_engine.h"
 #include "python/interrupts.h"
 #include "python/stacks.h"
 #include "python/status.h"
+#include "python/termination.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
 
@@ -51,6 +53,7 @@ void bind_backend(py::module_& module) {
                              [](Backend& self) {
                                return python::translate_errors([&] { return self.group().job(); });
                              })
+      .def_property_readonly("calls_made", &Backend::getSequenceNumberForGroup)
       .def("get_error",
            [](Backend& self) {
              const c10d::ErrorType error = [&] {
@@ -73,6 +76,13 @@ void bind_backend(py::module_& module) {
       .def("register_mem_pool", forward_to_vendor("register_mem_pool"))
       .def("deregister_mem_pool", forward_to_vendor("deregister_mem_pool"));
 
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  py::class_<ReconfigurableBackend, c10d::Backend, c10::intrusive_ptr<ReconfigurableBackend>>(
+      module, "ReconfigurableBackend")
+      .def_property_readonly("options", &ReconfigurableBackend::getBackendOptions)
+      .def("_set_default_timeout", &ReconfigurableBackend::setTimeout);
+#endif
+
   // The old memory stays with the storage's Python object, which lives as long as the storage.
   module.def("move_storage", [](const py::object& storage, const py::function& move) {
     py::object result;
@@ -89,20 +99,29 @@ void bind_backend(py::module_& module) {
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> job_ranks,
-         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options) {
-        return c10::make_intrusive<Backend>(std::move(store),
-                                            GroupOptions{nullptr,
-                                                         {std::move(name), rank, std::move(ranks)},
-                                                         Seconds(timeout),
-                                                         is_world,
-                                                         world_size,
-                                                         std::move(job),
-                                                         std::move(job_ranks),
-                                                         std::move(device_engines)},
+         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, bool is_side,
+         [[maybe_unused]] bool is_reconfigurable) -> c10::intrusive_ptr<c10d::Backend> {
+        GroupOptions options{nullptr,
+                             {std::move(name), rank, std::move(ranks)},
+                             Seconds(timeout),
+                             is_world,
+                             world_size,
+                             std::move(job),
+                             std::move(job_ranks),
+                             std::move(device_engines),
+                             is_side};
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+        if (is_reconfigurable) {
+          return c10::make_intrusive<ReconfigurableBackend>(std::move(store), std::move(options),
+                                                            std::move(vendor_options));
+        }
+#endif
+        return c10::make_intrusive<Backend>(std::move(store), std::move(options),
                                             std::move(vendor_options));
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
-      "members"_a, "device_engines"_a, "vendor_options"_a, WithoutGil());
+      "members"_a, "device_engines"_a, "vendor_options"_a, "is_side"_a, "is_reconfigurable"_a,
+      WithoutGil());
 }
 
 void bind_job(py::module_& module) {
@@ -113,15 +132,20 @@ void bind_job(py::module_& module) {
       .def_property_readonly("id", &Job::id)
       .def_property_readonly("member", &Job::self)
       .def_property("world", &Job::world, &Job::set_world)
+      .def("is_excluded",
+           [](const Job& job) { return job.view().has_backed_others(job.world_group()); })
       .def("address_of",
            [](const Job& job, int job_rank) { return job.interface_of(job_rank).address; })
-      .def("is_silent_by_member",
+      .def("peer_states",
            [](const Job& job) {
-             std::map<int, bool> gone;
-             for (const auto& [job_rank, peer_state] : job.view().peer_states()) {
-               gone[job_rank] = peer_state.value.kind == PeerState::Kind::Unreachable;
+             constexpr std::array kKinds{"present", "unreachable", "died", "left", "failed"};
+             py::dict states;
+             for (const auto& [job_rank, state] : job.view().peer_states()) {
+               states[py::int_(job_rank)] =
+                   py::make_tuple(kKinds.at(static_cast<std::size_t>(state.value.kind)),
+                                  python::text(state.value.detail));
              }
-             return gone;
+             return states;
            })
       .def("propose", [](const Job& job, std::uint64_t attempt,
                          std::uint16_t port) { job.view().announce_store({attempt, port}); })
@@ -132,6 +156,17 @@ void bind_job(py::module_& module) {
                                                              : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
+  module.def("keep_gpu_from_now_on", keep_gpu_from_now_on);
+
+  // For the listener of a TCPStore. `is_for_new_job` lets anyone in until the job's hosts are
+  // known.
+  module.def(
+      "guard_store",
+      [](int listener, bool is_for_new_job) {
+        hook_torch_sockets();
+        is_for_new_job ? guard_listener_later(listener) : guard_listener(listener);
+      },
+      "listener"_a, "is_for_new_job"_a);
 }
 
 void bind_exit_hooks(py::module_& module) {
@@ -173,6 +208,7 @@ void bind_exit_hooks(py::module_& module) {
       },
       WithoutGil());
   module.def("watch_for_interrupts", python::watch_for_interrupts);
+  module.def("delay_sigterm_after_a_loss", python::delay_sigterm_after_a_loss);
   module.def("close_all_groups", close_all_groups, WithoutGil());
 }
 
@@ -184,7 +220,7 @@ void bind_diagnostics(py::module_& module) {
     py::list rows;
     for (const Settings::Row& row : read_settings().rows) {
       rows.append(py::dict("name"_a = row.name, "value"_a = python::text(row.value),
-                           "default"_a = row.fallback));
+                           "default"_a = row.fallback, "must_match"_a = row.must_match));
     }
     return rows;
   });

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "common/call.h"
+#include "tensors/result_future.h"
 #include "tensors/storage_guard.h"
 
 namespace ucc_safe {
@@ -20,11 +21,19 @@ class TensorCall : public Call {
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future(std::shared_ptr<TensorCall> self);
+  // Whether any future of this process is still to run its callbacks, or is running them.
+  static bool has_open_futures();
   // Call these two before submitting.
   void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
     storage_guard_ = std::move(storage_guard);
   }
   void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
+
+  void restore_shapes() const {
+    if (storage_guard_) {
+      storage_guard_->restore_shapes(ops_);
+    }
+  }
 
   // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
   void publish();
@@ -36,6 +45,8 @@ class TensorCall : public Call {
   virtual std::vector<c10::Device> devices() const { return {}; }
   virtual void order_stream() {}  // makes the current stream wait for the call
   virtual bool has_finished_on_device() { return true; }
+
+  ResultFuture result;
 
  protected:
   void on_completing() noexcept override;

@@ -37,9 +37,9 @@ Failure expired(const Call& call, const GroupInfo& group_info, Seconds timeout) 
 }  // namespace
 
 Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
-    : c10d::Work(group->group_info().rank, label_of(call->signature).type,
-                 is_profiled() ? label_of(call->signature).title : nullptr,
-                 is_profiled() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
+    : WorkBase(group->group_info().rank, label_of(call->signature).type,
+               is_profiled() ? label_of(call->signature).title : nullptr,
+               is_profiled() ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
       group_(std::move(group)),
       call_(std::move(call)) {
   call_->set_profiler_end(
@@ -47,11 +47,14 @@ Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
 }
 
 bool Work::isCompleted() {
+  if (is_polled_by_recorder()) {
+    return call_->done() && !call_->failure();
+  }
   return is_done() && (call_->failure() || call_->has_finished_on_device());
 }
 
 bool Work::is_done() {
-  call_->demand();
+  call_->note_polled();
   if (is_small_collective(*call_)) {
     group_->hurry(*call_);
   }
@@ -83,6 +86,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       throw Error(expired(*call_, group_->group_info(), limit));
     }
   });
+  call_->restore_shapes();
   call_->publish();
   if (call_->failure()) {
     std::rethrow_exception(call_->error());
@@ -119,7 +123,14 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   return call_->future(call_);
 }
 
-bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }
+FuturePtr Work::getFutureResult() {
+  call_->has_result_future = true;
+  return call_->result.get();
+}
+
+bool needs_work(bool async) {
+  return async || kTorchRecordsOurCalls || c10d::allow_inflight_collective_as_graph_input();
+}
 
 WorkPtr start_call(const std::shared_ptr<Group>& group, const TensorCallPtr& call,
                    const Request& request) {

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -10,7 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed import distributed_c10d
+from torch.distributed import c10d_logger, distributed_c10d
+
+from ucc_safe._replace import replacement
+
+DEVICE_TYPES = ["cpu", "cuda", "xpu"]
 
 
 def _is_before_2_14() -> bool:
@@ -31,24 +36,71 @@ def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-def fix_default_backend_type(name: str) -> None:
-    """Sets the backend type of groups such as "cpu:gloo". Not needed from torch 2.14.
+def wrap_group_creation(name: str) -> None:
+    """Applies UCC_SAFE_REPLACE. torch has no other way to take over a built-in backend's name."""
+
+    @_around(distributed_c10d, "_new_process_group_helper")
+    def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        requested = call.arguments["backend"]
+        if (created := replacement(requested, name)) != requested:
+            call.arguments["backend"] = dist.Backend(created)
+        if not dist.is_initialized():  # After a shrink, the default group keeps its backend's name.
+            requested = (_Renaming.is_active and _Renaming.backend) or requested
+            _Renaming.backend = requested if created == name else ""
+        if name in created:
+            dist.Backend.backend_capability[name] = DEVICE_TYPES
+        group, store = original(*call.args, **call.kwargs)
+        if type(group) is not dist.ProcessGroup:
+            return group, store
+        if created != requested:
+            distributed_c10d._world.pg_map[group] = (requested, store)
+        if name in created:
+            dist.Backend.backend_capability[name] = _present_device_types()
+        if _is_before_2_14() and group.name() == "undefined":
+            _set_backend_type(group, name)
+        return group, store
+
+
+def _present_device_types() -> list[str]:
+    """ShardedTensor uses the first type after "cpu" in a backend's list, present or not."""
+    accelerator = torch.accelerator.current_accelerator()
+    is_present = accelerator and torch.get_device_module(accelerator).device_count()
+    return ["cpu", accelerator.type] if accelerator and is_present else ["cpu"]
+
+
+def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
+    """For groups such as "cpu:gloo". Not needed from torch 2.14.
 
     Once any plugin is registered, torch leaves it undefined for a "device:backend" string without
     NCCL, even in jobs that do not use the plugin. Such a group warns when it is destroyed.
     """
+    if name in str(distributed_c10d._world.pg_backend_config.get(group)):
+        group._set_default_backend(group.BackendType.CUSTOM)
+    elif list(dist.Backend._plugins) == [name.upper()]:  # What torch does without us.
+        group._set_default_backend(group.BackendType.GLOO)
+
+
+def extend_monitored_barrier(name: str) -> None:
+    """Makes dist.monitored_barrier accept us, and not only Gloo. Not needed from torch 2.14."""
     if not _is_before_2_14():
         return
 
-    @_around(distributed_c10d, "_new_process_group_helper")
-    def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        group, store = original(*args, **kwargs)
-        if type(group) is dist.ProcessGroup and group.name() == "undefined":
-            if name in str(distributed_c10d._world.pg_backend_config.get(group)):
-                group._set_default_backend(group.BackendType.CUSTOM)
-            elif list(dist.Backend._plugins) == [name.upper()]:  # What torch does without us.
-                group._set_default_backend(group.BackendType.GLOO)
-        return group, store
+    @_around(distributed_c10d, "monitored_barrier")
+    def monitored_barrier(
+        original: Callable[..., None],
+        group: Any = None,
+        timeout: timedelta | float | None = None,
+        wait_all_ranks: bool = False,
+    ) -> None:
+        if not any(backend.name() == name for backend in backends_of(group, "cpu")):
+            return original(group, timeout, wait_all_ranks)
+        timeout = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
+        (group or dist.group.WORLD).monitored_barrier(
+            dist.constants.default_pg_timeout if timeout is None else timeout, wait_all_ranks
+        )
+
+    dist.monitored_barrier = distributed_c10d.monitored_barrier
 
 
 def extend_set_pg_timeout(name: str) -> None:
@@ -70,7 +122,7 @@ def extend_set_pg_timeout(name: str) -> None:
 
 @functools.cache
 def adapt_to(native: Any) -> None:
-    """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.14."""
+    """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.16."""
 
     @_around(distributed_c10d, "_get_split_source")
     def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:
@@ -89,7 +141,9 @@ def adapt_to(native: Any) -> None:
     @_around(distributed_c10d, "_process_group_name")
     def name_group(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
         if not dist.is_initialized() and not _Renaming.is_active:
-            _Renaming.suffix = ""  # A new job, whose ranks may have different pasts.
+            _Renaming.suffix = _Renaming.growth = (
+                ""  # A new job, whose ranks may have different pasts.
+            )
         return original(*args, **kwargs) + _Renaming.suffix
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
@@ -106,6 +160,21 @@ def adapt_to(native: Any) -> None:
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
         return group
 
+    @_around(dist.ProcessGroup, "_get_sequence_number_for_group")
+    def count_calls(original: Callable[..., int], group: dist.ProcessGroup) -> int:
+        """torch refuses to ask a backend that is not built in."""
+        ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+        return int(ours[0].calls_made) if ours else original(group)
+
+    if not dist.is_nccl_available():
+
+        @_around(c10d_logger, "_get_msg_dict")
+        def describe_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """On an error in a group named "nccl", torch raises for want of NCCL's version."""
+            with contextlib.suppress(AttributeError):
+                return original(*args, **kwargs)
+            return {}
+
     def share(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
         """Moving a storage to shared memory frees its old memory, which a call may be using."""
         move = functools.partial(original, storage, *args, **kwargs)
@@ -117,15 +186,19 @@ def adapt_to(native: Any) -> None:
 
 
 class _Renaming:
-    suffix = ""
+    suffix = growth = backend = ""
     is_active = False
+
+
+def rename_for_grown_job(job_id: int) -> None:
+    _Renaming.growth = f"_grown{job_id:x}"
 
 
 @contextlib.contextmanager
 def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     """Gives a shrunk default group, and all its subgroups, names that no earlier group had.
 
-    An old DeviceMesh looks its groups up by name. A job never grows, so its size and the number of
+    An old DeviceMesh looks its groups up by name. Between two growths, the size and the number of
     shrinks to that size make a unique suffix.
     """
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
@@ -133,23 +206,33 @@ def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     if tensor := sys.modules.get("torch.distributed.tensor"):
         tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
-    _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{shrinks}", True
+    _Renaming.suffix, _Renaming.is_active = f"{_Renaming.growth}_shrunk{size}_{shrinks}", True
     try:
         yield
     finally:
         _Renaming.is_active = False
 
 
-def backends_of(group: dist.ProcessGroup | None) -> list[Any]:
+def backends_of(group: dist.ProcessGroup | None, device_type: str | None = None) -> list[Any]:
     group = group or dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         return []
-    return [group._get_backend(device) for device in group._device_types]
+    return [
+        group._get_backend(device)
+        for device in group._device_types
+        if device_type in (None, device.type)
+    ]
 
 
 def forget_failed_init() -> None:
     """Resets the group counter, or a retry of init_process_group would use other store keys."""
     distributed_c10d._world.group_count = 0
+
+
+def remove_rank_prefix() -> None:
+    """Each init_process_group wraps sys.excepthook again, to put its rank before every line."""
+    if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+        sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
 
 
 def innermost_store(store: Store) -> Store:

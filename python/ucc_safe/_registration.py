@@ -27,9 +27,10 @@ def register() -> None:
         from ucc_safe import _compat
 
         dist.Backend.register_backend(  # type: ignore[no-untyped-call, unused-ignore]
-            NAME, _create, extended_api=True, devices=["cpu", "cuda", "xpu"]
+            NAME, _create, extended_api=True, devices=_compat.DEVICE_TYPES
         )
-        _compat.fix_default_backend_type(NAME)
+        _compat.wrap_group_creation(NAME)
+        _compat.extend_monitored_barrier(NAME)
         _compat.extend_set_pg_timeout(NAME)
         weakref.finalize(register, lambda: at_exit and at_exit())
     except Exception as error:
@@ -44,8 +45,10 @@ def register_if_torch_will_not() -> None:
 
 def _create(options: Any, pg_options: object) -> object:
     global at_exit
-    from ucc_safe import _backend, _exit_hooks
+    from ucc_safe import _backend, _deadlocks, _exit_hooks
 
     _exit_hooks.install()
     at_exit = _exit_hooks.at_exit
-    return _backend.create(options, pg_options)
+    backend = _backend.create(options, pg_options)
+    _deadlocks.follow_group_names()
+    return backend

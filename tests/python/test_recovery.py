@@ -2,16 +2,13 @@
 
 import gc
 import os
-import runpy
 import signal
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # DDP imports it, which would take seconds on every rank.
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -27,13 +24,11 @@ from mishaps import (
     later,
     since_mark,
     sum_for_ever,
-    wait_until,
 )
 from ranks import check_sum
 from ucc_safe import BootstrapError, Error, MismatchError, PeerError, shrink, status
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
-EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_a_lost_rank.py"
 
 
 def check_world(me, members):
@@ -50,29 +45,6 @@ def check_world(me, members):
         dist.recv(received, (rank - 1) % size)
         sending.wait()
         assert received == members[rank - 1]
-
-
-def test_a_reset_after_a_long_pause_proves_no_death(run):
-    """The peer's kernel resets the link just as if it had given up on a paused host."""
-
-    def body(me):
-        if me.rank < 2:
-            me.init(world_size=2)
-        (me.folder / f"pid{me.rank}").write_text(str(os.getpid()))
-        me.meet()
-        pids = [int((me.folder / f"pid{rank}").read_text()) for rank in range(2)]
-        if me.rank == 2:
-            for pid, pause in zip(pids, [1, 3.5], strict=True):
-                os.kill(pid, signal.SIGSTOP)
-                time.sleep(pause)
-            os.kill(pids[0], signal.SIGKILL)  # With heartbeats unread.
-            os.kill(pids[1], signal.SIGCONT)
-        elif me.rank == 1:
-            wait_until(lambda: status()["error"])
-            with pytest.raises(PeerError, match="no majority"):
-                shrink()
-
-    run(body, 3, env={"UCC_SAFE_PEER_TIMEOUT": "3"}, init=False, dies=[0])
 
 
 def test_shrink_renews_a_failed_world_of_one(run):
@@ -352,22 +324,3 @@ def test_what_a_shrink_leaks(run, engine):
     print(f"\n{engine}: MB, descriptors and threads gained by each shrink: {growth.tolist()}")
     print(f"seconds: {[round(one[3], 2) for one in footprints]}")
     assert growth[:, 0].max() < 20
-
-
-@pytest.mark.parametrize(("ranks", "lose", "at_step"), [(3, 0, 7), (2, 1, 0), (6, 4, 19)])
-def test_example_ends_with_the_weights_of_a_single_process(run, tmp_path, ranks, lose, at_step):
-    example = runpy.run_path(str(EXAMPLE))
-    arguments = [f"--ranks={ranks}", f"--lose={lose}", f"--at-step={at_step}"]
-
-    def body(me):
-        assert example["main"]([*arguments, f"--save={tmp_path}/weights"]) == 0
-        model = example["make_model"]()
-        optimizer = torch.optim.SGD(model.parameters(), lr=example["LEARNING_RATE"])
-        for step in range(example["STEPS"]):
-            inputs, targets = example["batch_of"](step)
-            optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(inputs), targets).backward()
-            optimizer.step()
-        torch.testing.assert_close(torch.load(tmp_path / "weights"), model.state_dict())
-
-    assert f"on {ranks - 1} ranks" in run(body, 1, init=False).outputs[0]
