@@ -76,7 +76,7 @@ def run_ranks(body, size, folder, *, env=None, init=True, dies=(), limit=60):
                     kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
     outputs = [(folder / f"{rank}.log").read_text(errors="replace") for rank in range(size)]
-    # From torch 2.15, its recorder says when it dumps, and when a process gets a new rank.
+    # From torch 2.15, its recorder warns when a process gets a new rank.
     outputs = [re.sub(r".*FlightRecorderHook.*\n", "", output) for output in outputs]
     if problem:
         logs = "".join(f"--- rank {rank}\n{text[-4000:]}" for rank, text in enumerate(outputs))

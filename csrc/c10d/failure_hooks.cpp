@@ -3,8 +3,8 @@
 #include "c10d/flight_recorder.h"
 #include "common/blocking_pool.h"
 #include "common/failure_listener.h"
+#include "common/log.h"
 #include "common/weak_registry.h"
-#include "tensors/compat.h"
 
 namespace ucc_safe {
 namespace {
@@ -50,7 +50,7 @@ void FailureHooks::run_due() try {
       }
     }
   }
-  if (has_failed && !kTorchRecordsOurCalls) {
+  if (has_failed) {
     dump_flight_record(groups);
   }
 } catch (const std::exception& error) {

@@ -1,4 +1,4 @@
-// Writes our recent calls in the format of torch's Flight Recorder. Not needed from torch 2.15.
+// Writes our recent calls in the format of torch's Flight Recorder.
 #pragma once
 
 #include "runtime/group.h"

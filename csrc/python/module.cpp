@@ -54,6 +54,7 @@ void bind_backend(py::module_& module) {
                                return python::translate_errors([&] { return self.group().job(); });
                              })
       .def_property_readonly("calls_made", &Backend::getSequenceNumberForGroup)
+      .def_readwrite("offers_abort_hooks", &Backend::offers_abort_hooks)
       .def("get_error",
            [](Backend& self) {
              const c10d::ErrorType error = [&] {

@@ -14,7 +14,7 @@
 
 namespace ucc_safe {
 
-// It attaches its Flight Recorder to every backend, and dumps it from an abort hook.
+// It attaches its Flight Recorder to every backend.
 inline constexpr bool kTorchRecordsOurCalls = UCC_SAFE_TORCH_AT_LEAST(2, 15);
 
 // The shorter name starts in 2.13.
@@ -43,10 +43,13 @@ class WorkBase : public c10d::Work {
   using Work::Work;
 
 #if UCC_SAFE_TORCH_AT_LEAST(2, 16)
-  bool hasFutureResult() const override { return true; }
+  bool hasFutureResult() const override {
+    expect_recorder();
+    return true;
+  }
 #elif UCC_SAFE_TORCH_AT_LEAST(2, 15)
   std::uint64_t getCompletionKey() const override {
-    recorder_polls_next_ = true;
+    expect_recorder();
     return completion_key;
   }
 
@@ -54,14 +57,13 @@ class WorkBase : public c10d::Work {
   const std::uint64_t completion_key = ++completion_keys;
 #endif
 
- protected:
-  // In 2.15 the recorder takes the key and then polls once. That is no sign of a waiting user.
-  bool is_polled_by_recorder() {
-    return recorder_polls_next_ && recorder_polls_next_.exchange(false);
-  }
+  // The recorder follows either of those with one more question, which is no sign of a waiting
+  // user.
+  void expect_recorder() const { recorder_asks_next_ = true; }
+  bool is_asked_by_recorder() { return recorder_asks_next_ && recorder_asks_next_.exchange(false); }
 
  private:
-  mutable std::atomic<bool> recorder_polls_next_{false};
+  mutable std::atomic<bool> recorder_asks_next_{false};
 };
 
 // 2.14 renames several virtuals and forwards between the names, so we override the old ones. This
@@ -69,6 +71,8 @@ class WorkBase : public c10d::Work {
 class BackendBase : public c10d::Backend {
  public:
   using Backend::Backend;
+
+  bool offers_abort_hooks = true;  // cleared only while torch sets the group up; see _compat.py
 
 #if UCC_SAFE_TORCH_AT_LEAST(2, 14)
   c10::intrusive_ptr<c10d::Work> gather_single(at::Tensor& output, at::Tensor& input,
@@ -81,7 +85,7 @@ class BackendBase : public c10d::Backend {
   void unregisterAbortHook(std::int64_t id) override { set_abort_hook(id, nullptr); }
 #endif
 #if UCC_SAFE_TORCH_AT_LEAST(2, 15)
-  bool supportsAbortHooks() const override { return true; }
+  bool supportsAbortHooks() const override { return offers_abort_hooks; }
 #endif
 
 #if UCC_SAFE_TORCH_AT_LEAST(2, 15) && !UCC_SAFE_TORCH_AT_LEAST(2, 16)
@@ -97,9 +101,11 @@ class BackendBase : public c10d::Backend {
 
  protected:
   void report_completion_of(c10d::Work& work) {
-    work.getFutureResult()->addCallback(
-        [hooks = completion_hooks_,
-         key = dynamic_cast<WorkBase&>(work).completion_key](c10::ivalue::Future& future) {
+    auto& ours = dynamic_cast<WorkBase&>(work);
+    ours.expect_recorder();
+    const FuturePtr result = ours.getFutureResult();
+    result->addCallback(
+        [hooks = completion_hooks_, key = ours.completion_key](c10::ivalue::Future& future) {
           const std::scoped_lock lock(hooks->mutex);
           for (const auto& [id, hook] : hooks->by_id) {
             if (result_in(future) == c10d::WorkResult::SUCCESS) {

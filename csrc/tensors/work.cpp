@@ -47,7 +47,7 @@ Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
 }
 
 bool Work::isCompleted() {
-  if (is_polled_by_recorder()) {
+  if (is_asked_by_recorder()) {
     return call_->done() && !call_->failure();
   }
   return is_done() && (call_->failure() || call_->has_finished_on_device());
@@ -124,7 +124,9 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 }
 
 FuturePtr Work::getFutureResult() {
-  call_->has_result_future = true;
+  if (!is_asked_by_recorder()) {
+    call_->has_result_future = true;
+  }
   return call_->result.get();
 }
 

@@ -166,6 +166,18 @@ def adapt_to(native: Any) -> None:
         ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
         return int(ours[0].calls_made) if ours else original(group)
 
+    if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):  # From torch 2.15.
+
+        @_around(distributed_c10d, "_maybe_attach_flight_recorder")
+        def attach_recorder(original: Callable[..., None], group: Any, *args: Any) -> None:
+            """Its dump on failure imports Inductor for seconds, and can crash an exit. We dump."""
+            ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+            for backend in ours:
+                backend.offers_abort_hooks = False
+            original(group, *args)
+            for backend in ours:
+                backend.offers_abort_hooks = True
+
     if not dist.is_nccl_available():
 
         @_around(c10d_logger, "_get_msg_dict")

@@ -123,3 +123,31 @@ def test_waited_calls_leave_torchs_registry_and_are_counted(run):
         assert dist.group.WORLD._get_sequence_number_for_group() == 3
 
     run(body)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="torch records other backends from 2.15")
+def test_torchs_own_recorder_has_our_calls(run):
+    def body(me):
+        def states():
+            dump = torch._C._distributed_c10d._dump_fr_trace(True, False, backend="ucc_safe")
+            return [entry["state"] for entry in pickle.loads(dump)["entries"]]
+
+        check_sum()
+        dist.all_reduce(torch.ones(100_000), async_op=True).wait()
+        dist.irecv(torch.ones(1), 1 - me.rank)
+        wait_until(lambda: states() == ["completed", "completed", "scheduled"])
+
+    run(body)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="abort hooks start in torch 2.14")
+def test_abort_hooks_run_on_a_rank_that_has_no_call_pending(run):
+    def body(me):
+        heard = []
+        dist.group.WORLD.register_abort_hook(7, lambda: heard.append(1))
+        me.meet()
+        if me.rank == 0:
+            dist.group.WORLD.abort()
+        wait_until(lambda: heard)
+
+    run(body)
