@@ -9,14 +9,14 @@ namespace {
 constexpr std::size_t kMinShard = 64 * kKiB;
 constexpr std::size_t kMinPart = 16 * kKiB;
 
-bool is_for_library(const Op& op, const Network& network, std::size_t bytes) {
+bool is_for_library(const Op& op, const NetworkWorkspace& network, std::size_t bytes) {
   const Operator name = op.reduction.op;
   return network.engine.has_own_sums() && kernels::is_float(op.reduction.scalar) &&
          (name == Operator::Sum || name == Operator::Avg || name == Operator::PremulSum) &&
-         network.reducer.widened(bytes) > Network::kInlineBytes;
+         network.reducer.widened(bytes) > NetworkWorkspace::kInlineBytes;
 }
 
-NetworkAlgorithm& select_reduce(const Op& op, const Network& network) {
+NetworkAlgorithm& select_reduce(const Op& op, const NetworkWorkspace& network) {
   const std::size_t bytes = op.out[0].size();
   if (is_for_library(op, network, bytes)) {
     return reduce_in_library;
@@ -24,14 +24,14 @@ NetworkAlgorithm& select_reduce(const Op& op, const Network& network) {
   if (!network.can_sum_in_tree()) {
     return bytes * network.size <= kMinShard ? reduce_gathered : reduce_direct;
   }
-  if (network.reducer.widened(bytes) <= Network::kInlineBytes) {
+  if (network.reducer.widened(bytes) <= NetworkWorkspace::kInlineBytes) {
     return reduce_inline;
   }
   const bool is_large = bytes > kMinShard * network.size && max_direct_shard(network) >= kMinPart;
   return is_large ? reduce_direct : reduce_halving;
 }
 
-NetworkAlgorithm& select_reduce_scatter(const Op& op, const Network& network) {
+NetworkAlgorithm& select_reduce_scatter(const Op& op, const NetworkWorkspace& network) {
   if (is_for_library(op, network, longest(op.in) * network.size)) {
     return reduce_in_library;
   }
@@ -39,9 +39,9 @@ NetworkAlgorithm& select_reduce_scatter(const Op& op, const Network& network) {
   return is_large ? reduce_direct : reduce_scatter_packed;
 }
 
-NetworkAlgorithm& select_gather(const Op& op, const Network& network) {
+NetworkAlgorithm& select_gather(const Op& op, const NetworkWorkspace& network) {
   const std::size_t bytes = total_size(op.out);
-  if (bytes <= Network::kInlineBytes) {
+  if (bytes <= NetworkWorkspace::kInlineBytes) {
     return gather_inline;
   }
   const bool is_large =
@@ -56,7 +56,9 @@ Task barrier(const Op& /*op*/, Workspace& workspace) {
   return workspace.rounds.run();
 }
 
-Task barrier(const Op& /*op*/, Network& network) { return network.check_with({}, false, 0); }
+Task barrier(const Op& /*op*/, NetworkWorkspace& network) {
+  return network.check_with({}, false, 0);
+}
 
 NodeAlgorithm& select_algorithm(const Op& op, const Workspace& workspace) {
   switch (op.signature.kind) {
@@ -75,7 +77,7 @@ NodeAlgorithm& select_algorithm(const Op& op, const Workspace& workspace) {
   }
 }
 
-NetworkAlgorithm& select_algorithm(const Op& op, const Network& network) {
+NetworkAlgorithm& select_algorithm(const Op& op, const NetworkWorkspace& network) {
   switch (op.signature.kind) {
     case CallKind::AllReduce:
     case CallKind::Reduce: return select_reduce(op, network);

@@ -1,7 +1,7 @@
 // The algorithms of the collectives, and the tables that select one.
 #pragma once
 
-#include "collectives/network.h"
+#include "collectives/network_workspace.h"
 #include "collectives/op.h"
 #include "collectives/workspace.h"
 
@@ -17,13 +17,13 @@ NodeAlgorithm barrier, reduce_one_shot, reduce_sharded, reduce_scatter, all_gath
 NodeAlgorithm& select_algorithm(const Op& op, const Workspace& workspace);
 
 // Over a network, it must start with the check. Those named gather_ serve allgather and broadcast.
-using NetworkAlgorithm = Task(const Op& op, Network& network);
+using NetworkAlgorithm = Task(const Op& op, NetworkWorkspace& network);
 
 NetworkAlgorithm barrier, reduce_inline, reduce_halving, reduce_direct, reduce_gathered,
     reduce_scatter_packed, reduce_in_library, gather_inline, gather_doubling, gather_ring,
     all_to_all_pairwise;
 
-NetworkAlgorithm& select_algorithm(const Op& op, const Network& network);
+NetworkAlgorithm& select_algorithm(const Op& op, const NetworkWorkspace& network);
 
 template <typename Parts>
 std::size_t longest(const Parts& parts) {

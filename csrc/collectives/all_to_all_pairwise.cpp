@@ -50,7 +50,7 @@ class Pairwise final : public Pipeline {
 
 }  // namespace
 
-Task all_to_all_pairwise(const Op& op, Network& network) {
+Task all_to_all_pairwise(const Op& op, NetworkWorkspace& network) {
   return run_pipeline<Pairwise>(op, network);
 }
 

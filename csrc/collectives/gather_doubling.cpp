@@ -85,6 +85,8 @@ class Doubling final : public Pipeline {
 
 }  // namespace
 
-Task gather_doubling(const Op& op, Network& network) { return run_pipeline<Doubling>(op, network); }
+Task gather_doubling(const Op& op, NetworkWorkspace& network) {
+  return run_pipeline<Doubling>(op, network);
+}
 
 }  // namespace ucc_safe

@@ -34,6 +34,8 @@ class Ring final : public Pipeline {
 
 }  // namespace
 
-Task gather_ring(const Op& op, Network& network) { return run_pipeline<Ring>(op, network); }
+Task gather_ring(const Op& op, NetworkWorkspace& network) {
+  return run_pipeline<Ring>(op, network);
+}
 
 }  // namespace ucc_safe

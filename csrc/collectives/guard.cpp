@@ -12,7 +12,7 @@ Guard::Guard(const GroupInfo& group_info, const Topology& topology, bool checks)
       node_(dynamic_cast<NodeEngine*>(topology.inter_node.engine.get()) != nullptr
                 ? std::make_unique<Workspace>(group_info, topology)
                 : nullptr),
-      network_(node_ ? nullptr : std::make_unique<Network>(group_info, topology)) {}
+      network_(node_ ? nullptr : std::make_unique<NetworkWorkspace>(group_info, topology)) {}
 
 Task Guard::guarded(const Op& op, bool moves_data) {
   prepare_header(op, checks_);

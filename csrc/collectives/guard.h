@@ -1,7 +1,7 @@
 // What every collective passes through: check, algorithm, commit.
 #pragma once
 
-#include "collectives/network.h"
+#include "collectives/network_workspace.h"
 #include "collectives/op.h"
 #include "collectives/workspace.h"
 #include "common/call.h"
@@ -36,7 +36,7 @@ class Guard {
   const bool is_hierarchical_;
   // A group has one of these.
   std::unique_ptr<Workspace> node_;
-  std::unique_ptr<Network> network_;
+  std::unique_ptr<NetworkWorkspace> network_;
   CallHeader& header_ = node_ ? node_->header : network_->header;
   Reducer& reducer_ = node_ ? node_->reducer : network_->reducer;
   Call* call_ = nullptr;

@@ -4,7 +4,7 @@
 
 namespace ucc_safe {
 
-Task reduce_inline(const Op& op, Network& network) {
+Task reduce_inline(const Op& op, NetworkWorkspace& network) {
   const Bytes data = op.out[0];
   co_await network.check_with(data, true, network.reducer.widened(data.size()));
   if (op.gets_result(network.rank)) {
@@ -12,7 +12,7 @@ Task reduce_inline(const Op& op, Network& network) {
   }
 }
 
-Task gather_inline(const Op& op, Network& network) {
+Task gather_inline(const Op& op, NetworkWorkspace& network) {
   const ConstBytes own = op.gathered_input(network.rank);
   co_await network.check_with(own, false, total_size(op.out));
   const std::byte* next = network.inline_result();

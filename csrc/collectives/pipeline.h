@@ -1,7 +1,7 @@
 // Keeps the network busy, by working on several chunks of a call at once.
 #pragma once
 
-#include "collectives/network.h"
+#include "collectives/network_workspace.h"
 #include "collectives/op.h"
 
 namespace ucc_safe {
@@ -11,7 +11,7 @@ namespace ucc_safe {
 // runs for all slots at once.
 class Pipeline {
  public:
-  Pipeline(const Op& op, Network& network) : op_(op), network_(network) {}
+  Pipeline(const Op& op, NetworkWorkspace& network) : op_(op), network_(network) {}
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   virtual ~Pipeline() = default;
@@ -20,8 +20,6 @@ class Pipeline {
   Task run();
 
  protected:
-  using Slot = Network::Slot;
-
   static std::size_t count_chunks(std::size_t bytes, std::size_t chunk_size) {
     return round_up(bytes, chunk_size) / chunk_size;
   }
@@ -37,16 +35,16 @@ class Pipeline {
   virtual Task after(Slot& /*slot*/) { co_return; }
 
   const Op& op_;
-  Network& network_;
+  NetworkWorkspace& network_;
 
  private:
   Task finish(Task& task);
 
-  std::array<Task, std::tuple_size_v<decltype(Network::slots)>> in_flight_;
+  std::array<Task, std::tuple_size_v<decltype(NetworkWorkspace::slots)>> in_flight_;
 };
 
 template <typename Stages>
-Task run_pipeline(const Op& op, Network& network) {
+Task run_pipeline(const Op& op, NetworkWorkspace& network) {
   Stages stages(op, network);
   co_await stages.run();
 }

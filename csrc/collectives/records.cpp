@@ -1,6 +1,6 @@
 // The check and the commit over a network. Their steps and their receives are the same for every
 // call, so they finish even if the ranks' calls differ.
-#include "collectives/network.h"
+#include "collectives/network_workspace.h"
 
 namespace ucc_safe {
 namespace {
@@ -9,19 +9,19 @@ constexpr int kRecordTag = Step::kTags - 1;
 
 }  // namespace
 
-void Network::begin_op() {
+void NetworkWorkspace::begin_op() {
   // The check also tells the ranks of a node each other's factors.
   needs_check_ = header.compare || reducer.reduction.op == Operator::PremulSum;
 }
 
-Task Network::check() {
+Task NetworkWorkspace::check() {
   if (needs_check_) {
     co_await check_with({}, false, 0);
   }
   needs_commit_ = true;
 }
 
-Task Network::check_with(ConstBytes own, bool reduces, std::size_t size) {
+Task NetworkWorkspace::check_with(ConstBytes own, bool reduces, std::size_t size) {
   needs_check_ = false;
   own_.summary = {header.own};
   own_.size = reduces ? size : own.size();
@@ -35,7 +35,7 @@ Task Network::check_with(ConstBytes own, bool reduces, std::size_t size) {
   }
 }
 
-Task Network::commit() {
+Task NetworkWorkspace::commit() {
   if (std::exchange(needs_commit_, false)) {
     own_.summary = {header.own};
     own_.size = 0;
@@ -43,7 +43,7 @@ Task Network::commit() {
   }
 }
 
-Task Network::exchange_records(bool reduces) {
+Task NetworkWorkspace::exchange_records(bool reduces) {
   ++exchanges_;
   const auto record_of = [&](int index) {
     return reinterpret_cast<const Record*>(rounds_->received(index));
@@ -78,7 +78,7 @@ Task Network::exchange_records(bool reduces) {
   }
 }
 
-Task Network::exchange_record(int peer, bool sends, bool receives) {
+Task NetworkWorkspace::exchange_record(int peer, bool sends, bool receives) {
   Step step{kRecordTag};
   if (sends) {
     own_.checksum = checksum_of(own_, rank);
@@ -95,7 +95,7 @@ Task Network::exchange_record(int peer, bool sends, bool receives) {
 }
 
 // Payloads that do not fit together come from calls that differ, and are dropped.
-void Network::merge(const Record& other, bool is_left, bool reduces) {
+void NetworkWorkspace::merge(const Record& other, bool is_left, bool reduces) {
   own_.summary.merge(other.summary);
   if (reduces ? own_.size != other.size : own_.size + other.size > kInlineBytes) {
     own_.size = 0;
@@ -114,7 +114,7 @@ void Network::merge(const Record& other, bool is_left, bool reduces) {
 }
 
 // It covers the number of the exchange, so a buffer that was never written does not pass.
-std::uint64_t Network::checksum_of(const Record& record, int writer) const {
+std::uint64_t NetworkWorkspace::checksum_of(const Record& record, int writer) const {
   const ConstBytes bytes = record.used().subspan(sizeof record.checksum);
   std::uint64_t checksum = mix(mix(0, exchanges_), writer);
   std::uint64_t word = 0;

@@ -73,6 +73,8 @@ class Direct final : public Pipeline {
 
 }  // namespace
 
-Task reduce_direct(const Op& op, Network& network) { return run_pipeline<Direct>(op, network); }
+Task reduce_direct(const Op& op, NetworkWorkspace& network) {
+  return run_pipeline<Direct>(op, network);
+}
 
 }  // namespace ucc_safe

@@ -4,7 +4,7 @@
 
 namespace ucc_safe {
 
-Task reduce_gathered(const Op& op, Network& network) {
+Task reduce_gathered(const Op& op, NetworkWorkspace& network) {
   const Bytes data = op.out[0];
   const std::size_t stride = network.reducer.widened(data.size());
   std::byte* const partials = network.gathered.reserve(stride * network.size);

@@ -94,6 +94,8 @@ class Halving final : public Pipeline {
 
 }  // namespace
 
-Task reduce_halving(const Op& op, Network& network) { return run_pipeline<Halving>(op, network); }
+Task reduce_halving(const Op& op, NetworkWorkspace& network) {
+  return run_pipeline<Halving>(op, network);
+}
 
 }  // namespace ucc_safe

@@ -8,7 +8,7 @@ namespace {
 // The library may report success over a link that never connected. So each block ends with a test
 // value, which changes from chunk to chunk and must come back summed over all ranks.
 template <typename Number>
-Task sum_blocks(Network& network, Bytes blocks, Bytes own, bool gathers) {
+Task sum_blocks(NetworkWorkspace& network, Bytes blocks, Bytes own, bool gathers) {
   const auto value = static_cast<Number>(1 + ++network.library_sums % 128);
   for (std::size_t end = own.size(); end <= blocks.size(); end += own.size()) {
     copy_bytes(&blocks[end - sizeof value], bytes_of(value));
@@ -25,7 +25,7 @@ Task sum_blocks(Network& network, Bytes blocks, Bytes own, bool gathers) {
 
 }  // namespace
 
-Task reduce_in_library(const Op& op, Network& network) {
+Task reduce_in_library(const Op& op, NetworkWorkspace& network) {
   co_await network.check();
   const Reducer& reducer = network.reducer;
   const std::size_t ranks = network.size;
@@ -33,7 +33,7 @@ Task reduce_in_library(const Op& op, Network& network) {
   const auto sum =
       op.reduction.scalar == kernels::Scalar::Float64 ? sum_blocks<double> : sum_blocks<float>;
   const std::size_t per_rank = scatters ? longest(op.in) : shard_of(op.out[0], 0, ranks).size();
-  const std::size_t step = reducer.fitting(Network::Slot::kBytes / ranks);
+  const std::size_t step = reducer.fitting(Slot::kBytes / ranks);
   for (std::size_t offset = 0; offset < per_rank; offset += step) {
     const std::size_t stride = reducer.widened(std::min(step, per_rank - offset)) + kCacheLine;
     const Bytes blocks(network.packed.reserve(stride * ranks), stride * ranks);

@@ -4,8 +4,8 @@
 
 namespace ucc_safe {
 
-Task reduce_scatter_packed(const Op& op, Network& network) {
-  const std::size_t step = round_up(4 * Network::Slot::kBytes / network.size + 1, kCacheLine);
+Task reduce_scatter_packed(const Op& op, NetworkWorkspace& network) {
+  const std::size_t step = round_up(4 * Slot::kBytes / network.size + 1, kCacheLine);
   std::byte* const packed =
       network.packed.reserve(std::min(step * network.size, total_size(op.in)));
   Op all_reduce;

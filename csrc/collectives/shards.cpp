@@ -14,15 +14,16 @@ std::vector<Shard> pick(const std::vector<Shard>& shards, std::span<const int> o
 
 }  // namespace
 
-std::size_t max_direct_shard(const Network& network) {
-  return network.reducer.fitting(Network::Slot::kBytes / network.most_batches);
+std::size_t max_direct_shard(const NetworkWorkspace& network) {
+  return network.reducer.fitting(Slot::kBytes / network.most_batches);
 }
 
-Task reduce_on_proxies(Network& network, Network::Slot& slot) {
+Task reduce_on_proxies(NetworkWorkspace& network, Slot& slot) {
   if (network.sends_raw()) {
     co_return;
   }
-  std::byte* partial = slot.partials.reserve(network.batches.size() * network.reducer.widened(longest(slot.inputs)));
+  std::byte* partial =
+      slot.partials.reserve(network.batches.size() * network.reducer.widened(longest(slot.inputs)));
   for (const std::span<const int> owners : network.batches) {
     const std::vector<ConstBytes> parts = pick(slot.inputs, owners);
     co_await network.reduce_on_node(parts, partial);
@@ -34,14 +35,15 @@ Task reduce_on_proxies(Network& network, Network::Slot& slot) {
   }
 }
 
-Task reduce_on_owners(Network& network, Network::Slot& slot, Bytes out) {
+Task reduce_on_owners(NetworkWorkspace& network, Slot& slot, Bytes out) {
   const int nodes = static_cast<int>(network.nodes.size());
   const ConstBytes own = slot.inputs[network.rank];
   std::byte* const incoming = slot.incoming.reserve(own.size() * nodes);
   std::vector<const std::byte*> sources(nodes, own.data());
-  Step step{slot.tag};
-  // Each node starts with its neighbour, so that not all send to the same one.
+  // One distance at a time, so that each link carries one flow and none has to wait for a busier
+  // one.
   for (int distance = 1; distance < nodes; ++distance) {
+    Step step{slot.tag};
     for (const int owner : network.nodes[(network.node + distance) % nodes]) {
       if (network.proxy(owner, network.node) == network.rank) {
         step.send(owner, slot.inputs[owner]);
@@ -51,12 +53,12 @@ Task reduce_on_owners(Network& network, Network::Slot& slot, Bytes out) {
     const Bytes source(incoming + from * own.size(), own.size());
     step.receive(network.proxy(network.rank, from), source);
     sources[from] = source.data();
+    co_await network.transfer(step);
   }
-  co_await network.transfer(step);
   network.reducer.reduce_in_order(network.sends_raw(), sources, out.data(), out.size());
 }
 
-Task pass_around_ring(Network& network, Network::Slot& slot) {
+Task pass_around_ring(NetworkWorkspace& network, Slot& slot) {
   const int nodes = static_cast<int>(network.nodes.size());
   const auto behind = [&](int distance) { return (network.node + nodes - distance) % nodes; };
   const auto is_mine = [&](int owner) {
@@ -80,7 +82,7 @@ Task pass_around_ring(Network& network, Network::Slot& slot) {
   }
 }
 
-Task share_from_proxies(Network& network, Network::Slot& slot) {
+Task share_from_proxies(NetworkWorkspace& network, Slot& slot) {
   if (network.nodes[network.node].size() == 1) {
     co_return;
   }

@@ -269,7 +269,8 @@ class Case {
           partials[partials.size() - 2]);
     }
     Buffer out(count_ * scalar_size(reduction_.scalar));
-    run(set, Stage::Last, std::span(partials).last(std::min<std::size_t>(partials.size(), 2)), {}, out);
+    run(set, Stage::Last, std::span(partials).last(std::min<std::size_t>(partials.size(), 2)), {},
+        out);
     return out.contents();
   }
 

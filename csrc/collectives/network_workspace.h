@@ -10,29 +10,29 @@
 
 namespace ucc_safe {
 
+// The tag and the buffers of one of the chunks that a Pipeline has in flight.
+struct Slot {
+  static constexpr std::size_t kBytes = 2 * kMiB;  // algorithms fit each buffer in this
+
+  int tag = 0;
+  std::size_t chunk = 0;
+  Scratch partials;
+  Scratch incoming;
+  Scratch results;
+  std::vector<ConstBytes> inputs;
+  std::vector<Bytes> outputs;
+};
+
 // Data crosses the network once per node, not once per rank. Without shared memory, each rank is a
 // node of its own. Used by one thread at a time.
-class Network {
+class NetworkWorkspace {
  public:
   // The most data that can travel inside the check.
   static constexpr std::size_t kInlineBytes = 8 * kKiB;
 
-  // The tag and the buffers of one of the chunks that a Pipeline has in flight.
-  struct Slot {
-    static constexpr std::size_t kBytes = 2 * kMiB;  // algorithms fit each buffer in this
-
-    int tag = 0;
-    std::size_t chunk = 0;
-    Scratch partials;
-    Scratch incoming;
-    Scratch results;
-    std::vector<ConstBytes> inputs;
-    std::vector<Bytes> outputs;
-  };
-
-  Network(const GroupInfo& group_info, const Topology& topology);
-  Network(const Network&) = delete;
-  Network& operator=(const Network&) = delete;
+  NetworkWorkspace(const GroupInfo& group_info, const Topology& topology);
+  NetworkWorkspace(const NetworkWorkspace&) = delete;
+  NetworkWorkspace& operator=(const NetworkWorkspace&) = delete;
 
   // The check and the commit, in records.cpp. Each rank passes a checksummed record to its node's
   // first rank. Those merge theirs along the Tree, and share the result with their nodes.

@@ -1,4 +1,4 @@
-#include "collectives/network.h"
+#include "collectives/network_workspace.h"
 
 #include "collectives/algorithms.h"
 
@@ -15,7 +15,7 @@ Nodes one_rank_each(std::size_t size) {
 
 }  // namespace
 
-Network::Network(const GroupInfo& group_info, const Topology& topology)
+NetworkWorkspace::NetworkWorkspace(const GroupInfo& group_info, const Topology& topology)
     : engine(dynamic_cast<NetworkEngine&>(*topology.inter_node.engine)),
       rank(group_info.rank),
       size(group_info.size()),
@@ -46,20 +46,20 @@ Network::Network(const GroupInfo& group_info, const Topology& topology)
   }
 }
 
-Task Network::transfer(const Step& step) {
+Task NetworkWorkspace::transfer(const Step& step) {
   if (!step.empty()) {
     co_await engine.transfer(step);
   }
 }
 
-Task Network::exchange(int tag, int peer, ConstBytes out, Bytes in) {
+Task NetworkWorkspace::exchange(int tag, int peer, ConstBytes out, Bytes in) {
   Step step{tag};
   step.send(peer, out);
   step.receive(peer, in);
   co_await transfer(step);
 }
 
-Task Network::run_round() {
+Task NetworkWorkspace::run_round() {
   Task round = rounds_->run();
   while (!round.done()) {
     co_await until([&] {
@@ -69,7 +69,7 @@ Task Network::run_round() {
   }
 }
 
-Task Network::reduce_on_node(std::span<const ConstBytes> parts, std::byte* partial) {
+Task NetworkWorkspace::reduce_on_node(std::span<const ConstBytes> parts, std::byte* partial) {
   if (!rounds_) {
     reducer.widen(parts[0], partial);
     co_return;
@@ -91,7 +91,7 @@ Task Network::reduce_on_node(std::span<const ConstBytes> parts, std::byte* parti
   }
 }
 
-Task Network::share_on_node(std::span<const Bytes> parts) {
+Task NetworkWorkspace::share_on_node(std::span<const Bytes> parts) {
   if (!rounds_) {
     co_return;
   }
