@@ -42,7 +42,8 @@ std::string name_unfinished(DeviceContext& context) {
 
 // The timeout of a launched call knows no culprit, unless the job's monitor has seen a cycle.
 void name_cycle(Failure& cause, Group& group) {
-  if (cause.kind != Failure::Kind::Timeout || group.status().failure) {
+  if (cause.kind != Failure::Kind::Timeout ||
+      cause.message.find("deadlock: ") != std::string::npos) {
     return;
   }
   if (const auto deadlock = group.possible_deadlock()) {

@@ -38,7 +38,8 @@ Failure describe_cycle(const Statuses& statuses, const WaitGraph::Path& cycle) {
   std::ranges::transform(cycle, std::back_inserter(ranks), &WaitGraph::Edge::rank);
   ranks = global_ranks(statuses, ranks);
   return {Failure::Kind::Timeout, ranks,
-          cat(name_ranks(ranks), ranks.size() == 1 ? " waits for itself" : " wait for each other",
+          cat("deadlock: ", name_ranks(ranks),
+              ranks.size() == 1 ? " waits for itself" : " wait for each other",
               describe_path(statuses, cycle))};
 }
 
@@ -131,25 +132,22 @@ void add_possible(const Statuses& statuses, const WaitGraph::Deadlock& deadlock,
                   std::map<int, Verdict>& verdicts) {
   Verdict verdict{describe_cycle(statuses, deadlock.cycle), {}, 0};
   if (is_misnamed(deadlock.cycle)) {
-    verdict.failure.message =
-        cat("deadlock: ", verdict.failure.message,
-            "\n  torch gave the group different names on these ranks, since they have not all made "
-            "the same calls of new_group before it.");
+    verdict.failure.message +=
+        "\n  torch gave the group different names on these ranks, since they have not all made "
+        "the same calls of new_group before it.";
     for (const WaitGraph::Edge& edge : deadlock.cycle) {
       verdicts[edge.rank] = {verdict.failure, {edge.wait->id}, 0};
     }
     return;
   }
-  std::string reason;
   for (const auto& [rank, wait, target] : deadlock.cycle) {
     verdict.cycle = mix(mix(mix(verdict.cycle, rank), wait->group), wait->number);
     if (const RankStatus& status = statuses.at(rank);
-        reason.empty() && !status.why_not_blocked.empty()) {
-      reason = cat("\n  It is no error yet, because rank ", status.global_rank, " ",
-                   status.why_not_blocked, ".");
+        verdict.remark.empty() && !status.why_not_blocked.empty()) {
+      verdict.remark = cat("\n  It is no error yet, because rank ", status.global_rank, " ",
+                           status.why_not_blocked, ".");
     }
   }
-  verdict.failure.message = cat("possible deadlock: ", verdict.failure.message, reason);
   for (const int rank : deadlock.ranks) {
     verdicts[rank] = verdict;
   }
@@ -175,9 +173,7 @@ Failure explain_wait(const Statuses& statuses, int rank, const Wait& wait) {
     const auto is_reached = [&](int stuck) { return chain.ranks.contains(stuck); };
     if (std::ranges::any_of(deadlock.ranks, is_reached) &&
         (chain.ends.empty() || wait.kind != Wait::Kind::Recv)) {
-      Failure failure = describe_cycle(statuses, deadlock.cycle);
-      failure.message = "deadlock: " + failure.message;
-      return failure;
+      return describe_cycle(statuses, deadlock.cycle);
     }
   }
   if (chain.ends.empty()) {
@@ -231,8 +227,7 @@ std::map<int, Verdict> find_verdicts(const Statuses& earlier, Statuses later) {
   const WaitGraph graph(later, kShortestInDeadlock);
   std::map<int, Verdict> verdicts;
   for (const WaitGraph::Deadlock& deadlock : graph.certain_deadlocks()) {
-    Failure failure = describe_cycle(later, deadlock.cycle);
-    failure.message = "deadlock: " + failure.message;
+    const Failure failure = describe_cycle(later, deadlock.cycle);
     for (const int rank : deadlock.ranks) {
       verdicts[rank] = {failure, blocked_waits(later.at(rank)), 0};
     }

@@ -17,8 +17,9 @@ struct Verdict {
   Failure failure;
   std::vector<std::uint64_t> waits;  // the ids of those that must fail; if empty, only a warning
   std::uint64_t cycle = 0;           // tells one possible deadlock from the next
+  std::string remark{};              // why it is only a warning
 
-  void fields(auto& io) { io(failure, waits, cycle); }
+  void fields(auto& io) { io(failure, waits, cycle, remark); }
 };
 
 // Whether find_verdicts() could find anything, after a closer look.

@@ -208,7 +208,9 @@ void Monitor::on_verdict(const Verdict& verdict) {
   const std::vector<int> world = job_->world();
   if (is_new &&
       contains(verdict.failure.ranks, std::ranges::find(world, job_->self()) - world.begin())) {
-    warn_of_stall(verdict.failure);
+    Failure warning = verdict.failure;
+    warning.message = cat("possible ", warning.message, verdict.remark);
+    warn_of_stall(warning);
   }
 }
 
