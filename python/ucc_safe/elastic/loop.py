@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import traceback
 import zlib
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
@@ -76,6 +77,9 @@ class _Loop:
             except BaseException as error:
                 if not _follows_a_loss(error) or not _shrink():
                     raise
+                # A failed Work holds its error, and so these frames, where gc cannot see it.
+                traceback.clear_frames(error.__traceback__)
+                error.__traceback__ = None
             # An old DDP wrapper must take its hooks off the parameters before a new one adds its.
             gc.collect()
 
