@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._C._distributed_c10d import Store
-from torch.distributed import DistStoreError  # type: ignore[attr-defined]
+from torch.distributed import DistStoreError
 
 _SLICE_SECONDS = 0.1
 

@@ -17,7 +17,7 @@ from datetime import timedelta
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed import DistStoreError  # type: ignore[attr-defined]
+from torch.distributed import DistStoreError
 
 from ucc_safe import _native, _worker
 from ucc_safe._timed_store import TimedStore

@@ -3,7 +3,6 @@
 import time
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import ucc_safe

@@ -126,7 +126,7 @@ def _shrink() -> bool:
     before = job.world
 
     def gone_by_themselves() -> set[int]:
-        return (job.peer_states().keys() & before) - recovery.lost_members(job)
+        return set(job.peer_states().keys() & before) - recovery.lost_members(job)
 
     if gone_by_themselves():
         return False

@@ -31,14 +31,13 @@ class ShardedState(State):
 
     def load(self, **items: Any) -> None:
         """Adds the items, and restores all from the last checkpoint, if any. All ranks call it."""
-        import torch.distributed.checkpoint as dcp
-        from torch.distributed.checkpoint import state_dict
+        from torch.distributed.checkpoint import state_dict, state_dict_loader  # Slow to import.
 
         vars(self).update(items)
         self._commits, name = self._agree_on(self._latest())
         if name:
             checkpoint = self._checkpoint()
-            dcp.load(checkpoint, checkpoint_id=self._folder / name)
+            state_dict_loader.load(checkpoint, checkpoint_id=self._folder / name)
             values = torch.load(io.BytesIO(checkpoint.pop("_values")), weights_only=True)
             for name, value in values.items():
                 self._restore(name, value)
@@ -51,7 +50,7 @@ class ShardedState(State):
 
     def commit(self) -> None:
         """Writes a checkpoint, removes the older ones and admits newcomers. All ranks call it."""
-        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint import state_dict_saver
 
         if not self._is_loaded:
             raise ValueError("call state.load() before the first commit")
@@ -61,7 +60,7 @@ class ShardedState(State):
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         self._fence()
-        dcp.save(self._checkpoint(), checkpoint_id=self._folder / name)
+        state_dict_saver.save(self._checkpoint(), checkpoint_id=self._folder / name)
         self._commits = number
         if dist.get_rank() == 0:
             for older, other in self._checkpoints():

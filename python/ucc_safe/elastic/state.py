@@ -94,7 +94,7 @@ class State:
             self._restore(name, value)
 
     def _restore(self, name: str, value: Any) -> None:
-        item = getattr(self, name, None)
+        item: Any = getattr(self, name, None)
         if isinstance(item, torch.nn.Module):
             item.load_state_dict(value)
         elif is_stateful(item):

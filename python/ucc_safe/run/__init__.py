@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     with _report_folder(arguments.log_dir) as folder:
         os.environ["UCC_SAFE_REPORT_DIR"] = str(folder)
         reports = Reports(folder)
-        agent = functools.partial(Agent, reports)
+        agent: Callable[..., Agent] = functools.partial(Agent, reports)
         if arguments.max_replacements:
             os.environ.setdefault("UCC_SAFE_KEEP_GPU", "1")
             agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)

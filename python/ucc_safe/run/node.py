@@ -5,13 +5,13 @@ import json
 import time
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed import DistStoreError  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import DistStoreError
 
 from ucc_safe import _compat, _worker
 from ucc_safe._timed_store import TimedStore
 
-_STORE_SECONDS = 2.0
+_STORE_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 10.0  # After which a node, or the whole job, counts as gone.
 _LINGER_SECONDS = 2.0  # The same, once a worker has finished.
@@ -19,8 +19,8 @@ _LINGER_SECONDS = 2.0  # The same, once a worker has finished.
 
 class Node:
     def __init__(self, rendezvous_store: Store, run_id: str) -> None:
-        tcp, prefix = _compat.innermost_store(rendezvous_store), f"ucc_safe/run/1/{run_id}"
-        assert isinstance(tcp, TCPStore)
+        tcp: Any = _compat.innermost_store(rendezvous_store)
+        prefix = f"ucc_safe/run/1/{run_id}"
         self.store_address = f"{tcp.host} {tcp.port} {prefix}"
         # On a connection of its own, since a call that hangs blocks all others.
         self._store = TimedStore(PrefixStore(prefix, tcp.clone()), _STORE_SECONDS)

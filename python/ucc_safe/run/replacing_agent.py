@@ -84,7 +84,8 @@ class ReplacingAgent(Agent):
     def _take_over(self, number: int | None) -> None:
         if number is None:
             sys.exit("ucc-safe run: the job has ended, and needs no other node")
-        group, assignment = self._worker_group, self._node.take_over(number)
+        group: Any = self._worker_group
+        assignment = self._node.take_over(number)
         if (count := len(assignment["workers"])) != group.spec.local_world_size:
             sys.exit(f"ucc-safe run: to replace node {number}, pass --nproc-per-node={count}")
         _say(f"the job is running; this node takes the place of node {number}")
