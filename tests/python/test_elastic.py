@@ -101,6 +101,21 @@ def test_an_error_of_the_program_ends_the_loop_on_all_ranks(run, ending):
     run(body, 3)
 
 
+def test_an_error_of_a_gpu_is_a_loss(run):
+    def body(me):
+        @elastic.run
+        def count(state):
+            if me.rank == 1:
+                sys.excepthook(RuntimeError, torch.AcceleratorError("CUDA error"), None)
+                die(me)
+            dist.barrier()
+            return dist.get_world_size()
+
+        assert count(elastic.State()) == 2
+
+    run(body, 3, dies=[1])
+
+
 def test_a_mismatch_is_not_retried(run):
     def body(me):
         with pytest.raises(ucc_safe.MismatchError):

@@ -178,7 +178,7 @@ class Job:
         return set(self.pids) - {"store", *self.running(), *self.killed}
 
     def end(self):
-        for pid in self.pids.values():
+        for pid in reversed(self.pids.values()):  # The store last.
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
