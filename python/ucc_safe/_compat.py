@@ -232,7 +232,8 @@ def forget_failed_init() -> None:
 def remove_rank_prefix() -> None:
     """Each init_process_group wraps sys.excepthook again, to put its rank before every line."""
     if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
-        sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
+        closure = inspect.getclosurevars(sys.excepthook).nonlocals
+        sys.excepthook = closure.get("old_hook", sys.excepthook)
 
 
 def innermost_store(store: Store) -> Store:

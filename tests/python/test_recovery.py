@@ -90,6 +90,15 @@ def test_a_mesh_from_before_the_shrink_raises_and_a_new_one_works(run, lost):
     run(body, 3, dies=lost)
 
 
+def test_tracebacks_have_one_rank_prefix_after_shrinks(run):
+    def body(me):
+        shrink()
+        shrink()
+        sys.excepthook(KeyError, KeyError("a bug"), None)
+
+    assert run(body, 1).outputs == ["[rank0]: KeyError: 'a bug'\n"]
+
+
 def test_a_timeout_in_seconds_is_refused_and_loses_nothing(run):
     def body(me):
         with pytest.raises(TypeError, match="timedelta"):

@@ -24,22 +24,26 @@ def main(argv: Sequence[str]) -> int:
     """Runs this node's part of a job, and returns the exit status."""
     arguments = _parse(argv)
     os.environ.setdefault("UCC_SAFE_REPLACE", "nccl,gloo")
-    with _report_folder(arguments.log_dir) as folder:
-        os.environ["UCC_SAFE_REPORT_DIR"] = str(folder)
-        reports = Reports(folder)
-        agent: Callable[..., Agent] = functools.partial(Agent, reports)
-        if arguments.max_replacements:
-            os.environ.setdefault("UCC_SAFE_KEEP_GPU", "1")
-            agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)
-        try:
-            # torch takes no other agent as an argument.
-            with mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent):
-                record(torchrun.run)(arguments)
-        except ChildFailedError as error:
-            print(f"{error}\n\n{reports.verdict(str(error))}", file=sys.stderr)
-            return 1
-        except SignalException as error:
-            return 128 + error.sigval
+    folder, is_temporary = _report_folder(arguments.log_dir)
+    os.environ["UCC_SAFE_REPORT_DIR"] = str(folder)
+    reports = Reports(folder)
+    agent: Callable[..., Agent] = functools.partial(Agent, reports)
+    if arguments.max_replacements:
+        os.environ.setdefault("UCC_SAFE_KEEP_GPU", "1")
+        agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)
+    try:
+        # torch takes no other agent as an argument.
+        with mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent):
+            record(torchrun.run)(arguments)
+    except ChildFailedError as error:
+        print(f"{error}\n\n{reports.verdict(str(error))}", file=sys.stderr)
+        is_temporary &= not reports.latest()
+        return 1
+    except SignalException as error:
+        return 128 + error.sigval
+    finally:
+        if is_temporary:
+            shutil.rmtree(folder, ignore_errors=True)
     return 0
 
 
@@ -74,16 +78,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-@contextlib.contextmanager
-def _report_folder(log_dir: str | None) -> Iterator[Path]:
+def _report_folder(log_dir: str | None) -> tuple[Path, bool]:
+    """Returns the folder, and whether it is temporary."""
     if chosen := os.environ.get("UCC_SAFE_REPORT_DIR"):
-        yield Path(chosen).absolute()
-    elif log_dir and log_dir != os.devnull:
-        yield Path(log_dir, "reports").absolute()
-    else:
-        folder = Path(tempfile.mkdtemp(prefix="ucc_safe-reports-"))
-        try:
-            yield folder
-        finally:
-            if not any(folder.glob("*")):
-                shutil.rmtree(folder, ignore_errors=True)
+        return Path(chosen).absolute(), False
+    if log_dir and log_dir != os.devnull:
+        return Path(log_dir, "reports").absolute(), False
+    return Path(tempfile.mkdtemp(prefix="ucc_safe-reports-")), True

@@ -15,9 +15,12 @@ class Reports:
         """They are of an earlier job, or of a failure that this one has got over."""
         self._ignored = self._all()
 
+    def latest(self) -> list[Path]:
+        return sorted(self._all() - self._ignored)
+
     def verdict(self, summary: str) -> str:
         """`summary` is torchrun's, which alone tells how a rank without a report has ended."""
-        reports = sorted(self._all() - self._ignored)
+        reports = self.latest()
         where = f"The ranks' reports are in {self._folder}.\n" if reports else ""
         with tempfile.NamedTemporaryFile("w", suffix=".log", errors="replace") as log:
             print(summary, file=log, flush=True)
