@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from mishaps import wait_until
 from ucc_safe import cli
@@ -208,18 +209,22 @@ def test_a_job_may_finish_before_the_replacement_comes(launch):
 )
 @pytest.mark.slow
 def test_the_same_command_replaces_a_lost_node(launch, rendezvous, number):
-    port = free_port()
+    """With c10d, the store is outside the job, and the node that is lost has rank 0."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = store.port if rendezvous == "c10d" else free_port()
 
     def node(index):
         flags = ["--nnodes=2", "--max-replacements=1", f"--rdzv-endpoint=127.0.0.1:{port}"]
         if rendezvous == "static":
             flags += [f"--node-rank={index}"]
         else:
-            flags += ["--rdzv-backend=c10d", f"--rdzv-conf=is_host={int(index == 0)}"]
+            flags += ["--rdzv-backend=c10d", "--rdzv-conf=is_host=0"]
         return launch(LOOP.replace("FAULT", ""), *flags)
 
     first, second = node(0), node(1)
     wait_until(lambda: "running" in second.output)
+    if rendezvous == "c10d" and "started 0" in first.output:
+        first, second = second, first
     second.kill(number)
     wait_until(lambda: "of 1" in first.output)
     rank = re.search(r"started (\d)", second.output)[1]

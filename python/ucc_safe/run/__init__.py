@@ -1,13 +1,12 @@
 """`ucc-safe run`: torchrun, with an agent that knows of ucc_safe."""
 
 import argparse
-import contextlib
 import functools
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from unittest import mock
 
