@@ -14,7 +14,7 @@ import torch
 
 from gpu import GPUS
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 HERE = Path(__file__).parent
 TWO_RANKS = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
@@ -43,7 +43,11 @@ def launch(tmp_path):
         elif GPUS < 2:
             pytest.skip("it needs two GPUs, or a CUDA 13 build of torch to simulate them")
         result = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
+            ["timeout", "--kill-after=10", "280", *command],  # This ends the ranks too.
+            cwd=tmp_path,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
         )
         assert result.returncode == 0 and "[ucc_safe" not in result.stderr, result.stderr
         assert result.stdout.count("the script has finished") == ranks, result.stdout

@@ -39,7 +39,7 @@ def examples():
     return [{"x": row[:4], "labels": row[4:]} for row in rows]
 
 
-def check_weights(model):
+def check_weights(model, part=slice(None)):
     alone = Regression()
     optimizer = torch.optim.SGD(alone.parameters(), RATE)
     for _ in range(STEPS):
@@ -47,7 +47,7 @@ def check_weights(model):
         alone(**torch.utils.data.default_collate(examples()))["loss"].backward()
         optimizer.step()
     weights = [weight.cpu() for weight in model.parameters()]
-    torch.testing.assert_close(weights, list(alone.parameters()))
+    torch.testing.assert_close(weights, list(alone.layers[part].parameters()))
 
 
 def check_groups(backend=None):

@@ -34,6 +34,9 @@ class HostKernels(TorchDispatchMode):
             return op(*args, **kwargs)
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # A DTensor comes back with its local tensors.
+        if op.namespace == "fsdp":  # These are Python functions that call other operators.
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
         places = [getattr(leaf, "device", leaf) for leaf in tree_leaves((args, kwargs))]
         gpus = [one for one in places if isinstance(one, torch.device) and one.type == "cuda"]
         is_view = op.is_view or torch.Tag.inplace_view in op.tags

@@ -37,7 +37,8 @@ def shards(model):
 def make_model(**sizes):
     """Starts from the same weights however the model is split."""
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(**sizes)
+    # A priority makes Megatron pass NCCL's options to new_group.
+    parallel_state.initialize_model_parallel(**sizes, high_priority_stream_groups=["dp_cp", "tp"])
     model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
         num_layers=2,

@@ -99,7 +99,7 @@ def configure(layout):
         dataloader=Loader.Config(),
         loss=CrossEntropyLoss.Config(global_vocab_size=model.vocab_size),
         optim=Optim.Config(
-            # With a large epsilon, a step depends on the size of a gradient and not on its rounding.
+            # With a large epsilon, a step depends on a gradient's size and not on its rounding.
             optimizer=OptimizersContainer.Config(
                 optimizers=[AdamW.Config(pattern=".*", lr=RATE, eps=1.0)]
             ),
@@ -116,6 +116,7 @@ def configure(layout):
         metrics=MetricsProcessor.Config(log_freq=1),
         activation_remat=None,
         checkpointer=CheckpointManager.Config(
+            async_mode="async",
             enable_first_step_checkpoint=True,
             initial_load_path=None
             if layout == "alone"
