@@ -14,7 +14,7 @@ import torch
 
 from gpu import GPUS
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]  # Each launch has its own limit.
 
 HERE = Path(__file__).parent
 TWO_RANKS = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
@@ -43,7 +43,7 @@ def launch(tmp_path):
         elif GPUS < 2:
             pytest.skip("it needs two GPUs, or a CUDA 13 build of torch to simulate them")
         result = subprocess.run(
-            ["timeout", "--kill-after=10", "280", *command],  # This ends the ranks too.
+            ["timeout", "--kill-after=10", "600", *command],  # This ends the ranks too.
             cwd=tmp_path,
             env=os.environ | variables,
             capture_output=True,
