@@ -18,6 +18,7 @@ struct Fingerprint {
   std::uint32_t stack = 0;         // likewise, or 0 if the call has not been located
   std::uint8_t may_race = 0;       // the callback of an earlier call may make a collective too
   std::uint8_t shares_memory = 0;  // other processes may map this call's tensors
+  std::uint32_t callback = 0;      // see CallOrigin
   // Not compared: each rank uses these to send its own value to the others.
   std::uint64_t longest_part = 0;  // of the parts of a pairwise call, in bytes
   double factor = 1;               // of PremulSum
@@ -44,7 +45,19 @@ bool same_call(Fingerprints all);  // all of the above
 bool balanced(Fingerprints all);
 // Whether ranks may have put a callback's call and another thread's in different orders.
 bool may_race(Fingerprints all);
-// Whether the call can go on without an exact check.
+
+// What the fingerprints of some ranks have in common. Its size does not depend on their number, and
+// summaries may be merged in any order.
+struct Summary {
+  void merge(const Summary& other);
+  // Whether the call can go on without an exact check.
+  bool agrees() const;
+
+  Fingerprint common;
+  std::uint8_t differs = 0;
+  std::uint8_t stacks_differ = 0;
+};
+
 bool agree(Fingerprints all);
 
 }  // namespace ucc_safe

@@ -11,8 +11,11 @@ namespace {
 constexpr Clock::duration kWatchdogInterval = 10ms;
 constexpr Clock::duration kLongestWatchdogInterval = 400ms;
 constexpr Seconds kCloseTimeout = 5s;
+constexpr Seconds kCallbacksAtClose = 30s;  // one may be waiting for the thread that closes
 // After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
+// A program that chooses a timeout this short may count on it to expire, and then go on.
+constexpr Seconds kShortTimeout = 10s;
 
 Failure aborted_by(const GroupInfo& group_info, std::string_view action) {
   const int self = group_info.own_global_rank();
@@ -30,10 +33,12 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
              CallCount calls, OriginHooks origin_hooks)
     : group_info_(std::move(group_info)),
       id_(membership ? membership->group() : 0),
+      name_digest_(checksum(group_info_.name)),
       job_ranks_(membership ? membership->job_ranks() : std::vector<int>()),
       calls_made_(std::move(calls)),
       will_ring_(topology.inter_node.engine->traits().notifies),
       origin_hooks_(origin_hooks),
+      activity_(membership ? membership->monitor()->activity() : nullptr),
       job_(membership ? membership->job() : nullptr),
       membership_(std::move(membership)),
       watchdog_(group_info_, membership_.get()) {
@@ -45,6 +50,16 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
   status_.declined = topology.declined;
   active_ = std::make_unique<ActiveState>(group_info_, std::move(topology),
                                           !job_ || job_->settings().checks);
+  if (membership_) {
+    activity_->add(*this);
+    membership_->end_setup();
+  }
+}
+
+Group::~Group() {
+  if (membership_) {
+    activity_->remove(*this);
+  }
 }
 
 void Group::refuse_if_forked() const {
@@ -58,14 +73,18 @@ void Group::refuse_if_forked() const {
 void Group::note_origin(Call& call, bool caller_waits) {
   refuse_if_forked();
   call.futures = futures_;
-  origin_hooks_.label(call.origin);
-  if (!call.is_message() && PendingFutures::depth() > 0) {
-    ++futures_->callback_calls;
-  } else if (const std::uint64_t callback_calls = futures_->callback_calls;
-             !call.is_message() && !futures_->empty()) {
-    call.race = callback_calls;
+  if (!caller_waits) {
+    call.wait_timer_.note_caller();
   }
-  if (!caller_waits || call.race || call.is_message()) {
+  origin_hooks_.label(call.origin);
+  if (!call.is_message()) {
+    call.origin.callback = PendingFutures::current();
+    call.origin.depth = PendingFutures::depth();
+    call.callback_calls =
+        call.origin.depth > 0 ? ++futures_->callback_calls : futures_->callback_calls.load();
+    call.may_race = call.origin.depth == 0 && !futures_->empty();
+  }
+  if (!caller_waits || call.may_race || call.is_message()) {
     locate(call);
   }
 }
@@ -164,11 +183,12 @@ void Group::run(const CallPtr& call, const CancelCheck& cancel_check) {
   if (const CallOrigin& origin = call->origin; !origin.is_located) {
     // A signal handler may make calls that wait behind this one.
     const auto locate_once = [&] { origin.is_located ? void() : locate(*call); };
-    drive([&] { return call->done() || origin.is_requested; }, kForever,
-          [&] {
-            locate_once();
-            cancel_check();
-          });
+    drive(
+        call.get(), [&] { return call->done() || origin.is_requested; }, kForever,
+        [&] {
+          locate_once();
+          cancel_check();
+        });
     call->done() ? void() : locate_once();
   }
   wait(*call, kForever, cancel_check);
@@ -179,12 +199,16 @@ bool Group::wait(Call& call, Seconds limit, const CancelCheck& cancel_check) {
     return true;
   }
   refuse_if_forked();
-  call.demand();
-  return drive([&] { return call.done(); }, limit, cancel_check);
+  call.note_polled();
+  if (drive(&call, [&] { return call.done(); }, limit, cancel_check)) {
+    return true;
+  }
+  call.wait_timer_.note_unblocked();
+  return false;
 }
 
 template <typename Done>
-bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
+bool Group::drive(Call* awaited, Done done, Seconds limit, const CancelCheck& cancel_check) {
   struct DriverScope {
     explicit DriverScope(Group& group) : group(group) { ++group.drivers_; }
     DriverScope(const DriverScope&) = delete;
@@ -200,6 +224,10 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
   try {
     std::optional<DriverScope> driver(std::in_place, *this);
     Backoff backoff(Backoff::Role::Caller);
+    std::optional<BlockedThread> blocked;
+    if (awaited != nullptr) {
+      awaited->wait_timer_.note_blocked();
+    }
     Stopwatch waited;
     for (Seconds next_check = kCancelCheckInterval;;) {
       const bool advanced = poll();
@@ -217,11 +245,30 @@ bool Group::drive(Done done, Seconds limit, const CancelCheck& cancel_check) {
         driver.reset();  // a signal handler may take long, or wait for a future
         cancel_check();
         driver.emplace(*this);
+        if (awaited != nullptr) {
+          check_for_deadlock(*awaited, limit != kForever, blocked);
+        }
       }
     }
   } catch (const Interrupted& interrupted) {
     interrupt(interrupted.remark);
     throw;
+  }
+}
+
+void Group::check_for_deadlock(const Call& call, bool expires,
+                               std::optional<BlockedThread>& blocked) {
+  if (!activity_ || forked()) {
+    return;
+  }
+  if (!blocked) {
+    const std::scoped_lock lock(drive_mutex_);
+    if (membership_) {
+      blocked.emplace(activity_, wait_for(call, group_info_, *membership_),
+                      expires || call.timeout <= kShortTimeout);
+    }
+  } else if (const auto deadlock = blocked->check(); deadlock && !call.done()) {
+    fail(*deadlock);
   }
 }
 
@@ -312,8 +359,14 @@ bool Group::advance_collective() {
     running = call.run(active_->guard);
   }
   call.before_step();
-  if (!running.step()) {
-    return false;
+  try {
+    if (!running.step()) {
+      return false;
+    }
+  } catch (const Refusal& refusal) {
+    call.failure_ = refusal.failure();
+    call.failure_->message = cat(name_call(call, group_info_), " is refused: ", refusal.what());
+    CallLog::instance().finish(call.ticket_);
   }
   call.made_progress = true;
   if (running.done()) {
@@ -331,6 +384,10 @@ void Group::run_watchdog() {
   const auto now = Clock::now();
   if (now < next_watchdog_run_) {
     return;
+  }
+  if (Call* first = queue_.empty() ? nullptr : queue_.front().get();
+      first != nullptr && first->is_awaited(now) && first->signature.device == DeviceKind::Cpu) {
+    first->wait_timer_.note_held_up(now);
   }
   const bool calls_have_changed = !since_progress_;
   if (calls_have_changed) {
@@ -412,6 +469,10 @@ void Group::complete(CallPtr call) {
   if (!call->failure_) {
     CallLog::instance().finish(call->ticket_);
   }
+  if (!call->failure_ && activity_) {
+    const auto [since, worked] = call->wait_timer_.result();
+    activity_->pace.add_call(call->bytes + call->envelope.data.size(), since, worked);
+  }
   call->on_completing();
   if (call->polls) {
     --polling_;
@@ -456,6 +517,11 @@ void Group::begin_close(bool is_hurried) {
   watchdog_.begin_close();
 }
 
+bool Group::awaits_callbacks() {
+  const std::scoped_lock lock(drive_mutex_);
+  return close_is_hurried_ != true && !failure_ && PendingFutures::depth() == 0;
+}
+
 void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   if (forked() || closing_.exchange(true)) {
     return;
@@ -463,9 +529,18 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   begin_close(false);
   std::exception_ptr interrupted;
   try {
-    drive([&] { return !busy() || has_given_up_; }, kForever, cancel_check);
+    const auto is_idle = [&] { return !busy() || has_given_up_; };
+    drive(nullptr, is_idle, kForever, cancel_check);
+    if (awaits_callbacks()) {  // they may make more calls
+      const auto are_over = [&] { return (futures_->empty() && !busy()) || has_given_up_; };
+      drive(nullptr, are_over, kCallbacksAtClose, cancel_check);
+      drive(nullptr, is_idle, kForever, cancel_check);
+    }
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
+  }
+  if (activity_) {
+    activity_->remove(*this);
   }
   std::unique_ptr<GroupMembership> membership;
   Topology topology;
@@ -515,6 +590,11 @@ Group::Status Group::status() {
   status.calls[status.engines.front()] = intra_node_calls_;
   status.calls[status.engines.back()] = inter_node_calls_;
   status.failure = failure_ || !membership_ ? failure_ : membership_->first_loss();
+  for (const int slow : membership_ ? membership_->monitor()->slow_ranks() : std::vector<int>()) {
+    if (const auto found = std::ranges::find(job_ranks_, slow); found != job_ranks_.end()) {
+      status.slow.push_back(group_info_.ranks[found - job_ranks_.begin()]);
+    }
+  }
   return status;
 }
 
@@ -530,6 +610,7 @@ bool Group::others_are_absent() {
 
 void Group::set_direct_path(DirectPath* path) {
   const std::scoped_lock lock(drive_mutex_);
+  uses_device_ = true;
   if (active_) {
     active_->matcher.set_direct_path(path);
   }

@@ -21,11 +21,19 @@ class TensorCall : public Call {
 
   // Made on demand, since most calls never need one.
   c10::intrusive_ptr<c10::ivalue::Future> future(std::shared_ptr<TensorCall> self);
+  // Whether any future of this process is still to run its callbacks, or is running them.
+  static bool has_open_futures();
   // Call these two before submitting.
   void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
     storage_guard_ = std::move(storage_guard);
   }
   void set_profiler_end(std::function<void()> end) { profiler_end_ = std::move(end); }
+
+  void restore_shapes() const {
+    if (storage_guard_) {
+      storage_guard_->restore_shapes(ops_);
+    }
+  }
 
   // Once done(): ends the profiler's event and completes the future, which runs its callbacks.
   void publish();

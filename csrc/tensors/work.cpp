@@ -47,14 +47,14 @@ Work::Work(std::shared_ptr<Group> group, TensorCallPtr call)
 }
 
 bool Work::isCompleted() {
-  if (is_polled_by_recorder()) {
+  if (is_asked_by_recorder()) {
     return call_->done() && !call_->failure();
   }
   return is_done() && (call_->failure() || call_->has_finished_on_device());
 }
 
 bool Work::is_done() {
-  call_->demand();
+  call_->note_polled();
   if (is_small_collective(*call_)) {
     group_->hurry(*call_);
   }
@@ -86,6 +86,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       throw Error(expired(*call_, group_->group_info(), limit));
     }
   });
+  call_->restore_shapes();
   call_->publish();
   if (call_->failure()) {
     std::rethrow_exception(call_->error());
@@ -122,7 +123,16 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   return call_->future(call_);
 }
 
-bool needs_work(bool async) { return async || c10d::allow_inflight_collective_as_graph_input(); }
+FuturePtr Work::getFutureResult() {
+  if (!is_asked_by_recorder()) {
+    call_->has_result_future = true;
+  }
+  return call_->result.get();
+}
+
+bool needs_work(bool async) {
+  return async || kTorchRecordsOurCalls || c10d::allow_inflight_collective_as_graph_input();
+}
 
 WorkPtr start_call(const std::shared_ptr<Group>& group, const TensorCallPtr& call,
                    const Request& request) {

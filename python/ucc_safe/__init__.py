@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ucc_safe.growth import grow, join
     from ucc_safe.launchers import init
     from ucc_safe.recovery import shrink
+    from ucc_safe.replicas import assert_same
 
 __all__ = [
     "AbortedError",
@@ -30,6 +31,7 @@ __all__ = [
     "Error",
     "MismatchError",
     "PeerError",
+    "assert_same",
     "grow",
     "init",
     "join",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "assert_same": "replicas",
     "grow": "growth",
     "init": "launchers",
     "join": "growth",

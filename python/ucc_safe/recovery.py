@@ -102,6 +102,7 @@ def lost_members(job: Any) -> set[int]:
 
 def _init_world(store: Store, rank: int, size: int, key: tuple[int, ...], **options: Any) -> None:
     key = key if size > 1 else ()  # A rank that is alone has no job.
+    _compat.remove_rank_prefix()
     with _compat.new_group_names(size, _shrinks[key] + 1):
         dist.init_process_group("ucc_safe", store=store, rank=rank, world_size=size, **options)
     _shrinks[key] += 1
@@ -160,7 +161,7 @@ class _Shrink:
         return [self.former_world.index(member) for member in members]
 
     def check_quorum(self, survivors: list[int], allow_minority: bool) -> None:
-        if self.job.member not in survivors:
+        if self.job.member not in survivors or (self.job.is_excluded() and not allow_minority):
             own = self.former_ranks([self.job.member])
             raise PeerError(
                 f"cannot shrink: {name_ranks(own)} is this process, which the others have given "
