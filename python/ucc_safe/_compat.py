@@ -96,7 +96,8 @@ def extend_monitored_barrier(name: str) -> None:
         if not any(backend.name() == name for backend in backends_of(group, "cpu")):
             return original(group, timeout, wait_all_ranks)
         timeout = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
-        (group or dist.group.WORLD).monitored_barrier(
+        group = group or dist.group.WORLD
+        group.monitored_barrier(
             dist.constants.default_pg_timeout if timeout is None else timeout, wait_all_ranks
         )
 
@@ -123,6 +124,7 @@ def extend_set_pg_timeout(name: str) -> None:
 @functools.cache
 def adapt_to(native: Any) -> None:
     """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.16."""
+    from ucc_safe.errors import Error  # Not on every import of torch.
 
     @_around(distributed_c10d, "_get_split_source")
     def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:
@@ -139,12 +141,19 @@ def adapt_to(native: Any) -> None:
         return wrapped_pg if is_ours else original(wrapped_pg, *args, **kwargs)
 
     @_around(distributed_c10d, "_process_group_name")
-    def name_group(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    def name_group(original: Callable[..., str], ranks: list[int], use_hashed_name: bool) -> str:
         if not dist.is_initialized() and not _Renaming.is_active:
             _Renaming.suffix = _Renaming.growth = (
                 ""  # A new job, whose ranks may have different pasts.
             )
-        return original(*args, **kwargs) + _Renaming.suffix
+        name = original(ranks, use_hashed_name) + _Renaming.suffix
+        # torch tells a backend only of its own groups, and ranks must agree on the others too.
+        for backend in backends_of(None) if ranks and not use_hashed_name else []:
+            with contextlib.suppress(Error):  # In a forked child.
+                if isinstance(backend, native.Backend) and backend.job:
+                    native.note_group_name(backend.job, name, [int(rank) for rank in ranks])
+                    break
+        return name
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
     def finish_shrink_group(

@@ -1,15 +1,11 @@
 """What the search for deadlocks needs to know about the program. It uses torch's private API."""
 
-import contextlib
-import functools
 import sys
 import threading
-from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from ucc_safe import _backend, _compat, _frames, _native
-from ucc_safe.errors import Error
+from ucc_safe import _compat, _frames, _native
 
 
 def find_other_actor(blocked: list[int]) -> str:
@@ -34,23 +30,3 @@ def find_other_actor(blocked: list[int]) -> str:
         if not backends or not all(isinstance(one, _native.load().Backend) for one in backends):
             return "has a group on another backend, whose futures may run callbacks"
     return ""
-
-
-@functools.cache
-def follow_group_names() -> None:
-    """Records the members of each new_group(), since torch tells a backend only of its own groups.
-
-    Call it after _compat.adapt_to(), which changes the names.
-    """
-    original = distributed_c10d._process_group_name
-
-    @functools.wraps(original)
-    def name_group(ranks: list[int], use_hashed_name: bool) -> Any:
-        name = original(ranks, use_hashed_name)
-        world = None if use_hashed_name or not ranks else _backend.find(None)
-        with contextlib.suppress(Error):  # In a forked child.
-            if job := world and world.job:
-                _native.load().note_group_name(job, name, [int(rank) for rank in ranks])
-        return name
-
-    distributed_c10d._process_group_name = name_group

@@ -45,10 +45,8 @@ def register_if_torch_will_not() -> None:
 
 def _create(options: Any, pg_options: object) -> object:
     global at_exit
-    from ucc_safe import _backend, _deadlocks, _exit_hooks
+    from ucc_safe import _backend, _exit_hooks
 
     _exit_hooks.install()
     at_exit = _exit_hooks.at_exit
-    backend = _backend.create(options, pg_options)
-    _deadlocks.follow_group_names()
-    return backend
+    return _backend.create(options, pg_options)

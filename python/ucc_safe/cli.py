@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Checks this host. Started on every rank by torchrun, srun or mpirun, it checks all "
+        "Checks this host. Started on every rank by a launcher such as srun, it checks all "
         "hosts and the network between them."
     )
     parser.epilog = "The exit status is 1 if a job would fail, and otherwise 0."
