@@ -283,12 +283,13 @@ void FailureDetector::check_link(Link& link) {
   }
 }
 
-// A link that has been dialled again may still have its predecessor beside it.
+// There may be several links to one rank. Each must be read, or its idle time would stand still.
 bool FailureDetector::is_silent(int job_rank) {
-  return std::ranges::none_of(links_, [&](Link& link) {
+  const auto is_alive = [&](Link& link) {
     return link.peer() == job_rank && carries_frames(link) &&
            link.idle_time() <= peer_timeout_ + heartbeat_interval_;
-  });
+  };
+  return std::ranges::count_if(links_, is_alive) == 0;
 }
 
 void FailureDetector::dial_missing_links() {
