@@ -120,7 +120,7 @@ def reduce_scatter(c):
 
 
 def reduce_scatter_single(c):
-    whole = c.tensor(torch.cat([c.data(c.count, c.rank, to) for to in c.ranks]))
+    whole = c.tensor(torch.cat([c.data(c.count, c.rank, to) for to in c.ranks]), flat=True)
     output = c.output(c.total(c.count, c.rank))
     return reference.reduce_scatter_single(output, whole, c.op, **c.options)
 
@@ -137,7 +137,7 @@ def all_gather(c):
 
 def all_gather_single(c):
     parts = [c.data(c.count, rank) for rank in c.ranks]
-    output = c.output(torch.cat(parts))
+    output = c.output(torch.cat(parts), flat=True)
     return reference.all_gather_single(output, c.tensor(parts[c.rank]), **c.options)
 
 
