@@ -45,7 +45,7 @@ class Pairwise final : public Pipeline {
   }
 
   const std::size_t batches_ = count_chunks(network_.size - 1, kPeersAtOnce);
-  const std::size_t part_size_ = Slot::kBytes / std::clamp(network_.size, 4, kPeersAtOnce);
+  const std::size_t part_size_ = Slot::kBytes / std::clamp(network_.size, 2, kPeersAtOnce);
 };
 
 }  // namespace

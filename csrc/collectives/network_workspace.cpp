@@ -41,8 +41,8 @@ NetworkWorkspace::NetworkWorkspace(const GroupInfo& group_info, const Topology& 
   joins = Tree(static_cast<int>(nodes.size())).joins(node);
   header.all.resize(own_size);
   if (own_size > 1) {
-    rounds_.emplace(dynamic_cast<NodeEngine&>(*topology.intra_node.engine), local_rank,
-                    static_cast<int>(own_size));
+    rounds_ = std::make_unique<Rounds>(dynamic_cast<NodeEngine&>(*topology.intra_node.engine),
+                                       local_rank, static_cast<int>(own_size));
   }
 }
 

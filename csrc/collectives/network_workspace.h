@@ -1,7 +1,8 @@
 // The state of a group that uses a network, and the steps that its algorithms have in common.
 #pragma once
 
-#include <optional>
+#include <array>
+#include <memory>
 
 #include "bootstrap/store_client.h"
 #include "collectives/reducer.h"
@@ -12,7 +13,7 @@ namespace ucc_safe {
 
 // The tag and the buffers of one of the chunks that a Pipeline has in flight.
 struct Slot {
-  static constexpr std::size_t kBytes = 2 * kMiB;  // algorithms fit each buffer in this
+  static constexpr std::size_t kBytes = kMiB;  // algorithms fit each buffer in this
 
   int tag = 0;
   std::size_t chunk = 0;
@@ -79,7 +80,7 @@ class NetworkWorkspace {
   std::vector<Tree::Join> joins;  // of this node
   CallHeader header;
   Reducer reducer;
-  std::array<Slot, 4> slots;
+  std::array<Slot, 8> slots;
   Scratch packed;    // for an algorithm that runs another one
   Scratch gathered;  // likewise
   std::uint64_t library_sums = 0;
@@ -101,8 +102,8 @@ class NetworkWorkspace {
   std::uint64_t checksum_of(const Record& record, int writer) const;
 
   const bool nodes_are_hosts_;
-  std::vector<int> local_ranks_;  // each rank's index on its node
-  std::optional<Rounds> rounds_;  // unless this rank is alone on its node
+  std::vector<int> local_ranks_;    // each rank's index on its node
+  std::unique_ptr<Rounds> rounds_;  // unless this rank is alone on its node
   Record own_;
   Record incoming_;
   const Record* result_ = &own_;

@@ -8,7 +8,7 @@ namespace ucc_safe {
 namespace {
 
 constexpr std::size_t kMinSlice = 128 * kKiB;
-constexpr std::size_t kMaxSlice = 512 * kKiB;
+constexpr std::size_t kMaxSlice = 256 * kKiB;
 
 class Halving final : public Pipeline {
  public:

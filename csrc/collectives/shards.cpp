@@ -15,7 +15,9 @@ std::vector<Shard> pick(const std::vector<Shard>& shards, std::span<const int> o
 }  // namespace
 
 std::size_t max_direct_shard(const NetworkWorkspace& network) {
-  return network.reducer.fitting(Slot::kBytes / network.most_batches);
+  const std::size_t room = Slot::kBytes / network.most_batches;
+  return network.sends_raw() ? std::max(round_down(room, kCacheLine), kCacheLine)
+                             : network.reducer.fitting(room);
 }
 
 Task reduce_on_proxies(NetworkWorkspace& network, Slot& slot) {

@@ -159,6 +159,24 @@ def test_a_kill_in_any_algorithm_gives_right_data_or_names_the_rank(run_on, size
     run_on(LAYOUTS["pairs"], body, dies=[victim])
 
 
+def test_a_link_that_fails_on_first_use_gives_an_error_on_all_ranks(hosts, run):
+    """Of six ranks, 0 and 3 meet neither in the self-test nor in the failure detector."""
+    cluster = hosts(6)
+
+    def body(me):
+        cluster[me.rank].enter()
+        me.init()
+        me.meet()
+        if me.rank == 0:
+            cluster[3].reject(f"ip saddr {cluster[0].addresses['eth0']}")
+        me.meet()
+        with pytest.raises(ucc_safe.Error) as caught:
+            dist.all_to_all_single(torch.zeros(6), torch.ones(6))
+        assert caught.value.ranks in ([0], [3]), caught.value
+
+    run(body, 6, init=False)
+
+
 @pytest.mark.parametrize("size", [2, 5])
 def test_the_reductions_of_ucc_give_every_rank_the_same_sum(run, size):
     def is_close(tensor, exact):
