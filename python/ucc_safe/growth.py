@@ -25,7 +25,7 @@ from ucc_safe._waiting_list import POLL_SECONDS, PREFIX, WaitingList, await_plan
 from ucc_safe.errors import BootstrapError, Error, PeerError
 
 _ATTEMPTS_TO_JOIN = 3  # Each holds up the job.
-_FOR_EVER = timedelta(days=3650)
+FOR_EVER = timedelta(days=3650)
 
 has_joined = False  # Whether this process came as a newcomer.
 
@@ -106,7 +106,7 @@ def admit(
 ) -> list[int | None] | None:
     """As grow(), but raises on a loss, and returns None if nobody is admitted. It is a barrier."""
     backend = _backend.require(None)
-    limit = (timeout or backend.options._timeout or _FOR_EVER).total_seconds()
+    limit = (timeout or backend.options._timeout or FOR_EVER).total_seconds()
     deadline = time.monotonic() + limit
     while True:
         is_leader = backend.rank() == 0 and store is not None
@@ -162,7 +162,7 @@ def _propose(waiting: WaitingList, backend: Any, wait_for: int) -> bytes:
         order = list(range(len(ids)))
         if all(ids):  # A replacement takes the place of the lost rank, beside the same neighbours.
             order.sort(key=lambda index: _worker.rank_of(ids[index]))
-        group_seconds = (backend.options._timeout or _FOR_EVER).total_seconds()
+        group_seconds = (backend.options._timeout or FOR_EVER).total_seconds()
         settings = {row["name"]: row["value"] for row in _native.load().settings()}
         plan = _Plan(
             secrets.token_hex(8),

@@ -1,5 +1,6 @@
 """ucc_safe.elastic, without a launcher. Random faults are in test_elastic_chaos.py."""
 
+import collections
 import gc
 import os
 import pickle
@@ -18,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 import ucc_safe
 from elastic_training import check_weights, learn, make_model, make_optimizer, make_state, train
 from mishaps import die, footprint, wait_until
+from ranks import check_sum
 from ucc_safe import elastic
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
@@ -242,3 +244,76 @@ def test_a_survivor_does_not_grow_with_replacements(run, engine, count):
     print(f"\n{engine}: MB, descriptors and threads after the 4th and last:", footprints[[3, -1]])
     if engine == "shm":  # The others abandon a call that has failed.
         assert (growth <= torch.tensor([5, 2, 2])).all(), footprints
+
+
+class WithExtraState(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = torch.zeros(1)
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+def test_a_failed_step_leaves_nothing_behind(run):
+    def body(me):
+        flat, weight = torch.zeros(4), torch.nn.Parameter(torch.ones(1))
+        view, scaler = flat[:2], torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD([weight], 0.1)
+
+        @ucc_safe.elastic.run
+        def train(state):
+            while state.step < 4:
+                assert weight.grad is None
+                state.module.seen += 1
+                view.add_(1)
+                scaler.scale(weight.sum()).backward()
+                scaler.unscale_(optimizer)
+                if (me.rank, state.step) == (1, 2):
+                    die(me)
+                check_sum()
+                scaler.update()
+                weight.grad, state.step = None, state.step + 1
+                state.commit()
+            return state.module.seen.item(), flat.tolist()
+
+        items = {"flat": flat, "weight": weight, "scaler": scaler, "module": WithExtraState()}
+        return train(ucc_safe.elastic.State(**items, step=0))
+
+    assert run(body, dies=[1]).values[0] == (4, [4, 4, 0, 0])
+
+
+def test_items_that_a_newcomer_could_not_get_are_refused_at_the_commit(run):
+    def body(me):
+        state = ucc_safe.elastic.State()
+        state.recent = collections.deque()
+        with pytest.raises(pickle.UnpicklingError):
+            state.commit()
+        state.recent = torch.nn.Linear(1, 1)
+        with pytest.raises(ValueError, match=r"state\.recent has a state_dict"):
+            state.commit()
+
+    run(body, 1)
+
+
+def test_a_sharded_state_reloads_with_a_parameter_that_had_no_gradient(run, tmp_path):
+    def body(me):
+        def make():
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+            optimizer = torch.optim.Adam(model.parameters())
+            state = ucc_safe.elastic.ShardedState(tmp_path / "checkpoints")
+            state.load(model=model, optimizer=optimizer)
+            return state
+
+        state = make()
+        state.model[0](torch.ones(2)).sum().backward()
+        state.optimizer.step()
+        state.commit()
+        again = make()
+        saved, loaded = (one.optimizer.state[one.model[0].bias] for one in (state, again))
+        torch.testing.assert_close(loaded, saved)
+
+    run(body, 1)

@@ -188,6 +188,24 @@ def test_an_error_of_the_program_is_not_replaced(launch):
     assert output.count("started") == 2 and "a bug" in output.rpartition("=====")[2]
 
 
+def test_an_error_of_the_program_ends_a_rank_that_is_stuck_elsewhere(launch):
+    fault = "if state.step == 3: time.sleep(600) if rank else {}['a bug']"
+    assert "a bug" in launch(LOOP.replace("FAULT", fault), *replacing(1, 2)).wait(1)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_the_stores_of_one_node_listen_on_loopback(launch, is_static):
+    source = """
+import subprocess
+dist.init_process_group("gloo")
+for line in subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines():
+    if f"pid={os.getppid()}," in line:
+        say("listens on", line.split()[3].rpartition(":")[0])
+"""
+    flags = [f"--master-port={free_port()}"] if is_static else []
+    assert set(re.findall(r"listens on (.*)", launch(source, *flags).wait(0))) == {"127.0.0.1"}
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.slow
 def test_a_loss_outside_the_loop_fails_the_job(launch, when):

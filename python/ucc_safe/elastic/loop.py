@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import traceback
 import zlib
 from collections.abc import Callable
@@ -20,6 +21,7 @@ P = ParamSpec("P")
 S = TypeVar("S", bound=State)
 T = TypeVar("T")
 
+_calls = itertools.count(1)
 _gpu_was_opened_early = False  # Before run() could choose to keep it after a failure.
 
 
@@ -37,7 +39,7 @@ def run(
     def wrapper(state: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic.State, not {type(state)}")
-        loop = _Loop(state, getattr(function, "__name__", ""))
+        loop = _Loop(state, f"call {next(_calls)} of {getattr(function, '__name__', 'it')}")
         state._store = store if store is not None else growth.launchers_store()
         try:
             return loop.run(lambda: function(state, *args, **kwargs))
@@ -95,7 +97,10 @@ class _Loop:
         commits, sizes, opened_early, names = torch.stack(rows).T.tolist()
         self._full_size = max(sizes)
         if others := [rank for rank, other in enumerate(names) if other != name]:
-            raise MismatchError(f"some ranks are in another function than {self._name}", others)
+            raise MismatchError(
+                f"some ranks are in another function or call than {self._name}; a newcomer can join only the first",
+                others,
+            )
         backend = _backend.require(None)
         if any(opened_early) and backend.job:
             assert dist.group.WORLD is not None

@@ -37,6 +37,7 @@ class ShardedState(State):
         self._commits, name = self._agree_on(self._latest())
         if name:
             checkpoint = self._checkpoint()
+            self._drop_unsaved_state(checkpoint, self._folder / name)
             state_dict_loader.load(checkpoint, checkpoint_id=self._folder / name)
             values = torch.load(io.BytesIO(checkpoint.pop("_values")), weights_only=True)
             for name, value in values.items():
@@ -45,7 +46,12 @@ class ShardedState(State):
                 if isinstance(item := getattr(self, name), torch.nn.Module):
                     state_dict.set_model_state_dict(item, value)
                 else:
-                    state_dict.set_optimizer_state_dict(self._model_of(item), item, value)
+                    state_dict.set_optimizer_state_dict(
+                        self._model_of(item),
+                        item,
+                        value,
+                        options=state_dict.StateDictOptions(strict=False),
+                    )
         self._is_loaded = True
 
     def commit(self) -> None:
@@ -83,6 +89,23 @@ class ShardedState(State):
         # In one piece, or a list could be loaded only into one of the same length.
         torch.save(Snapshot.of(values, None).values, file := io.BytesIO())
         return checkpoint | {"_values": file.getvalue()}
+
+    def _drop_unsaved_state(self, checkpoint: dict[str, Any], folder: Path) -> None:
+        """An optimizer saves nothing for a parameter that has never had a gradient."""
+        from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+        saved = {
+            key.rpartition(".")[0]
+            for key in FileSystemReader(folder).read_metadata().state_dict_metadata
+        }
+        for name, value in checkpoint.items():
+            if isinstance(getattr(self, name, None), torch.optim.Optimizer):
+                prefixes = {one for one in saved if one.startswith(f"{name}.state.")}
+                value["state"] = {
+                    parameter: state
+                    for parameter, state in value["state"].items()
+                    if any(f"{one}.".startswith(f"{name}.state.{parameter}.") for one in prefixes)
+                }
 
     def _model_of(self, optimizer: torch.optim.Optimizer) -> torch.nn.Module:
         first = optimizer.param_groups[0]["params"][0]

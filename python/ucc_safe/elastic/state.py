@@ -1,6 +1,7 @@
 """`State`: what a training loop keeps across a loss, if every rank has all of it."""
 
 import copy
+import io
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +34,7 @@ class State:
             setattr(self, name, item)
         self._snapshot: Snapshot | None = None
         self._spare: Snapshot | None = None
+        self._types = {name: type(item) for name, item in items.items()}  # As last checked.
         # Of the snapshot. It is 0 until the ranks have agreed on one, and -1 without any.
         self._commits = -1
         self._store: Store | None = None  # Set while run() is calling the function.
@@ -44,12 +46,27 @@ class State:
 
     def commit(self) -> None:
         """Makes the present state the one to return to, and admits newcomers. All ranks call it."""
+        self._check_new_items()
         self._spare = Snapshot.of(self._values(), self._spare)
         self._fence()
         number = max(self._commits, 0) + 1
         # In one statement, since a GPU's failure is raised between any two.
         self._snapshot, self._spare, self._commits = self._spare, self._snapshot, number
         self._admit()
+
+    def _check_new_items(self) -> None:
+        """Raises now for what would otherwise fail only when a newcomer needs it."""
+        for name, item in self._items().items():
+            if self._types.get(name) is type(item):
+                continue
+            if is_stateful(item):
+                raise ValueError(
+                    f"state.{name} has a state_dict, so a newcomer must have it too: give it to "
+                    "State() before the training function"
+                )
+            torch.save(item, file := io.BytesIO())
+            torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+            self._types[name] = type(item)
 
     def _items(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if not name.startswith("_")}
@@ -73,6 +90,7 @@ class State:
     def _begin(self, is_newcomer: bool) -> None:
         self._snapshot = None if is_newcomer else Snapshot.of(self._values(), self._snapshot)
         self._commits = -1 if is_newcomer else 0
+        self._types = {name: type(item) for name, item in self._items().items()}
 
     def _missing_ranks(self, full_size: int) -> int:
         """How many newcomers the job must wait for."""
@@ -96,15 +114,25 @@ class State:
     def _restore(self, name: str, value: Any) -> None:
         item: Any = getattr(self, name, None)
         if isinstance(item, torch.nn.Module):
+            value = copy.copy(value)  # With its _metadata.
+            for key in value:
+                if key.endswith("_extra_state"):  # A module may keep that as it gets it.
+                    value[key] = copy.deepcopy(value[key])
             item.load_state_dict(value)
         elif is_stateful(item):
             item.load_state_dict(copy.deepcopy(value))  # An optimizer keeps the tensors it gets.
         elif isinstance(item, torch.Tensor) and isinstance(value, torch.Tensor):
-            item.data = value.to(item.device, copy=True)
+            if (item.shape, item.dtype, item.layout) == (value.shape, value.dtype, torch.strided):
+                item.detach().copy_(value)  # So that its views are restored too.
+            else:
+                item.data = value.to(item.device, copy=True)
+            item.grad = None
         else:
             setattr(self, name, copy.deepcopy(value))
         if isinstance(item, torch.nn.Module | torch.optim.Optimizer):
             item.zero_grad()  # A failed step leaves garbage there.
+        if isinstance(item, torch.amp.GradScaler) and item.is_enabled():
+            item._per_optimizer_states.clear()  # It remembers a failed step's unscale_().
 
 
 def is_stateful(item: object) -> bool:

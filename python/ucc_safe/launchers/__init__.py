@@ -52,7 +52,8 @@ def _init_replaceable(launch: Launch, options: dict[str, Any]) -> None:
     timeout = options.get("timeout", dist.default_pg_timeout)
     _worker.current = worker = _worker.Worker(timeout)
     if worker.is_replacement:
-        growth.join(worker.store, timeout=timeout, device_id=options.get("device_id"))
+        # Commits may be far apart. The launcher ends this process if the job ends first.
+        growth.join(worker.store, timeout=growth.FOR_EVER, device_id=options.get("device_id"))
     else:
         _init(launch, options)
         worker.enter(_backend.require(None).job, [str(rank) for rank in range(launch.world_size)])

@@ -15,6 +15,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
 from .agent import Agent
+from .loopback import stores_on_loopback
 from .replacing_agent import ReplacingAgent
 from .reports import Reports
 
@@ -32,7 +33,10 @@ def main(argv: Sequence[str]) -> int:
         agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)
     try:
         # torch takes no other agent as an argument.
-        with mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent):
+        with (
+            mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent),
+            stores_on_loopback(arguments),
+        ):
             record(torchrun.run)(arguments)
     except ChildFailedError as error:
         print(f"{error}\n\n{reports.verdict(str(error))}", file=sys.stderr)

@@ -61,6 +61,8 @@ class Node:
         return None
 
     def exchange_news(self, worker_ids: list[str], has_members: bool) -> None:
+        if has_members:
+            self._last_activity = time.monotonic()
         if self._store.answers:
             with contextlib.suppress(DistStoreError):
                 self._read_news(worker_ids, has_members)

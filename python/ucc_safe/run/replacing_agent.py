@@ -5,6 +5,7 @@ The survivors decide who is lost. A failure that they do not get over fails the 
 
 import contextlib
 import os
+import re
 import secrets
 import signal
 import sys
@@ -21,6 +22,9 @@ from .agent import Agent
 from .node import Node
 from .reports import Reports
 
+_MISHAP = re.compile("AcceleratorError|PeerError")
+_SHRINK_SECONDS = 1800  # torch's default timeout: survivors may be busy for that long.
+
 
 @dataclass
 class _Process:
@@ -30,6 +34,7 @@ class _Process:
     handler: Any
     suffix: str  # Empty for a worker that started the job.
     exit_code: int | None = None
+    exited_at: float = 0
 
     @property
     def id(self) -> str:
@@ -39,7 +44,7 @@ class _Process:
         if self.exit_code is None and (code := self.handler.proc.poll()) is not None:
             if code:
                 self.kill()  # Its children, which may hold the GPU.
-            self.exit_code = code
+            self.exit_code, self.exited_at = code, time.monotonic()
 
     def kill(self) -> None:
         if self.exit_code is None:
@@ -133,6 +138,8 @@ class ReplacingAgent(Agent):
                     return False
             elif process.exit_code and process.id not in self._node.joined:
                 return False  # The job has not started, or the script does not call init().
+            elif process.exit_code and not self._may_be_given_up(process):
+                return False
         codes = [one.exit_code for one in processes if self._is_member(one)]
         if None in codes:
             return None
@@ -141,6 +148,16 @@ class ReplacingAgent(Agent):
         if self._worker_group.group_world_size == 1 or self._node.job_is_over():
             return self._node.job_has_finished and not any(codes)
         return None
+
+    def _may_be_given_up(self, process: _Process) -> bool:
+        """Whether the survivors may yet go on without this worker, which has failed."""
+        failure = self._failure(process)
+        is_programs_error = (
+            failure.exitcode > 0
+            and os.path.isfile(failure.error_file)
+            and not _MISHAP.search(str(failure.message))
+        )
+        return not is_programs_error and time.monotonic() < process.exited_at + _SHRINK_SECONDS
 
     def _is_member(self, process: _Process) -> bool:
         has_joined = not process.suffix or process.id in self._node.joined
