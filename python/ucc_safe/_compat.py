@@ -224,8 +224,8 @@ def new_group_names(size: int, shrinks: int) -> Iterator[None]:
     """
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
     # them imports numpy, which may be missing.
-    if tensor := sys.modules.get("torch.distributed.tensor"):
-        tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    if dtensor := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
+        dtensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
     _Renaming.suffix, _Renaming.is_active = f"{_Renaming.growth}_shrunk{size}_{shrinks}", True
     try:
