@@ -80,7 +80,6 @@ class Call {
   bool polls = false;                // it waits for a device, which cannot ring the Doorbell
   // True until the DirectPath has launched the message. Any thread may clear it.
   std::atomic<bool> awaits_launch{false};
-  std::atomic<bool> has_result_future{false};  // any thread may set it
 
  protected:
   // The body of a collective.

@@ -64,6 +64,9 @@ class Activity {
   std::deque<Naming> namings_;
 };
 
+// A program that chooses a timeout this short may count on it to expire, and then go on.
+inline constexpr Seconds kShortTimeout = 10s;
+
 // Exists while the thread that made it is in a wait that has lasted a while.
 class BlockedThread {
  public:

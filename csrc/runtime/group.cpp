@@ -14,8 +14,6 @@ constexpr Seconds kCloseTimeout = 5s;
 constexpr Seconds kCallbacksAtClose = 30s;  // one may be waiting for the thread that closes
 // After this long, the rank that we wait for may itself be waiting for us to accept a connection.
 constexpr Seconds kStalled = 1s;
-// A program that chooses a timeout this short may count on it to expire, and then go on.
-constexpr Seconds kShortTimeout = 10s;
 
 Failure aborted_by(const GroupInfo& group_info, std::string_view action) {
   const int self = group_info.own_global_rank();

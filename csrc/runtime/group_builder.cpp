@@ -97,7 +97,7 @@ class GroupBuilder {
 
   void join_membership(GroupId group) {
     membership_ = std::make_unique<GroupMembership>(options_.job, group, options_.group_info,
-                                                    options_.job_ranks, calls_);
+                                                    options_.job_ranks, options_.timeout);
   }
 
   // Once the failure detector is connected, other ranks will notice if this one leaves or dies.

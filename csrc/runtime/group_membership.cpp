@@ -27,13 +27,13 @@ std::string name_call(CallKind kind, std::uint64_t number, const GroupInfo& grou
 }
 
 GroupMembership::GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
-                                 std::vector<int> job_ranks,
-                                 const std::shared_ptr<std::atomic<std::uint64_t>>& /*calls*/)
+                                 std::vector<int> job_ranks, Seconds setup_timeout)
     : job_(std::move(job)),
       monitor_(Monitor::of(job_)),
       group_(group),
       group_info_(std::move(group_info)),
-      job_ranks_(std::move(job_ranks)) {
+      job_ranks_(std::move(job_ranks)),
+      setup_timeout_(setup_timeout) {
   job_->view().add_group(group_);
 }
 
@@ -216,7 +216,7 @@ std::optional<Failure> GroupMembership::loss_blocking_setup() {
     wait.name = group_info_.name;
     wait.call = cat("new_group, making group \"", group_info_.name, "\"");
     wait.place = origin.text();
-    creator_.emplace(monitor_->activity(), std::move(wait), false);
+    creator_.emplace(monitor_->activity(), std::move(wait), setup_timeout_ <= kShortTimeout);
   }
   return creator_ ? creator_->check() : std::nullopt;
 }

@@ -17,8 +17,7 @@ class GroupMembership {
  public:
   // `job_ranks` has the job rank of each group rank.
   GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupInfo group_info,
-                  std::vector<int> job_ranks,
-                  const std::shared_ptr<std::atomic<std::uint64_t>>& calls = {});
+                  std::vector<int> job_ranks, Seconds setup_timeout);
   GroupMembership(const GroupMembership&) = delete;
   GroupMembership& operator=(const GroupMembership&) = delete;
   ~GroupMembership();
@@ -84,6 +83,7 @@ class GroupMembership {
   std::vector<PeerLoss> losses_;  // root causes first, then by arrival
   Stopwatch age_;
   std::optional<BlockedThread> creator_;
+  const Seconds setup_timeout_;
 };
 
 }  // namespace ucc_safe

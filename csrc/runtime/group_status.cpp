@@ -28,19 +28,10 @@ void Group::describe(RankStatus& status, std::vector<Wait>& waits) {
     group.calls = group.calls_on_device = UINT64_MAX;
     return;
   }
-  // A call that a thread is blocked in runs its callbacks no sooner than that thread goes on.
-  const auto may_call_back = [&](const CallPtr& call) {
-    return call->has_result_future && std::ranges::none_of(status.waits, [&](const Wait& wait) {
-             return wait.group == id_ && wait.number == call->number() &&
-                    wait.is_message() == call->is_message();
-           });
-  };
   const P2PMatcher& matcher = active_->matcher;
-  if (status.is_blocked &&
-      (uses_device_ || std::ranges::any_of(queue_, may_call_back) ||
-       std::ranges::any_of(std::views::values(matcher.pending()), may_call_back))) {
+  if (status.is_blocked && uses_device_) {
     status.is_blocked = false;
-    status.why_not_blocked = uses_device_ ? "uses a GPU" : "has a future that may run a callback";
+    status.why_not_blocked = "uses a GPU";
   }
 
   const std::size_t most_waits = waits.size() + kWaitsPerGroup;

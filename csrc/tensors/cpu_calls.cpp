@@ -44,16 +44,19 @@ class CpuCollective final : public TensorCall {
         co_await sparse_all_reduce(guard, tensor_op, group_info_.rank, group_info_.size());
         continue;
       }
-      const Staging staging = snapshots.empty() ? Staging(tensor_op, group_info_.rank)
-                                                : std::move(snapshots.at(&tensor_op));
-      co_await guard.run(staging.op());
-      staging.copy_back();
+      snapshots.empty() ? staging_.emplace(tensor_op, group_info_.rank)
+                        : staging_.emplace(std::move(snapshots.at(&tensor_op)));
+      co_await guard.run(staging_->op());
+      staging_->copy_back();
+      staging_.reset();
     }
     check_unmodified();
   }
 
   const GroupInfo& group_info_;
   const bool refuses_nonfinite_;
+  // Not in the coroutine, which an error unwinds while an RDMA card may still use this memory.
+  std::optional<Staging> staging_;
 };
 
 class CpuMessage final : public TensorCall {

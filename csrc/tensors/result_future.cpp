@@ -13,6 +13,7 @@ constexpr Seconds kCallbackAtExit = 30s;
 struct RunningResults {
   PendingFutures futures;
   std::atomic<std::uint64_t> count{0};
+  std::atomic<std::size_t> awaited{0};  // by the program, and not yet with the executor
 };
 
 void complete(c10::ivalue::Future& future, c10d::WorkResult result) {
@@ -42,10 +43,13 @@ void ResultFuture::set(const std::optional<Failure>& failure) {
     CallbackExecutor::instance().post(
         {[future = std::move(future_), result = *result_] { complete(*future, result); }, 0,
          &per_process<RunningResults>(), kCallbackAtExit});
+    per_process<RunningResults>().awaited -= is_for_program_ ? 1 : 0;
   }
 }
 
-FuturePtr ResultFuture::get() {
+bool ResultFuture::program_awaits_any() { return per_process<RunningResults>().awaited > 0; }
+
+FuturePtr ResultFuture::get(bool is_for_program) {
   const std::scoped_lock lock(mutex_);
   if (!future_) {
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
@@ -55,6 +59,9 @@ FuturePtr ResultFuture::get() {
     return std::move(future_);
   }
   CallbackExecutor::instance().start();  // a world of one has no job that did
+  if (is_for_program && !std::exchange(is_for_program_, true)) {
+    ++per_process<RunningResults>().awaited;
+  }
   return future_;
 }
 

@@ -19,12 +19,15 @@ class ResultFuture {
  public:
   // Only the first call counts. Callbacks run on the CallbackExecutor, so this never blocks.
   void set(const std::optional<Failure>& failure);
-  FuturePtr get();  // made on demand
+  // Made on demand. `is_for_program` unless torch's recorder asks, whose callback makes no call.
+  FuturePtr get(bool is_for_program = false);
+  static bool program_awaits_any();
 
  private:
   std::mutex mutex_;
   std::optional<c10d::WorkResult> result_;
   FuturePtr future_;
+  bool is_for_program_ = false;
 };
 
 }  // namespace ucc_safe

@@ -16,7 +16,8 @@ struct OpenFutures {
 }  // namespace
 
 bool TensorCall::has_open_futures() {
-  return per_process<OpenFutures>().count > 0 || !CallbackExecutor::instance().is_idle();
+  return per_process<OpenFutures>().count > 0 || ResultFuture::program_awaits_any() ||
+         !CallbackExecutor::instance().is_idle();
 }
 
 TensorCall::TensorCall(TensorOps ops)

@@ -123,12 +123,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   return call_->future(call_);
 }
 
-FuturePtr Work::getFutureResult() {
-  if (!is_asked_by_recorder()) {
-    call_->has_result_future = true;
-  }
-  return call_->result.get();
-}
+FuturePtr Work::getFutureResult() { return call_->result.get(!is_asked_by_recorder()); }
 
 bool needs_work(bool async) {
   return async || kTorchRecordsOurCalls || c10d::allow_inflight_collective_as_graph_input();

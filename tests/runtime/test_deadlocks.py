@@ -310,3 +310,14 @@ def test_a_rank_that_is_late_to_new_group_is_waited_for(run):
             group == dist.GroupMember.NON_GROUP_MEMBER or check_sum(group)
 
     assert run(body, 3).outputs == [""] * 3
+
+
+def test_a_new_group_that_will_time_out_is_no_deadlock(run):
+    def body(me):
+        if me.rank == 0:
+            with pytest.raises(ucc_safe.BootstrapError):
+                dist.new_group([0, 1], timeout=timedelta(seconds=4))
+        dist.all_reduce(x := torch.ones(1))
+        return x.item()
+
+    assert run(body).values == [2, 2]

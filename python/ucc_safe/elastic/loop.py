@@ -98,7 +98,8 @@ class _Loop:
         self._full_size = max(sizes)
         if others := [rank for rank, other in enumerate(names) if other != name]:
             raise MismatchError(
-                f"some ranks are in another function or call than {self._name}; a newcomer can join only the first",
+                f"some ranks are in another function or call than {self._name}; a newcomer can "
+                "join only the first",
                 others,
             )
         backend = _backend.require(None)
