@@ -315,7 +315,7 @@ def test_a_rank_that_is_late_to_new_group_is_waited_for(run):
 def test_a_new_group_that_will_time_out_is_no_deadlock(run):
     def body(me):
         if me.rank == 0:
-            with pytest.raises(ucc_safe.BootstrapError):
+            with pytest.raises(BootstrapError):
                 dist.new_group([0, 1], timeout=timedelta(seconds=4))
         dist.all_reduce(x := torch.ones(1))
         return x.item()
