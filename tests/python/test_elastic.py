@@ -1,5 +1,6 @@
 """ucc_safe.elastic, without a launcher. Random faults are in test_elastic_chaos.py."""
 
+import faulthandler
 import gc
 import os
 import pickle
@@ -39,6 +40,7 @@ def enter(me, members):
 )
 def test_training_through_a_loss_and_a_newcomer_is_exact(run, engine, victim, number):
     def body(me):
+        faulthandler.disable()  # pytest's, which would print the crash.
         state, steps = make_state(), []
 
         def is_done(state):
