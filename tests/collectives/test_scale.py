@@ -1,7 +1,9 @@
 """How costs grow with hosts and ranks. `pytest -s` prints the figures."""
 
+import itertools
 import os
 import signal
+import statistics
 import time
 from pathlib import Path
 
@@ -19,26 +21,25 @@ CALLS = 20
 PACKETS = Path("/sys/class/net/eth0/statistics/tx_packets")
 
 
-def packets_per_call(me, count):
-    check_sum(count=count)
-    me.meet()
-    before = int(PACKETS.read_text())
-    me.meet()
+def packets_per_call(count):
+    """The median leaves out new connections and the failure detector's heartbeats."""
+    totals = []
     for _ in range(CALLS):
         check_sum(count=count)
-    me.meet()
-    return (int(PACKETS.read_text()) - before) / CALLS
+        totals.append(int(PACKETS.read_text()))
+    return statistics.median(after - before for before, after in itertools.pairwise(totals))
 
 
 def measure(me):
+    inherited = len(os.listdir("/proc/self/fd"))
     me.meet()
     started = time.monotonic()
     me.init(timeout=200)
     return {
         "seconds to start": time.monotonic() - started,
-        "packets for 8 B": packets_per_call(me, 2),
-        "packets for 64 KiB": packets_per_call(me, 16384),
-        "descriptors": len(os.listdir("/proc/self/fd")),
+        "packets for 8 B": packets_per_call(2),
+        "packets for 64 KiB": packets_per_call(16384),
+        "descriptors": len(os.listdir("/proc/self/fd")) - inherited,
     }
 
 
