@@ -181,6 +181,7 @@ def test_destroying_a_group_with_an_unmatched_recv_harms_no_other(on_gpus):
         other = dist.new_group()
         check_sum(other)
         if me.rank == 0:
+            other.set_timeout(timedelta(seconds=3))  # destroy_process_group() waits for so long.
             dist.irecv(blank(), 1, other)
             dist.all_reduce(x := own())
             dist.destroy_process_group(other)

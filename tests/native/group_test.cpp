@@ -88,8 +88,7 @@ void expect_failure(Group& group, std::size_t count, Failure::Kind kind) {
 // Rank 2 has already left the group cleanly when the engine of rank 0 fails.
 void test_blame_for_engine_error(Group& world) {
   const GroupInfo& group_info = world.group_info();
-  GroupMembership membership(world.job(), world.id() + 1, group_info, world.job_ranks(),
-                             std::make_shared<std::atomic<std::uint64_t>>(0));
+  GroupMembership membership(world.job(), world.id() + 1, group_info, world.job_ranks(), kForever);
   world.run(std::make_shared<Floats>(CallKind::AllReduce, 1, 1), kNeverCancel);
   if (group_info.rank == 2) {
     membership.announce_leave({0, false, {}, true});
