@@ -92,11 +92,13 @@ def test_a_mesh_from_before_the_shrink_raises_and_a_new_one_works(run, lost):
 
 def test_tracebacks_have_one_rank_prefix_after_shrinks(run):
     def body(me):
+        sys.excepthook = sys.__excepthook__  # Other tests make groups in this process's parent.
+        me.init()
         shrink()
         shrink()
         sys.excepthook(KeyError, KeyError("a bug"), None)
 
-    assert run(body, 1).outputs == ["[rank0]: KeyError: 'a bug'\n"]
+    assert run(body, 1, init=False).outputs == ["[rank0]: KeyError: 'a bug'\n"]
 
 
 def test_a_timeout_in_seconds_is_refused_and_loses_nothing(run):

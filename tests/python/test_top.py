@@ -79,6 +79,7 @@ def test_a_terminal_is_kept_up_to_date_through_the_launcher(run):
             return None
         ours, theirs = pty.openpty()
         command = [sys.executable, "-m", "ucc_safe", "top", "--pid", str(os.getppid())]
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         process, shown = subprocess.Popen(command, stdout=theirs), b""
         while shown.count(b"2 ranks on 1 host") < 2:
             shown += os.read(ours, 4096)

@@ -102,6 +102,7 @@ def test_outputs_in_memory_that_ranks_share_are_refused(run, count):
 
     def body(me):
         dist.all_reduce(common[me.rank])  # Separate parts of it are fine.
+        me.meet()
         dist.all_gather_into_tensor(gathered := torch.zeros(2 * count), common[0])
         assert gathered.eq(2).all()
         ranks, message = mismatch(lambda: dist.all_reduce(common[0]))
