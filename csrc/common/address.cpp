@@ -36,8 +36,10 @@ std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> parse_endpoint(const Endpoint
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  getaddrinfo(endpoint.address.c_str(), std::to_string(endpoint.port).c_str(), &hints, &found);
-  errno = EINVAL;
+  if (getaddrinfo(endpoint.address.c_str(), std::to_string(endpoint.port).c_str(), &hints,
+                  &found) != 0) {
+    errno = EINVAL;
+  }
   return {found, freeaddrinfo};
 }
 

@@ -22,10 +22,12 @@ namespace {
 constexpr int kAllBits = 128;
 constexpr int kMappedBits = 96;
 constexpr std::size_t kStrangersNamed = 8;
+constexpr Subnet kNobody{{}, kAllBits};
 
 struct Admissions {
   std::mutex mutex;
-  std::set<Subnet> subnets{*Subnet::parse("127.0.0.0/8"), *Subnet::parse("::1")};
+  std::set<Subnet> subnets{Subnet::parse("127.0.0.0/8").value_or(kNobody),
+                           Subnet::parse("::1").value_or(kNobody)};
   std::set<ino_t> guarded;  // unlike descriptors, the inodes of sockets are not soon reused
   std::map<std::uint16_t, ino_t> guarded_later;  // by port
   std::set<std::string> strangers;

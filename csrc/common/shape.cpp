@@ -1,5 +1,7 @@
 #include "common/shape.h"
 
+#include <utility>
+
 #include "common/hash.h"
 #include "common/text.h"
 
@@ -10,7 +12,7 @@ Shape::Shape(std::span<const std::int64_t> sizes) {
   for (const std::int64_t size : sizes) {
     if (size != 1) {
       std::uint32_t& slot = sizes_[std::min(kept++, sizes_.size() - 1)];
-      slot = slot == 0 && size < kHashed ? size : mix(slot, size) | kHashed;
+      slot = slot == 0 && std::cmp_less(size, kHashed) ? size : mix(slot, size) | kHashed;
     }
   }
   if (kept < 2 || contains(sizes, 0)) {

@@ -60,10 +60,16 @@ PrivateStream::~PrivateStream() {
 // Without the guards, c10 switches back to the thread's own device after each of these. On a thread
 // that never chose one, that creates a context on device 0.
 
+#if UCC_SAFE_TORCH_AT_LEAST(2, 16)
+constexpr auto kTimedEvent = c10::EventFlag::TIMING;
+#else
+constexpr auto kTimedEvent = c10::EventFlag::BACKEND_DEFAULT;
+#endif
+
 Event::Event(c10::Stream stream, bool is_timed)
     : stream_(stream),
       event_(stream.device_type(), is_timed && stream.device().is_cuda()
-                                       ? c10::EventFlag::BACKEND_DEFAULT
+                                       ? kTimedEvent
                                        : c10::EventFlag::PYTORCH_DEFAULT) {
   const c10::DeviceGuard guard(stream_.device());
   event_.record(stream);
