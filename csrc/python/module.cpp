@@ -16,6 +16,7 @@
 #include "python/stacks.h"
 #include "python/status.h"
 #include "python/termination.h"
+#include "python/uncaught.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
 
@@ -187,19 +188,7 @@ void bind_exit_hooks(py::module_& module) {
     sigaction(own_thread, &none, nullptr);
     python::set_stack_printer(action.sa_handler, {all_threads, own_thread, fd});
   });
-  // An audit hook written in Python would slow down every audited call, such as id().
-  module.def("before_any_excepthook", [](py::function report) {
-    PySys_AddAuditHook(
-        [](const char* event, PyObject* arguments, void* function) {
-          if (std::string_view(event) == "sys.excepthook") {
-            Py_XDECREF(PyObject_CallOneArg(static_cast<PyObject*>(function),
-                                           PyTuple_GetItem(arguments, 2)));
-            PyErr_Clear();
-          }
-          return 0;
-        },
-        report.release().ptr());
-  });
+  module.def("on_uncaught_exception", python::on_uncaught_exception);
   module.def(
       "report_exception",
       [](const std::string& kind, const std::string& reason, const std::string& message,

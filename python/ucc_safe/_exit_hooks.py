@@ -62,8 +62,7 @@ def _set_up_stack_dumps() -> None:
 
 
 def _watch_exceptions() -> None:
-    # The audit hook sees an uncaught exception even if the program replaces sys.excepthook.
-    _native.load().before_any_excepthook(_report_unless_exiting)
+    _native.load().on_uncaught_exception(_report_unless_exiting)
     previous_hook, previous_exit = sys.excepthook, sys.exit
 
     def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
@@ -77,33 +76,18 @@ def _watch_exceptions() -> None:
         try:
             previous_exit(status)
         except SystemExit as error:
-            if error.code and threading.current_thread() is threading.main_thread():
-                vars(error)["_ucc_safe_watch"] = _ExitWatch(error)
+            if caller := sys._getframe().f_back:
+                error.__traceback__ = TracebackType(None, caller, caller.f_lasti, caller.f_lineno)
             raise
 
-    sys.excepthook, sys.exit = hook, exit
+    sys.excepthook = hook
+    if sys.version_info < (3, 12):  # Otherwise its exception is made only if something catches it.
+        sys.exit = exit
 
 
-class _ExitWatch:
-    """Reports the SystemExit that it is attached to, if nothing catches that.
-
-    Python calls no hook for one. But it drops an uncaught one when no frame is left.
-    """
-
-    def __init__(self, error: SystemExit) -> None:
-        self._stand_in = SystemExit(error.code)  # The error itself would make a cycle.
-        self._stand_in.__context__ = error.__context__
-        caller = traceback.extract_stack(limit=3)[0]
-        self._where = f" ({os.path.basename(caller.filename)}:{caller.lineno} in {caller.name})"
-
-    def __del__(self) -> None:
-        if sys._getframe().f_back is None and threading.current_thread() is threading.main_thread():
-            _report_unless_exiting(self._stand_in, self._where)
-
-
-def _report_unless_exiting(error: BaseException, where: str = "") -> None:
+def _report_unless_exiting(error: BaseException) -> None:
     if threading.main_thread().is_alive():  # Errors during shutdown are not failures.
-        _report(error, where)
+        _report(error)
 
 
 def at_exit() -> None:
@@ -119,7 +103,7 @@ def _at_end_of_child() -> None:
     at_exit()
 
 
-def _report(raised: BaseException | None, where: str = "") -> None:
+def _report(raised: BaseException | None) -> None:
     global _reported
     error = _frames.failure_in(raised)
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
@@ -129,7 +113,7 @@ def _report(raised: BaseException | None, where: str = "") -> None:
     if not _handlers_enabled:
         return
     ours = error if isinstance(error, Error) else None
-    summary = _frames.summary(error) + (where if error is raised else "")
+    summary = _frames.summary(error)
     _native.load().report_exception(
         type(error).__name__ if ours else "exception",
         summary,

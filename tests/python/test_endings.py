@@ -94,8 +94,10 @@ dist.barrier()
     [
         "sys.excepthook = lambda *_: os._exit(1); raise ValueError('no more ' + 'disk')",
         "sys.stderr = open(os.devnull, 'w'); sys.exit('no more ' + 'disk')",
+        "sys.stderr = open(os.devnull, 'w'); exit('no more ' + 'disk')",
+        "sys.stderr = open(os.devnull, 'w'); raise SystemExit('no more ' + 'disk')",
     ],
-    ids=["own excepthook", "sys.exit"],
+    ids=["own excepthook", "sys.exit", "exit", "SystemExit"],
 )
 def test_peers_hear_why_a_script_ended(output_of, ending):
     script = f"""
@@ -107,6 +109,18 @@ except dist.DistBackendError as error:
     print(error.ranks, "no more disk" in str(error))
 """
     assert output_of(TWO_RANKS + script) == ["[1] True"]
+
+
+def test_an_exit_that_is_caught_is_no_failure(output_of):
+    script = """
+try:
+    sys.exit("only a drill")
+except SystemExit as caught:
+    assert caught.code == "only a drill"
+dist.barrier()
+os.write(1, b"alive\\n")
+"""
+    assert output_of(TWO_RANKS + script) == ["alive"] * 2
 
 
 def test_exit_waits_for_a_late_peer_and_then_for_the_callbacks(output_of):
