@@ -8,8 +8,9 @@ namespace ucc_safe {
 namespace {
 
 std::vector<EngineFactory> factories_among(const std::vector<std::string>& names) {
-  const std::array<EngineFactory, 4> known{{
+  const std::array<EngineFactory, 5> known{{
       {"shm", "shm", make_shm_engine},
+      {"ucc", "ucc with sharp", make_ucc_engine_with_sharp},
       {"ucc", "ucc", make_ucc_engine},
       {"ucc", "ucc over tcp", make_ucc_engine_over_tcp},
       {"gloo", "gloo", make_gloo_engine},
@@ -29,8 +30,12 @@ bool names_cpu_engine(const Settings& settings) {
 }
 
 std::vector<EngineFactory> engine_factories(const Settings& settings) {
-  return factories_among(names_cpu_engine(settings) ? settings.engines
-                                                    : split_list("shm,ucc,gloo"));
+  auto factories =
+      factories_among(names_cpu_engine(settings) ? settings.engines : split_list("shm,ucc,gloo"));
+  std::erase_if(factories, [&](const EngineFactory& factory) {
+    return factory.label == "ucc with sharp" && !settings.sharp;
+  });
+  return factories;
 }
 
 }  // namespace ucc_safe

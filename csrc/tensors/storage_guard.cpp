@@ -142,7 +142,10 @@ void StorageGuard::check_unmodified() const {
   auto& all = per_process<GuardedStorages>();
   const std::scoped_lock lock(all.mutex);
   for (const Use& use : uses_) {
-    const GuardedStorage* const guarded = use.writes && !ended_ ? all.find(use.storage) : nullptr;
+    if (!use.writes || ended_) {
+      continue;
+    }
+    const GuardedStorage* const guarded = all.find(use.storage);
     // A version may also be set back, or count a write to new `.data`, or a change of shape.
     if (guarded != nullptr &&
         static_cast<std::int32_t>(guarded->foreign_writes() - *use.writes) > 0 &&

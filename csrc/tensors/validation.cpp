@@ -1,5 +1,7 @@
 #include "tensors/validation.h"
 
+#include <ranges>
+
 #include <ATen/ATen.h>
 #include <ATen/SparseTensorImpl.h>
 
@@ -31,8 +33,9 @@ Sizes squeezed(at::IntArrayRef sizes) {
 Sizes inner_strides(at::IntArrayRef sizes, std::int64_t count) {
   Sizes strides;
   std::int64_t stride = 1;
-  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) {
-    if (stride *= * size; *size > 1 && stride > 1 && stride < count) {
+  for (const std::int64_t size : std::views::reverse(sizes)) {
+    stride *= size;
+    if (size > 1 && stride > 1 && stride < count) {
       strides.push_back(stride);
     }
   }
