@@ -150,8 +150,13 @@ void Monitor::explain_waits() {
   for (auto& [rank, status] : survey(request, detailed)) {
     statuses.at(rank).stack = std::move(status.stack);
   }
+  const std::optional<Failure> cycle = possible_deadlock();
   for (auto& [wait, promise] : waits) {
-    promise.set_value(explain_wait(statuses, job_->self(), wait));
+    Failure failure = explain_wait(statuses, job_->self(), wait);
+    // The first rank of a cycle to time out breaks it, which hides it from this survey.
+    const bool was_in_cycle = cycle && std::ranges::includes(cycle->ranks, failure.ranks) &&
+                              cycle->message.find(wait.call) != std::string::npos;
+    promise.set_value(was_in_cycle ? *cycle : std::move(failure));
   }
   Doorbell::own().ring();
 }

@@ -201,15 +201,17 @@ def test_long_waits_without_a_cycle_are_silent(run):
     assert run(body, 4).outputs == [""] * 4
 
 
-@pytest.mark.parametrize("wait", ["blocking", "future"])
-def test_a_possible_deadlock_warns_and_is_named_in_the_timeout(run, wait, tmp_path):
+@pytest.mark.parametrize(("wait", "lag"), [("blocking", 0), ("future", 0), ("blocking", 0.5)])
+def test_a_possible_deadlock_warns_and_is_named_in_the_timeout(run, wait, lag, tmp_path):
     def body(me):
         timeout = timedelta(seconds=LATE)
         groups = [dist.new_group(group_desc=name, timeout=timeout) for name in ("tp", "dp")]
         start(me)
+        time.sleep(lag * me.rank)  # Rank 0 then times out first, which breaks the cycle.
         work = dist.all_reduce(torch.ones(1), group=groups[me.rank], async_op=True)
         with pytest.raises(RuntimeError) as caught:
             (work if wait == "blocking" else work.get_future()).wait()
+        dist.barrier()
         return str(caught.value)
 
     outcome = run(body, env={"UCC_SAFE_REPORT_DIR": str(tmp_path / "reports")})
