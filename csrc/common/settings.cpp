@@ -35,10 +35,10 @@ std::vector<std::string> parse_engines(std::string& text) {
   return engines;
 }
 
-bool parse_switch(std::string& text) {
+bool parse_switch(std::string& text, const std::string& other_values = "") {
   const bool on = contains(split_list("1,true,yes,on,y"), lower(text));
   if (!on && !contains(split_list("0,false,no,off,n"), lower(text))) {
-    throw BadValue("1, true, yes, on, or 0, false, no, off");
+    throw BadValue(other_values + "1, true, yes, on, or 0, false, no, off");
   }
   text = on ? "1" : "0";
   return on;
@@ -100,7 +100,11 @@ constexpr auto kDefinitions = std::to_array<Definition>({
     {"UCC_SAFE_CHECKS", "1", true,
      [](Settings& s, std::string& text) { s.checks = parse_switch(text); }},
     {"UCC_SAFE_UCC_REDUCTIONS", "0", true,
-     [](Settings& s, std::string& text) { s.ucc_reductions = parse_switch(text); }},
+     [](Settings& s, std::string& text) {
+       text = lower(text);
+       s.sharp = text == "sharp";
+       s.ucc_reductions = s.sharp || parse_switch(text, "sharp, ");
+     }},
     {"UCC_SAFE_KEEP_GPU", "0", true,
      [](Settings& s, std::string& text) { s.keep_gpu = parse_switch(text); }},
     {"UCC_SAFE_NONFINITE", "off", true,

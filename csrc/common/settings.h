@@ -22,6 +22,7 @@ struct Settings {
   std::vector<std::string> engines;
   bool checks = true;
   bool ucc_reductions = false;
+  bool sharp = false;
   bool keep_gpu = false;
   Seconds peer_timeout{};   // kForever for never
   Seconds stall_warning{};  // likewise

@@ -177,8 +177,8 @@ def test_a_link_that_fails_on_first_use_gives_an_error_on_all_ranks(hosts, run):
     run(body, 6, init=False)
 
 
-@pytest.mark.parametrize("size", [2, 5])
-def test_the_reductions_of_ucc_give_every_rank_the_same_sum(run, size):
+@pytest.mark.parametrize(("size", "setting"), [(2, "1"), (5, "1"), (3, "SHARP")])
+def test_the_reductions_of_ucc_give_every_rank_the_same_sum(run, size, setting):
     def is_close(tensor, exact):
         return tensor.double().allclose(exact, rtol=torch.finfo(tensor.dtype).eps, atol=1e-5)
 
@@ -199,4 +199,6 @@ def test_the_reductions_of_ucc_give_every_rank_the_same_sum(run, size):
                 assert is_close(part, total.tensor_split(size)[me.rank] / size)
         assert is_reordered == (size > 2)
 
-    run(body, size, engine="ucc", env={"UCC_SAFE_UCC_REDUCTIONS": "1"})
+    outcome = run(body, size, engine="ucc", env={"UCC_SAFE_UCC_REDUCTIONS": setting})
+    # No test machine has such a switch.
+    assert ("ucc with sharp was declined" in outcome.outputs[0]) == (setting == "SHARP")

@@ -10,6 +10,7 @@ namespace {
 }  // namespace
 
 EngineResult make_ucc_engine(const EngineSetup& /*setup*/) { decline(); }
+EngineResult make_ucc_engine_with_sharp(const EngineSetup& /*setup*/) { decline(); }
 
 // Ranks that were built with UCC expect this vote.
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {

@@ -67,7 +67,7 @@ void register_settings(const std::string& lines) {
 }
 
 // NET_DEVICES is set separately, since UCX truncates a line at 199 characters.
-Pairs prefixed_settings() {
+Pairs prefixed_settings(Devices devices) {
   Pairs pairs{
       {"UCC_CLS", "basic"},
       // UCC's default algorithms take O(n) steps in large groups.
@@ -75,9 +75,13 @@ Pairs prefixed_settings() {
       {"UCC_TL_UCP_ALLTOALLV_PAIRWISE_NUM_POSTS", "0"},
   };
   std::erase_if(pairs, [](const auto& pair) { return !environment(pair.first.c_str()).empty(); });
-  // UCP handles CUDA memory too. The CUDA and NCCL layers run kernels that hang if a rank is lost,
-  // and need a team-level OOB allgather, which our teams lack.
-  pairs.emplace_back("UCC_CL_BASIC_TLS", "ucp");
+  // UCP handles CUDA memory too. The CUDA and NCCL layers run kernels that hang if a rank is lost.
+  pairs.emplace_back("UCC_CL_BASIC_TLS", devices == Devices::AllAndSharp ? "ucp,sharp" : "ucp");
+  if (devices == Devices::AllAndSharp) {
+    // Our messages are broadcasts on active sets, which this layer would send to the whole team.
+    pairs.emplace_back("UCC_TL_SHARP_TUNE", "bcast:0");
+    pairs.emplace_back("UCC_TL_SHARP_USE_INTERNAL_OOB", "n");  // our contexts have none
+  }
   // A rank killed while it creates a POSIX segment leaves a file behind. System V is as fast.
   const std::string wanted = environment("UCX_TLS").empty() ? "^posix" : environment("UCX_TLS");
   for (const auto& [owner, forbidden] :
@@ -240,7 +244,7 @@ const Config& config_for(Devices devices, const Interface& interface) {
   auto& registry = per_process<Registry>();
   Config config;
   config.devices = device_list(devices, interface);
-  const Pairs settings = prefixed_settings();
+  const Pairs settings = prefixed_settings(devices);
   const std::string scheme = environment("UCX_RNDV_SCHEME");
   const std::string text = as_lines("", settings) + config.devices + " " + scheme;
 

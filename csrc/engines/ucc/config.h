@@ -9,8 +9,9 @@
 namespace ucc_safe::ucc {
 
 enum class Devices : std::uint8_t {
-  All,        // the user's list, or else the probed interface and every RDMA port
-  ProbedTcp,  // TCP on the interface that probing chose
+  All,          // the user's list, or else the probed interface and every RDMA port
+  AllAndSharp,  // also InfiniBand switches, which then add UCC's own sums
+  ProbedTcp,    // TCP on the interface that probing chose
 };
 
 // The value of NET_DEVICES.

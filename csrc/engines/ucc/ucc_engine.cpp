@@ -1,5 +1,7 @@
 #include "engines/ucc/ucc_engine.h"
 
+#include <dlfcn.h>
+
 #include "common/log.h"
 #include "engines/network_engine.h"
 #include "engines/ucc/context.h"
@@ -189,7 +191,11 @@ void warn_of_unused_ports(const ucc::Config& config, const EngineSetup& setup) {
 
 EngineResult make_on(ucc::Devices devices, const EngineSetup& setup) {
   const ucc::Config& config = prepare(devices, setup);
-  if (devices == ucc::Devices::All && setup.job.spans_hosts() && setup.job.is_starting()) {
+  if (devices == ucc::Devices::AllAndSharp &&
+      dlopen("libucc_tl_sharp.so.1", RTLD_LAZY | RTLD_NOLOAD) == nullptr) {
+    throw EngineError(ucc::library().ucc_path + " has no SHARP layer, as that of HPC-X has");
+  }
+  if (devices != ucc::Devices::ProbedTcp && setup.job.spans_hosts() && setup.job.is_starting()) {
     warn_of_unused_ports(config, setup);
   }
   const ucc::TcpTuning tuning(setup.job.interface());
@@ -201,6 +207,10 @@ EngineResult make_on(ucc::Devices devices, const EngineSetup& setup) {
 }  // namespace
 
 EngineResult make_ucc_engine(const EngineSetup& setup) { return make_on(ucc::Devices::All, setup); }
+
+EngineResult make_ucc_engine_with_sharp(const EngineSetup& setup) {
+  return make_on(ucc::Devices::AllAndSharp, setup);
+}
 
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {
   const Interface& interface = setup.job.interface();

@@ -8,6 +8,7 @@ namespace ucc_safe {
 // UCC on all network devices, and the fallback to TCP on the probed interface. The fallback applies
 // only if its device list differs on some rank.
 EngineResult make_ucc_engine(const EngineSetup& setup);
+EngineResult make_ucc_engine_with_sharp(const EngineSetup& setup);
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup);
 
 // For CUDA memory, or for a device whose memory the host can address. It follows the rules of
