@@ -30,6 +30,7 @@ int Claims::read_new() {
 }
 
 void Claims::add(std::int64_t ticket, const std::string& bytes) {
+  std::uint64_t id = 0;
   try {
     const StoreEnvelope envelope = decode_envelope(bytes);
     if (envelope.nonce != nonce_) {
@@ -38,12 +39,12 @@ void Claims::add(std::int64_t ticket, const std::string& bytes) {
     if (envelope.round != 0 || envelope.rank < 0 || envelope.rank >= envelope.size) {
       throw Malformed("it belongs elsewhere");
     }
-    claims_.emplace(envelope.rank, decode<Claim>(envelope.payload));
+    id = claims_.emplace(envelope.rank, decode<Claim>(envelope.payload))->second.id;
     largest_size_ = std::max(largest_size_, envelope.size);
   } catch (const Malformed& error) {
     decode_error_ = error.what();
   }
-  tickets_read_.insert(ticket);
+  tickets_read_[ticket] = id;
 }
 
 std::optional<Failure> Claims::conflict() const {
@@ -78,18 +79,28 @@ std::vector<int> Claims::missing() const {
   return ranks;
 }
 
-HandshakeDecision Claims::decision() const {
-  HandshakeDecision decision;
-  for (const auto& [rank, claim] : claims_) {
-    decision.claim_ids.push_back(claim.id);
-    decision.outcome.payloads.push_back(claim.payload);
-  }
+RoundReply Claims::outcome() const {
   if (const auto failure = conflict()) {
-    decision.outcome = {true, *failure, {}};
-  } else if (const auto ranks = missing(); !ranks.empty()) {
-    decision.outcome = {true, missing_ranks_failure(store_client_, ranks, decode_error_), {}};
+    return {true, *failure, {}};
   }
-  return decision;
+  if (const auto ranks = missing(); !ranks.empty()) {
+    return {true, missing_ranks_failure(store_client_, ranks, decode_error_), {}};
+  }
+  RoundReply reply;
+  for (const auto& [rank, claim] : claims_) {
+    reply.payloads.push_back(claim.payload);
+  }
+  return reply;
+}
+
+std::vector<std::vector<std::uint64_t>> Claims::ids_by_page() const {
+  constexpr std::int64_t kPage = HandshakeDecision::kTicketsPerPage;
+  const std::int64_t last = tickets_read_.empty() ? 0 : tickets_read_.rbegin()->first;
+  std::vector<std::vector<std::uint64_t>> pages((last + 1) / kPage + 1);
+  for (const auto& [ticket, id] : tickets_read_) {
+    pages[ticket / kPage].push_back(id);
+  }
+  return pages;
 }
 
 }  // namespace ucc_safe

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "bootstrap/handshake.h"
-#include "common/text.h"
 
 namespace ucc_safe {
 
@@ -19,15 +17,14 @@ struct Claim {
   void fields(auto& io) { io(id, global_rank, process, members, payload); }
 };
 
+// The leader writes one for each page of tickets, so that no rank reads the ids of all.
 struct HandshakeDecision {
-  std::vector<std::uint64_t> claim_ids;  // of all claims that the leader read
+  static constexpr std::int64_t kTicketsPerPage = 64;
+
+  std::vector<std::uint64_t> claim_ids;  // of the claims on this page that the leader read
   RoundReply outcome;
   void fields(auto& io) { io(claim_ids, outcome); }
 };
-
-std::string attempt_key(std::uint64_t nonce, const auto&... name) {
-  return cat(hex(nonce), "/", name...);
-}
 
 // Blames `ranks` for not arriving in time or, given a `decode_error`, for unreadable records.
 Failure missing_ranks_failure(const StoreClient& store_client, const std::vector<int>& ranks,
@@ -49,14 +46,17 @@ class Claims {
   // A rank that is claimed twice, or a disagreement on the group's ranks.
   std::optional<Failure> conflict() const;
   std::vector<int> missing() const;  // global ranks
-  HandshakeDecision decision() const;
+  RoundReply outcome() const;
+  std::int64_t count() const { return std::ssize(claims_); }
+  // The last page is there for a process that comes too late.
+  std::vector<std::vector<std::uint64_t>> ids_by_page() const;
 
  private:
   void add(std::int64_t ticket, const std::string& bytes);
 
   StoreClient& store_client_;
   std::uint64_t nonce_;
-  std::set<std::int64_t> tickets_read_;
+  std::map<std::int64_t, std::uint64_t> tickets_read_;    // with each claim's id, or 0 if corrupt
   std::multimap<int, Claim> claims_;                      // by group rank
   int largest_size_ = store_client_.group_info().size();  // ours, or any claim's
   std::string decode_error_;

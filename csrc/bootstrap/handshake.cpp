@@ -76,7 +76,7 @@ class Handshake {
       }
       throw Error(outcome_.failure);
     }
-    result_.payloads = std::move(outcome_.payloads);
+    result_.reply = std::move(outcome_);
     return std::move(result_);
   }
 
@@ -123,7 +123,8 @@ class Handshake {
     bool decided = false;
     for (Attempt& attempt : attempts_) {
       if (!decided && !attempt.closed && attempt.nonce != own_nonce_) {
-        read(attempt_key(attempt.nonce, "verdict"), [&](const StoreEnvelope& found) {
+        const std::int64_t page = attempt.ticket / HandshakeDecision::kTicketsPerPage;
+        read(attempt_key(attempt.nonce, "verdict/", page), [&](const StoreEnvelope& found) {
           decided = found.nonce == attempt.nonce &&
                     accept(attempt, decode<HandshakeDecision>(found.payload));
         });
@@ -140,7 +141,7 @@ class Handshake {
     if (decision.outcome.failed) {
       store_client_.best_effort(
           [&] { store_client_.add(attempt_key(attempt.nonce, "informed"), 1); });
-    } else if (decision.outcome.payloads.size() != group_info_.ranks.size()) {
+    } else if (!decision.outcome.has_payloads_of(group_info_.size())) {
       throw Malformed("it lists other members");
     }
     result_.nonce = attempt.nonce;
@@ -167,17 +168,18 @@ class Handshake {
   }
 
   void decide(const std::optional<Failure>& failure = std::nullopt) {
-    HandshakeDecision decision = claims_->decision();
-    if (failure) {
-      decision.outcome = {true, *failure, {}};
-    }
+    outcome_ = failure ? RoundReply{true, *failure, {}} : claims_->outcome();
     decided_ = true;
     result_.nonce = own_nonce_;
-    outcome_ = decision.outcome;
     const auto publish = [&] {
-      store_client_.put(attempt_key(own_nonce_, "verdict"), envelope(own_nonce_, encode(decision)));
+      const auto pages = claims_->ids_by_page();
+      for (std::size_t page = 0; page < pages.size(); ++page) {
+        store_client_.put(attempt_key(own_nonce_, "verdict/", page),
+                          envelope(own_nonce_, encode(HandshakeDecision{pages[page], outcome_})));
+      }
     };
     if (!outcome_.failed) {
+      outcome_ = shorten(std::move(outcome_), {store_client_, own_nonce_, 0, result_.keys});
       publish();
       result_.keys.insert(result_.keys.end(),
                           {attempt_key(own_nonce_, "tickets"), attempt_key(own_nonce_, "heard")});
@@ -188,8 +190,7 @@ class Handshake {
       const auto informed = [&] {
         return store_client_.add(attempt_key(own_nonce_, "informed"), 0);
       };
-      store_client_.wait_until([&] { return informed() + 1 >= std::ssize(decision.claim_ids); },
-                               kWaitForReaders);
+      store_client_.wait_until([&] { return informed() + 1 >= claims_->count(); }, kWaitForReaders);
     });
   }
 
@@ -258,6 +259,19 @@ class Handshake {
 
 HandshakeResult handshake(StoreClient& store_client, const std::string& payload) {
   return Handshake(store_client, payload).run();
+}
+
+RoundReply shorten(RoundReply reply, Relay relay) {
+  std::vector<std::string>& payloads = reply.payloads;
+  // Most rounds are votes in which all say the same.
+  if (std::ranges::adjacent_find(payloads, std::not_equal_to()) == payloads.end()) {
+    payloads.resize(1);
+  }
+  if (const std::string table = encode(payloads); relay.is_worthwhile(table.size())) {
+    reply.relayed = relay.store(table);
+    payloads.clear();
+  }
+  return reply;
 }
 
 std::string round_key(std::uint64_t nonce, std::uint32_t round, int rank) {

@@ -4,13 +4,28 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/store_client.h"
+#include "bootstrap/relay.h"
 
 namespace ucc_safe {
 
+struct RoundReply {
+  bool failed = false;
+  Failure failure;
+  std::vector<std::string> payloads;  // one rank's, or everyone's, or one that stands for all
+  TableDigest relayed{};              // in place of everyone's, if those are large
+
+  void fields(auto& io) { io(failed, failure, payloads, relayed); }
+  bool has_payloads_of(int ranks) const {
+    return relayed.bytes > 0 || payloads.size() == 1 || std::ssize(payloads) == ranks;
+  }
+};
+
+// Turns everyone's payloads into a reply that is cheap for all ranks to read from the store.
+RoundReply shorten(RoundReply reply, Relay relay);
+
 struct HandshakeResult {
   std::uint64_t nonce = 0;  // random, and the same on all ranks
-  std::vector<std::string> payloads;
+  RoundReply reply;
   std::vector<std::string> keys;  // written by this rank; erase them once all ranks have read
 };
 
@@ -22,13 +37,5 @@ HandshakeResult handshake(StoreClient& store_client, const std::string& payload)
 
 // The key under which a rank writes its RoundReply for a later round.
 std::string round_key(std::uint64_t nonce, std::uint32_t round, int rank);
-
-struct RoundReply {
-  bool failed = false;
-  Failure failure;
-  std::vector<std::string> payloads;  // one rank's, or everyone's
-
-  void fields(auto& io) { io(failed, failure, payloads); }
-};
 
 }  // namespace ucc_safe

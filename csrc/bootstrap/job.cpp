@@ -70,14 +70,16 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
     timing.shortest_peer_timeout =
         std::min(timing.shortest_peer_timeout, Seconds(peer.peer_timeout));
   }
+  admit_hosts(members_, settings_.admitted);
+  rendezvous.relay_from(spans_hosts() ? "" : kLoopback);
   if (const auto failure = rendezvous.store_client().mismatch("their settings", shared_settings)) {
     throw Error(*failure);
   }
 
-  admit_hosts(members_, settings_.admitted);
   Network network = choose_network(rendezvous, members_, std::move(join_request.listener_),
                                    decode<PeerInfo>(payloads[0]).token);
   interfaces_ = std::move(network.interfaces);
+  rendezvous.relay_from(own_address());
   log(Level::Info, cat("using interface ", interface().name, " (", interface().address, ")"));
 
   view_ = std::make_unique<MembershipView>(

@@ -53,6 +53,7 @@ class Job {
   const ProcessInfo& member(int job_rank) const { return members_.at(job_rank); }
   const Interface& interface_of(int job_rank) const { return interfaces_.at(job_rank); }
   const Interface& interface() const { return interface_of(self_); }
+  std::string own_address() const { return spans_hosts() ? interface().address : kLoopback; }
   bool spans_hosts() const { return is_on_several_hosts(members_); }
   bool is_starting() const { return world_group_ == 0; }  // it has had no default group yet
   MembershipView& view() const { return *view_; }

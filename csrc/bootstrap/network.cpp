@@ -127,14 +127,13 @@ class NetworkChooser {
       }
     }
     run_probes(credentials, probes, kProbeLimit, rendezvous_.store_client().cancel_check());
+    std::erase_if(probes, [](const Probe& probe) { return probe.reached; });
     const auto reports = allgather(encode(probes));
     for (const int prober : leaders_) {
       for (const Probe& probe : decode<std::vector<Probe>>(reports[prober])) {
-        if (!probe.reached) {
-          failed_probes_[probe.job_rank].push_back({prober, probe});
-          unreliable_subnets_.insert(
-              members_.at(probe.job_rank).host.interfaces.at(probe.interface).subnet);
-        }
+        failed_probes_[probe.job_rank].push_back({prober, probe});
+        unreliable_subnets_.insert(
+            members_.at(probe.job_rank).host.interfaces.at(probe.interface).subnet);
       }
     }
   }

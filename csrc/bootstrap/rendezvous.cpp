@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "common/address.h"
 #include "common/codec.h"
 #include "common/text.h"
 
@@ -18,7 +19,29 @@ constexpr int kMaxRanksThatAllSearch = 64;
 }  // namespace
 
 Rendezvous::Rendezvous(StoreClient& store_client, const std::string& payload)
-    : store_client_(store_client), handshake_(handshake(store_client, payload)) {}
+    : store_client_(store_client), handshake_(handshake(store_client, payload)) {
+  first_payloads_ = expand(std::move(handshake_.reply));
+}
+
+void Rendezvous::relay_from(std::string address) {
+  relay_address_ = std::move(address);
+  pass_on();
+}
+
+std::vector<std::string> Rendezvous::expand(RoundReply reply) {
+  if (reply.relayed.bytes > 0) {
+    unrelayed_ = relay().fetch(reply.relayed);
+    reply.payloads = decode<std::vector<std::string>>(unrelayed_);
+  }
+  reply.payloads.resize(group_info().size(), std::string(reply.payloads.at(0)));
+  return std::move(reply.payloads);
+}
+
+void Rendezvous::pass_on() {
+  if (!unrelayed_.empty()) {
+    relay().pass_on(std::exchange(unrelayed_, {}), relay_address_);
+  }
+}
 
 std::vector<std::string> Rendezvous::allgather(const std::string& payload, Seconds limit) {
   if (limit == kForever) {
@@ -30,12 +53,7 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
   round_open_ = true;
   RoundReply gathered;
   if (group_info().rank == 0) {
-    gathered = gather(payload, limit);
-    // Most rounds are votes in which all say the same. One payload then stands for all.
-    if (std::ranges::adjacent_find(gathered.payloads, std::not_equal_to()) ==
-        gathered.payloads.end()) {
-      gathered.payloads.resize(1);
-    }
+    gathered = shorten(gather(payload, limit), relay());
     write(kAll, gathered);
   } else {
     write(group_info().rank, {false, {}, {payload}});
@@ -46,8 +64,9 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
     await_readers(500ms);
     throw Error(gathered.failure);
   }
-  gathered.payloads.resize(group_info().size(), std::string(gathered.payloads[0]));
-  return std::move(gathered.payloads);
+  auto payloads = expand(std::move(gathered));
+  pass_on();
+  return payloads;
 }
 
 void Rendezvous::write(int rank, const RoundReply& reply) {
@@ -68,8 +87,8 @@ std::optional<RoundReply> Rendezvous::read(int rank) {
       return std::nullopt;  // stale; the current value may still appear
     }
     auto reply = decode<RoundReply>(envelope.payload);
-    const std::size_t count = reply.payloads.size();
-    const bool is_whole = count == 1 || (rank == kAll && count == group_info().ranks.size());
+    const bool is_whole =
+        rank == kAll ? reply.has_payloads_of(group_info().size()) : reply.payloads.size() == 1;
     if (envelope.round != round_ || envelope.rank != rank || envelope.size != group_info().size() ||
         (!reply.failed && !is_whole)) {
       throw Malformed("it belongs to another round or rank");
@@ -135,7 +154,7 @@ Failure Rendezvous::timeout_failure(Seconds limit) {
 }
 
 void Rendezvous::await_readers(Seconds limit, const CancelCheck& cancel_check) {
-  const std::string counter = cat(hex(nonce()), "/done");
+  const std::string counter = attempt_key(nonce(), "done");
   store_client_.best_effort([&] {
     if (group_info().rank != 0) {
       store_client_.add(counter, 1);
@@ -182,6 +201,7 @@ std::vector<std::vector<std::string>> allgather_all(std::shared_ptr<Store> store
   StoreClient store_client(std::move(store), std::move(group_info), timeout,
                            std::move(cancel_check));
   Rendezvous rendezvous(store_client, payloads.at(0));
+  rendezvous.relay_from(kLoopback);
   std::vector<std::vector<std::string>> rounds{rendezvous.first_payloads()};
   try {
     while (rounds.size() < payloads.size()) {

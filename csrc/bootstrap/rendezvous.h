@@ -7,7 +7,7 @@
 namespace ucc_safe {
 
 // Each rank writes one key per round; rank 0 gathers them and writes one key back, so a round costs
-// O(n) store operations in total. A failure on any rank raises the same error on all. Not
+// O(n) store operations and bytes in total. A failure on any rank raises the same error on all. Not
 // thread-safe.
 class Rendezvous {
  public:
@@ -17,7 +17,11 @@ class Rendezvous {
   StoreClient& store_client() { return store_client_; }
   const GroupInfo& group_info() const { return store_client_.group_info(); }
   std::uint64_t nonce() const { return handshake_.nonce; }
-  const std::vector<std::string>& first_payloads() const { return handshake_.payloads; }
+  const std::vector<std::string>& first_payloads() const { return first_payloads_; }
+
+  // Where this rank listens to relay large tables; "" for all addresses. Call it once the group's
+  // hosts are admitted, and before the next round. It passes on the first payloads.
+  void relay_from(std::string address);
 
   std::vector<std::string> allgather(const std::string& payload, Seconds limit = kForever);
 
@@ -31,6 +35,9 @@ class Rendezvous {
  private:
   static constexpr int kAll = -1;  // in place of a rank: the gathered result of a round
 
+  Relay relay() { return {store_client_, nonce(), round_, handshake_.keys}; }
+  std::vector<std::string> expand(RoundReply reply);
+  void pass_on();
   void write(int rank, const RoundReply& reply);
   std::optional<RoundReply> read(int rank);
   RoundReply gather(const std::string& own_payload, Seconds limit);
@@ -40,6 +47,9 @@ class Rendezvous {
 
   StoreClient& store_client_;
   HandshakeResult handshake_;
+  std::vector<std::string> first_payloads_;
+  std::string relay_address_;
+  std::string unrelayed_;  // the last round's table, until it is passed on
   std::uint32_t round_ = 0;
   bool round_open_ = false;  // this rank has not yet written its key for round_
   bool finished_ = false;

@@ -2,14 +2,13 @@
 
 #include "common/codec.h"
 #include "common/hash.h"
-#include "common/text.h"
 
 namespace ucc_safe {
 namespace {
 
 // Covers everything that ranks exchange: store values, detector frames, fingerprints and shared
 // memory.
-constexpr std::uint32_t kProtocolVersion = 2;
+constexpr std::uint32_t kProtocolVersion = 3;
 
 struct Checksummed {
   std::uint32_t version = 0;

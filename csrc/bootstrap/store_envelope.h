@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "common/bytes.h"
+#include "common/text.h"
 
 namespace ucc_safe {
 
@@ -20,6 +21,10 @@ struct StoreEnvelope {
 
   void fields(auto& io) { io(nonce, round, rank, size, payload); }
 };
+
+std::string attempt_key(std::uint64_t nonce, const auto&... name) {
+  return cat(hex(nonce), "/", name...);
+}
 
 // Adds a version, a length and a checksum.
 std::string encode_envelope(const StoreEnvelope& envelope);

@@ -83,6 +83,7 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
       }
     });
     Rendezvous rendezvous(store_client, "");
+    rendezvous.relay_from(job->own_address());
     Vote setup(rendezvous);
     setup.run([&] {
       const auto transport = make_ucc_transport(

@@ -60,6 +60,7 @@ class GroupBuilder {
     if (options_.job) {
       join_membership(random_word());  // until the group has its id
       rendezvous_ = std::make_unique<Rendezvous>(store_client_, "");
+      rendezvous_->relay_from(options_.job->own_address());
     } else {
       start_job();
     }

@@ -93,6 +93,51 @@ def test_store_operations_grow_linearly(apart):
     apart(body)
 
 
+def exchange_large_tables(stores):
+    """Asserts that all ranks get two tables of 32 KiB a rank."""
+    size, allgather = len(stores), _native.load().allgather
+    rounds = [[random.Random(f"{i} {r}").randbytes(1 << 15) for r in range(size)] for i in (0, 1)]
+
+    def attend(rank):
+        return allgather(stores[rank], rank, size, [table[rank] for table in rounds], 100)
+
+    with ThreadPoolExecutor(size) as pool:
+        assert all(tables == rounds for tables in pool.map(attend, range(size)))
+    return 2 * size << 15
+
+
+def test_the_bytes_read_from_the_store_grow_linearly(apart):
+    def body():
+        store, sizes = MinimalStore(), []
+        client = Client(store, on_get=lambda key, value: sizes.append(len(value)) or value)
+        table_bytes = exchange_large_tables([client] * 80)
+        assert sum(sizes) < 5 * table_bytes
+
+    apart(body)
+
+
+def test_ranks_that_cannot_reach_their_parent_read_a_large_table_from_the_store(apart):
+    def body():
+        store, sizes = MinimalStore(), []
+        clients = [Client(store, on_get=lambda key, value: sizes.append(len(value)) or value)] * 20
+        clients[1] = Client(store, on_set=lambda key, value: b"?" if "/relay/" in key else value)
+        table_bytes = exchange_large_tables(clients)
+        assert 8 * table_bytes < sum(sizes) < 12 * table_bytes  # Rank 1 has eight children.
+
+    apart(body)
+
+
+def test_a_table_may_exceed_what_a_tcp_store_takes_as_one_value(apart, tmp_path):
+    def body():
+        stores, allgather = make_stores("tcp", 3, tmp_path), _native.load().allgather
+        parts = [bytes([rank]) * (3 << 20) for rank in range(3)]
+        with ThreadPoolExecutor(3) as pool:
+            tables = pool.map(lambda r: allgather(stores[r], r, 3, [parts[r]], 100), range(3))
+            assert all(table == [parts] for table in tables)
+
+    apart(body)
+
+
 def test_few_keys_stay_behind(apart):
     def body():
         store = dist.HashStore()
