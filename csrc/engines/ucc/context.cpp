@@ -1,15 +1,27 @@
 #include "engines/ucc/context.h"
 
+#include <mutex>
+
 #include "common/process.h"
 #include "common/text.h"
 #include "engines/ucc/worker_hooks.h"
 
 namespace ucc_safe::ucc {
+namespace {
+
+// Creating a context frees and rebuilds a list that the library's contexts share.
+struct Creation {
+  std::mutex mutex;
+};
+
+}  // namespace
 
 // UCC's out-of-band allgather. UCC neither validates its result nor times out, so this callback
 // does the waiting and returns only verified bytes. Once the team exists, it fails immediately,
 // which skips the barrier in UCC's teardown.
 struct Context::OutOfBand {
+  OutOfBand(Vote* vote, const Log* log) : vote(vote), log(log) {}
+
   static ucc_status_t allgather(void* own, void* all, std::size_t size, void* self,
                                 void** request) noexcept {
     auto& oob = *static_cast<OutOfBand*>(self);
@@ -19,7 +31,10 @@ struct Context::OutOfBand {
     try {
       oob.log->check();  // context creation succeeds even if its transport failed
       auto* next = static_cast<std::byte*>(all);
-      for (const std::string& part : oob.vote->exchange({static_cast<const char*>(own), size})) {
+      oob.creation.unlock();  // a peer may be waiting for another of our groups
+      const auto parts = oob.vote->exchange({static_cast<const char*>(own), size});
+      oob.creation.lock();
+      for (const std::string& part : parts) {
         if (part.size() != size) {
           throw EngineError("the ranks' UCC libraries are not compatible");
         }
@@ -27,6 +42,9 @@ struct Context::OutOfBand {
       }
     } catch (...) {
       oob.thrown = std::current_exception();
+      if (!oob.creation) {
+        oob.creation.lock();
+      }
       return UCC_ERR_NO_MESSAGE;
     }
     *request = self;
@@ -45,18 +63,20 @@ struct Context::OutOfBand {
             static_cast<std::uint32_t>(group_info.rank)};
   }
 
-  Vote* vote = nullptr;
-  const Log* log = nullptr;
+  Vote* vote;
+  const Log* log;
   std::exception_ptr thrown;
+  std::unique_lock<std::mutex> creation{per_process<Creation>().mutex};
 };
 
 Context::Context(const Config& config, Vote& vote)
-    : out_of_band_(std::make_unique<OutOfBand>(OutOfBand{&vote, &log_, nullptr})) {
+    : out_of_band_(std::make_unique<OutOfBand>(&vote, &log_)) {
   const LogScope scope(log_);
   const WorkerScope recording(WorkerScope::Mode::Record, workers_, config.devices);
   create_context(config);
   create_team(vote.group_info());
   out_of_band_->vote = nullptr;
+  out_of_band_->creation.unlock();
 }
 
 Context::~Context() = default;
