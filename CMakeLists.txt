@@ -25,18 +25,26 @@ add_library(ucc_safe_core STATIC ${core_sources} ${ucc_sources} ${kernel_sources
 target_include_directories(ucc_safe_core PUBLIC csrc)
 target_link_libraries(ucc_safe_core PUBLIC ucc_safe::ucc_headers Threads::Threads rt
                                            ${CMAKE_DL_LIBS})
+# Headers take longer to compile than most files, so the files of a folder share them.
+set_target_properties(ucc_safe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS core_sources ucc_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# GCC then takes those files for headers, where private types would be a mistake.
+target_compile_options(ucc_safe_core PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 # Fused multiply-adds would make the result depend on each rank's processor.
-set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS
+                            "$<$<NOT:$<BOOL:${UCC_SAFE_SANITIZE}>>:-O3>;-ffp-contract=off")
 
 if(NOT UCC_SAFE_CORE_ONLY)
   ucc_safe_sources(backend_sources engines/gloo tensors device c10d python)
   Python_add_library(_C MODULE WITH_SOABI ${backend_sources})
   target_link_libraries(_C PRIVATE ucc_safe::torch ucc_safe_core)
-  # torch's headers take longer to compile than any of these files, so several share them.
+  # Likewise for torch's headers, in batches that keep the compiler under 2 GiB.
   set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12
                                       INSTALL_RPATH "$ORIGIN/../torch/lib")
-  # GCC then takes those files for headers, where private types would be a mistake.
-  target_compile_options(_C PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
   # CMake would skip a file that it installed within a second of its last change.
   install(CODE [[set(ENV{CMAKE_INSTALL_ALWAYS} 1)]])

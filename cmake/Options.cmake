@@ -41,6 +41,6 @@ if(UCC_SAFE_SANITIZE)
                         "'address,undefined', 'address', 'undefined' or 'thread'.")
   endif()
   add_compile_options(-fsanitize=${UCC_SAFE_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer -g1)
+                      -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=${UCC_SAFE_SANITIZE})
 endif()
