@@ -191,6 +191,9 @@ void Monitor::seek_deadlocks() {
     }
   }
   serve(kTimeBetweenLooks, [&] { return is_asked_to_explain_.load(); });
+  if (!has_waited(kLongWait)) {
+    return;  // a rank that still waits will ask for itself
+  }
   std::map<int, Verdict> verdicts = find_verdicts(earlier, survey(request));
   // This rank comes last, since its error may end the process.
   const auto own = verdicts.extract(job_->self());
