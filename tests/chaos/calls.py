@@ -10,7 +10,7 @@ class WrongValue(Exception):
     pass
 
 
-def start(step, number, group):
+def start(step, number, group, in_flight=lambda output: None):
     """Makes the call, and returns a function that waits for it and checks it."""
     members = dist.get_process_group_ranks(group)
     rank, size, index = dist.get_rank(), len(members), dist.get_rank(group)
@@ -72,6 +72,7 @@ def start(step, number, group):
                 dist.isend(piece(rank), members[(index + 1) % size], group, tag=number),
                 dist.irecv(output, members[index - 1], group, tag=number),
             ]
+    in_flight(output)
 
     def finish():
         for work in filter(None, works):

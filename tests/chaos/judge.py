@@ -58,7 +58,10 @@ class _Trial:
     def first_error(self, rank):
         error = self.find(rank, "error")
         if error is None:
-            if self.fault.kind == "mismatch" and rank in self.members_in(self.fault.step):
+            # A write after the data has left does the others no harm.
+            is_write = self.plan.variant == "write"
+            affected = [self.fault.rank] if is_write else self.members_in(self.fault.step)
+            if self.fault.kind == "mismatch" and rank in affected:
                 yield "missed the mismatch"
             return
         told = f"{error['kind']}{error['ranks']} in step {error['step']}: {error['message']}"
@@ -92,6 +95,8 @@ class _Trial:
 
     def names_cause(self, rank, error):
         culprits, named = self.culprits(rank), set(error["ranks"])
+        if self.plan.variant == "write":
+            return named == culprits and "modified in place" in error["message"]
         if self.fault.kind == "mismatch" and self.fault.rank in named:
             members = self.members_in(self.fault.step)
             if len(members) == 2 or self.plan.steps[self.fault.step].kind in PAIRWISE:

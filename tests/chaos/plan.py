@@ -10,7 +10,7 @@ FAULTS = {"kill": 30, "freeze": 12, "exception": 12, "crash": 6, "mismatch": 12,
 FAULTS |= {"partition": 10, "none": 4}
 LOSSES = ("kill", "freeze", "exception", "crash", "partition")
 SILENCES = ("freeze", "partition")
-VARIANTS = {"mismatch": "shape", "exception": "sys.exit", "partition": "resets"}
+VARIANTS = {"mismatch": ["shape", "write"], "exception": ["sys.exit"], "partition": ["resets"]}
 FIRST_SEED_WITH_VARIANTS = 10_000
 
 INIT = -1  # Steps count from 0, and the one past the last is the teardown.
@@ -67,6 +67,8 @@ class Plan:
             shape = (3, -1) if rank == self.fault.rank else (2, -1)
             kind = step.kind if step.kind in ("broadcast", "reduce") else "all_reduce"
             return replace(step, kind=kind, count=6 * step.count, shape=shape)
+        if (self.variant, self.fault.step) == ("write", number):
+            return replace(step, kind="all_reduce", is_async=True)
         if (self.fault.kind, self.fault.rank, self.fault.step) != ("mismatch", rank, number):
             return step
         if step.kind == "barrier":
@@ -109,7 +111,7 @@ def make_plan(seed):
             second = Fault(second_kind, rank, 0, _delay(dice, 0.3))
     store = dice.choice(["file", "tcp"])
     has_variant = seed >= FIRST_SEED_WITH_VARIANTS and dice.random() < 0.5
-    variant = VARIANTS.get(kind, "") if has_variant else ""
+    variant = dice.choice(VARIANTS.get(kind, [""])) if has_variant else ""
     return Plan(seed, size, engines, store, far, groups, steps, fault, shrinks, second, variant)
 
 

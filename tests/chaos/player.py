@@ -105,13 +105,24 @@ class Player:
             if step.kind == "new_group":
                 self.groups.append(dist.new_group(list(members), self.timeout))
             elif self.rank in members:
-                finish = calls.start(step, number, self.groups[step.group])
+                finish = self.start(step, number)
                 pending.append((number, finish)) if step.is_async else finish()
             self.finish_all_but(3, pending)
         self.finish_all_but(0, pending)
         self.turn_to(len(plan.steps))
         if plan.shrinks:
             self.call_until_error()
+
+    def start(self, step, number):
+        group, fault = self.groups[step.group], self.plan.fault
+        if (self.plan.variant, fault.step) != ("write", number):
+            return calls.start(step, number, group)
+        written = self.folder / "written"  # The call cannot end before the others have made it.
+        if self.rank == fault.rank:
+            return calls.start(step, number, group, lambda x: (x.add_(1), written.touch()))
+        while not written.exists():
+            time.sleep(0.002)
+        return calls.start(step, number, group)
 
     def finish_all_but(self, count, pending):
         while len(pending) > count:
