@@ -172,10 +172,11 @@ class Handshake {
     decided_ = true;
     result_.nonce = own_nonce_;
     const auto publish = [&] {
-      const auto pages = claims_->ids_by_page();
-      for (std::size_t page = 0; page < pages.size(); ++page) {
-        store_client_.put(attempt_key(own_nonce_, "verdict/", page),
-                          envelope(own_nonce_, encode(HandshakeDecision{pages[page], outcome_})));
+      HandshakeDecision decision{{}, outcome_};
+      for (int page = 0; auto& ids : claims_->ids_by_page()) {
+        decision.claim_ids = std::move(ids);
+        store_client_.put(attempt_key(own_nonce_, "verdict/", page++),
+                          envelope(own_nonce_, encode(decision)));
       }
     };
     if (!outcome_.failed) {
@@ -267,8 +268,9 @@ RoundReply shorten(RoundReply reply, Relay relay) {
   if (std::ranges::adjacent_find(payloads, std::not_equal_to()) == payloads.end()) {
     payloads.resize(1);
   }
-  if (const std::string table = encode(payloads); relay.is_worthwhile(table.size())) {
+  if (std::string table = encode(payloads); relay.is_worthwhile(table.size())) {
     reply.relayed = relay.store(table);
+    reply.table = std::move(table);
     payloads.clear();
   }
   return reply;

@@ -13,6 +13,7 @@ struct RoundReply {
   Failure failure;
   std::vector<std::string> payloads;  // one rank's, or everyone's, or one that stands for all
   TableDigest relayed{};              // in place of everyone's, if those are large
+  std::string table{};                // what `relayed` stands for; it stays on rank 0
 
   void fields(auto& io) { io(failed, failure, payloads, relayed); }
   bool has_payloads_of(int ranks) const {

@@ -61,7 +61,7 @@ Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
   std::iota(world_.begin(), world_.end(), 0);
   std::vector<RankValue> shared_settings;
   FailureDetector::Timing timing{settings_.peer_timeout, kForever};
-  const std::vector<std::string>& payloads = rendezvous.first_payloads();
+  const std::vector<std::string> payloads = rendezvous.first_payloads();
   for (std::size_t job_rank = 0; job_rank < payloads.size(); ++job_rank) {
     const auto peer = decode<PeerInfo>(payloads[job_rank]);
     members_.push_back(peer.member);

@@ -80,9 +80,6 @@ std::string Relay::fetch_from_store(std::size_t bytes) {
 
 // The child asks for each part by its offset, and ends by asking for the table's size.
 std::string Relay::fetch_from_parent(std::size_t bytes) {
-  if (group_info_.rank == 0) {
-    return "";
-  }
   const int parent = parent_of(group_info_.rank);
   const std::string key = attempt_key(nonce_, round_, "/relay/", parent);
   std::optional<std::string> announced;

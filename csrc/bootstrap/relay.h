@@ -28,8 +28,8 @@ class Relay {
 
   bool is_worthwhile(std::size_t table_bytes) const;
 
-  TableDigest store(std::string_view table);
-  std::string fetch(const TableDigest& digest);  // throws a BootstrapError
+  TableDigest store(std::string_view table);     // on rank 0
+  std::string fetch(const TableDigest& digest);  // on the others; throws a BootstrapError
   // Listens on `address` ("" for all) until this rank's children have the table, or stop asking.
   void pass_on(std::string_view table, const std::string& address);
 

@@ -19,8 +19,10 @@ constexpr int kMaxRanksThatAllSearch = 64;
 }  // namespace
 
 Rendezvous::Rendezvous(StoreClient& store_client, const std::string& payload)
-    : store_client_(store_client), handshake_(handshake(store_client, payload)) {
-  first_payloads_ = expand(std::move(handshake_.reply));
+    : store_client_(store_client), handshake_(handshake(store_client, payload)) {}
+
+std::vector<std::string> Rendezvous::first_payloads() {
+  return expand(std::move(handshake_.reply));
 }
 
 void Rendezvous::relay_from(std::string address) {
@@ -30,7 +32,7 @@ void Rendezvous::relay_from(std::string address) {
 
 std::vector<std::string> Rendezvous::expand(RoundReply reply) {
   if (reply.relayed.bytes > 0) {
-    unrelayed_ = relay().fetch(reply.relayed);
+    unrelayed_ = group_info().rank == 0 ? std::move(reply.table) : relay().fetch(reply.relayed);
     reply.payloads = decode<std::vector<std::string>>(unrelayed_);
   }
   reply.payloads.resize(group_info().size(), std::string(reply.payloads.at(0)));
@@ -201,9 +203,10 @@ std::vector<std::vector<std::string>> allgather_all(std::shared_ptr<Store> store
   StoreClient store_client(std::move(store), std::move(group_info), timeout,
                            std::move(cancel_check));
   Rendezvous rendezvous(store_client, payloads.at(0));
-  rendezvous.relay_from(kLoopback);
-  std::vector<std::vector<std::string>> rounds{rendezvous.first_payloads()};
+  std::vector<std::vector<std::string>> rounds;
   try {
+    rounds.push_back(rendezvous.first_payloads());
+    rendezvous.relay_from(kLoopback);
     while (rounds.size() < payloads.size()) {
       rounds.push_back(rendezvous.allgather(payloads[rounds.size()], timeout));
     }

@@ -17,7 +17,7 @@ class Rendezvous {
   StoreClient& store_client() { return store_client_; }
   const GroupInfo& group_info() const { return store_client_.group_info(); }
   std::uint64_t nonce() const { return handshake_.nonce; }
-  const std::vector<std::string>& first_payloads() const { return first_payloads_; }
+  std::vector<std::string> first_payloads();  // call it once, if any rank gave a payload
 
   // Where this rank listens to relay large tables; "" for all addresses. Call it once the group's
   // hosts are admitted, and before the next round. It passes on the first payloads.
@@ -47,7 +47,6 @@ class Rendezvous {
 
   StoreClient& store_client_;
   HandshakeResult handshake_;
-  std::vector<std::string> first_payloads_;
   std::string relay_address_;
   std::string unrelayed_;  // the last round's table, until it is passed on
   std::uint32_t round_ = 0;

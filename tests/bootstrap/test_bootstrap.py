@@ -111,7 +111,7 @@ def test_the_bytes_read_from_the_store_grow_linearly(apart):
         store, sizes = MinimalStore(), []
         client = Client(store, on_get=lambda key, value: sizes.append(len(value)) or value)
         table_bytes = exchange_large_tables([client] * 80)
-        assert sum(sizes) < 5 * table_bytes
+        assert sum(sizes) < 4 * table_bytes
 
     apart(body)
 
