@@ -29,7 +29,8 @@ struct Admissions {
   std::set<Subnet> subnets{Subnet::parse("127.0.0.0/8").value_or(kNobody),
                            Subnet::parse("::1").value_or(kNobody)};
   std::set<ino_t> guarded;  // unlike descriptors, the inodes of sockets are not soon reused
-  std::map<std::uint16_t, ino_t> guarded_later;  // by port
+  std::map<std::uint16_t, ino_t> stores;  // by port
+  std::set<std::uint16_t> guarded_later;
   std::set<std::string> strangers;
   std::set<std::string> hooked;
 };
@@ -125,8 +126,8 @@ void admit(const std::vector<Subnet>& subnets) {
   const std::scoped_lock lock(admissions.mutex);
   admissions.subnets.insert(subnets.begin(), subnets.end());
   if (!admissions.guarded_later.empty()) {
-    for (const auto& [port, inode] : admissions.guarded_later) {
-      admissions.guarded.insert(inode);
+    for (const std::uint16_t port : admissions.guarded_later) {
+      admissions.guarded.insert(admissions.stores[port]);
     }
     end_strangers_connections(admissions);
     admissions.guarded_later.clear();
@@ -139,10 +140,16 @@ void guard_listener(int listener) {
   admissions.guarded.insert(inode_of(listener));
 }
 
-void guard_listener_later(int listener) {
+void guard_store_later(std::uint16_t port, std::optional<int> listener) {
   auto& admissions = per_process<Admissions>();
   const std::scoped_lock lock(admissions.mutex);
-  admissions.guarded_later[local_port(listener)] = inode_of(listener);
+  if (listener) {
+    admissions.stores[port] = inode_of(*listener);
+  }
+  if (const auto store = admissions.stores.find(port); store != admissions.stores.end()) {
+    admissions.guarded.erase(store->second);
+    admissions.guarded_later.insert(port);
+  }
 }
 
 int accept_admitted(int listener, sockaddr* address, socklen_t* size, int flags) {

@@ -162,13 +162,14 @@ void bind_job(py::module_& module) {
 
   // For the listener of a TCPStore. `is_for_new_job` lets anyone in until the job's hosts are
   // known.
-  module.def(
-      "guard_store",
-      [](int listener, bool is_for_new_job) {
-        hook_torch_sockets();
-        is_for_new_job ? guard_listener_later(listener) : guard_listener(listener);
-      },
-      "listener"_a, "is_for_new_job"_a);
+  module.def("guard_store", [](int listener) {
+    hook_torch_sockets();
+    guard_listener(listener);
+  });
+  module.def("guard_store_later", [](std::uint16_t port, std::optional<int> listener) {
+    hook_torch_sockets();
+    guard_store_later(port, listener);
+  });
 }
 
 void bind_exit_hooks(py::module_& module) {

@@ -238,7 +238,7 @@ def _host_store(address: str) -> TCPStore:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
-    _native.load().guard_store(listener.fileno(), is_for_new_job=False)
+    _native.load().guard_store(listener.fileno())
     return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )

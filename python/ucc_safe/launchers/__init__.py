@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, urlparse
 
+from .._replace import replacement
 from .detection import detect
 from .launch import ALONE, Launch, integer
 from .location import locate_store
@@ -67,11 +68,12 @@ def _init(launch: Launch, options: dict[str, Any]) -> None:
         rank, size = options["rank"], options["world_size"]
         # With another size, what the launcher says about hosts is about another job.
         job = launch if size == launch.world_size else Launch(rank, size, 0, "none")
-        store = open_store(job, options.get("timeout", dist.default_pg_timeout), rank)
+        is_ours = "ucc_safe" in replacement(options["backend"], "ucc_safe").lower()
+        store = open_store(job, options.get("timeout", dist.default_pg_timeout), rank, is_ours)
         options["store"] = PrefixStore("default_pg", store)  # As env:// does.
         port = os.environ.get("MASTER_PORT") or os.environ.get("PET_MASTER_PORT")
         # Other backends would read the keys that their last group left behind.
-        if port and "ucc_safe" in options["backend"]:
+        if port and is_ours:
             _stores[port] = store
     dist.init_process_group(**options)
 
@@ -99,7 +101,9 @@ def _detect_defaults(given: dict[str, Any]) -> tuple[Launch, dict[str, int]]:
     return launch, defaults | found
 
 
-def open_store(launch: Launch, timeout: timedelta, rank: int | None = None) -> Store:
+def open_store(
+    launch: Launch, timeout: timedelta, rank: int | None = None, is_guarded: bool = True
+) -> Store:
     """Returns the store that `init(rank=rank)` would use, without creating a process group."""
     from torch._C._distributed_c10d import HashStore
 
@@ -108,4 +112,4 @@ def open_store(launch: Launch, timeout: timedelta, rank: int | None = None) -> S
     if launch.world_size == 1:
         return HashStore()
     location = locate_store(launch, launch.rank if rank is None else rank, timeout.total_seconds())
-    return Rendezvous(location, launch, timeout).open()
+    return Rendezvous(location, launch, timeout).open(is_guarded)

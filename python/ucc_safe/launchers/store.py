@@ -42,11 +42,14 @@ class Rendezvous:
         self._digest = hashlib.sha256(name).digest()
         self._ports = [location.port] if location.port else candidate_ports(self._digest)
 
-    def open(self) -> TCPStore:
+    def open(self, is_guarded: bool = True) -> TCPStore:
+        """A guarded store admits only the hosts of the next ucc_safe job, once that starts."""
         addresses = self._resolve()
-        return self._serve(addresses) if self._location.serves else self._connect(addresses)
+        if self._location.serves:
+            return self._serve(addresses, is_guarded)
+        return self._connect(addresses)
 
-    def _serve(self, addresses: list[str]) -> TCPStore:
+    def _serve(self, addresses: list[str], is_guarded: bool) -> TCPStore:
         host, port = self._location.host, self._location.port
         address = own_address(host, addresses)
         if not address:
@@ -57,8 +60,9 @@ class Rendezvous:
         descriptor = None  # If the port is taken, torch shares this process's store or raises.
         if listener := listen(address, port):
             port, descriptor = listener.getsockname()[1], listener.detach()
+        if is_guarded:
             with suppress(ImportError):  # Then no job can start, but the doctor needs the store.
-                _native.load().guard_store(descriptor, is_for_new_job=True)
+                _native.load().guard_store_later(port, descriptor)
         store = TCPStore(
             address or LOOPBACK,
             port,
