@@ -68,10 +68,12 @@ std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
   if (!since_engine_error_) {
     return find_stall(calls);
   }
-  // A link that the detector dials again will soon be up, or else name a rank.
-  const bool is_redialling =
-      membership_ != nullptr && !membership_->job()->view().detector().connected();
-  if (since_engine_error_->elapsed() < (is_redialling ? kLongestDiagnosis : kDiagnosisTime)) {
+  // A link that the detector dials again will soon be up, or else name a rank. Between hosts, that
+  // may be another rank's link.
+  const Job* job = membership_ != nullptr ? membership_->job().get() : nullptr;
+  const bool may_redial =
+      job != nullptr && (job->spans_hosts() || !job->view().detector().connected());
+  if (since_engine_error_->elapsed() < (may_redial ? kLongestDiagnosis : kDiagnosisTime)) {
     return std::nullopt;
   }
   // Even a rank that finished the collective and left cleanly may have lost its last bytes.

@@ -110,6 +110,9 @@ class _Trial:
         is_outsider = rank not in self.members_in(self.fault.step)
         if self.fault.kind == "mismatch" and is_outsider and error["kind"] == "PeerError":
             return "MismatchError" in error["message"]  # Its peer left because of that.
+        is_in_subgroup = self.kind_of(error["step"]) and self.plan.steps[error["step"]].group > 0
+        if self.fault.kind == "abort" and is_in_subgroup and error["kind"] == "PeerError":
+            return "aborted the group" in error["message"]  # Likewise.
         could_speak = named == {self.fault.rank} and self.fault.step != INIT
         quote = QUOTES.get(self.fault.kind, "") if could_speak else ""
         return error["kind"] == ERRORS.get(self.fault.kind, "PeerError") and (
@@ -121,7 +124,8 @@ class _Trial:
         number = error["step"]
         is_message = self.kind_of(number) == "ring"
         needs_culprit = self.culprits(rank) & set(self.members_in(number)) and not is_message
-        if self.fault.kind in LOSSES and needs_culprit:
+        # Resets prove nothing for seconds, and a rank that lost its store may leave before that.
+        if self.fault.kind in LOSSES and needs_culprit and self.plan.variant != "resets":
             return False
         earlier = [self.find(other, "error") for other in set(error["ranks"]) - self.culprits(rank)]
         return (
