@@ -12,9 +12,15 @@ namespace {
 struct AllHooks {
   WeakRegistry<FailureHooks> registry;
   std::atomic<bool> has_news{false};
-  std::mutex running;
+  std::recursive_mutex running;  // a hook may destroy a group
   bool is_finished = false;
 };
+
+void warn_if_it_throws(const char* what, const std::function<void()>& function) try {
+  function();
+} catch (const std::exception& error) {
+  log(Level::Warning, cat(what, " failed: ", first_line(error)));
+}
 
 // One pool thread serves a burst of failures, such as a notice from each of many ranks.
 void on_failure() {
@@ -33,28 +39,26 @@ std::shared_ptr<FailureHooks> FailureHooks::watch(const std::shared_ptr<Group>& 
   return hooks;
 }
 
-void FailureHooks::run_due() try {
+void FailureHooks::run_due() {
   auto& all = per_process<AllHooks>();
   const std::scoped_lock lock(all.running);
   if (all.is_finished || !all.has_news.exchange(false)) {
     return;
   }
-  bool has_failed = false;
+  std::vector<std::shared_ptr<FailureHooks>> due;
   std::vector<std::shared_ptr<Group>> groups;
   for (const auto& hooks : all.registry.newest_first()) {
     if (auto group = hooks->is_over_ ? nullptr : hooks->group_.lock()) {
       groups.push_back(std::move(group));
-      if (!hooks->has_run_ && groups.back()->status().failure) {
-        has_failed = true;
-        hooks->run();
+      if (groups.back()->status().failure && !std::exchange(hooks->has_run_, true)) {
+        due.push_back(hooks);
       }
     }
   }
-  if (has_failed) {
-    dump_flight_record(groups);
+  if (!due.empty()) {
+    warn_if_it_throws("the Flight Recorder's dump", [&] { dump_flight_record(groups); });
   }
-} catch (const std::exception& error) {
-  log(Level::Warning, cat("cannot record the failure for torch's tools: ", first_line(error)));
+  std::ranges::for_each(due, &FailureHooks::run);
 }
 
 void FailureHooks::finish() {
@@ -70,12 +74,11 @@ void FailureHooks::set(std::int64_t id, std::function<void()> hook) {
 }
 
 void FailureHooks::run() {
-  has_run_ = true;
   std::unique_lock lock(mutex_);
-  const auto hooks = hooks_;
-  lock.unlock();  // set() is called with the GIL
+  const auto hooks = std::exchange(hooks_, {});  // a copy would take the GIL, which set() holds
+  lock.unlock();
   for (const auto& [id, hook] : hooks) {
-    hook();
+    warn_if_it_throws("an abort hook", hook);
   }
 }
 

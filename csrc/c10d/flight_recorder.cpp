@@ -5,6 +5,8 @@
 #include <torch/csrc/distributed/c10d/FlightRecorder.hpp>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
+#include "tensors/compat.h"
+
 namespace ucc_safe {
 namespace {
 
@@ -30,7 +32,8 @@ IValue list_of(const std::vector<IValue>& items) {
 // gathers and scatters, so uneven ones take the names that NCCL gives them.
 std::string profiling_name(const Signature& call, const GroupInfo& group) {
   const auto peer = std::ranges::find(group.ranks, call.rank) - group.ranks.begin();
-  const std::string_view library = call.device == DeviceKind::Cpu ? "gloo:" : "nccl:";
+  const std::string_view library =
+      call.device == DeviceKind::Cpu && kTraceAnalyzerKnowsGloo ? "gloo:" : "nccl:";
   switch (call.kind) {
     case CallKind::Send: return cat(library, "send ", group.rank, "->", peer);
     case CallKind::Recv: return cat(library, "recv ", group.rank, "<-", peer);

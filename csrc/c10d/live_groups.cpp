@@ -16,6 +16,8 @@ namespace {
 
 constexpr Seconds kCallbacksWhenFailing = 2s;
 
+struct DefaultGroups : WeakRegistry<Group> {};
+
 std::vector<std::shared_ptr<Group>> live_groups() {
   return per_process<WeakRegistry<Group>>().newest_first();
 }
@@ -32,8 +34,12 @@ std::shared_ptr<Group> open_group(GroupOptions group_options) {
                            {read_label, python::locate_caller}};
   follow_labels();
   pass_lazy_views_through();
+  const bool is_default = group_options.is_world && !group_options.is_side;
   auto group =
       python::translate_errors([&] { return build_group(std::move(group_options), host); });
+  if (is_default) {
+    per_process<DefaultGroups>().add(group);
+  }
   per_process<WeakRegistry<Group>>().add(group);
   return group;
 }
@@ -57,7 +63,7 @@ void fail_groups(const std::shared_ptr<Job>& job) {
 }
 
 std::optional<Failure> first_known_loss() {
-  for (const auto& group : live_groups()) {
+  for (const auto& group : per_process<DefaultGroups>().newest_first()) {
     const auto job = group->job();
     if (auto loss = job ? job->first_loss() : std::nullopt) {
       return loss;

@@ -14,7 +14,7 @@ void publish_exit_reason(const std::string& reason);
 // Before a shrink: fails all groups of `job` with the loss that prompted it.
 void fail_groups(const std::shared_ptr<Job>& job);
 
-// The earliest loss of a peer in any job that still has a group.
+// The earliest loss of a peer in the default group, while that exists.
 std::optional<Failure> first_known_loss();
 
 bool any_group_is_busy();

@@ -17,6 +17,9 @@ namespace ucc_safe {
 // It attaches its Flight Recorder to every backend.
 inline constexpr bool kTorchRecordsOurCalls = UCC_SAFE_TORCH_AT_LEAST(2, 15);
 
+// torchfrtrace refuses a call of a backend that it does not know.
+inline constexpr bool kTraceAnalyzerKnowsGloo = UCC_SAFE_TORCH_AT_LEAST(2, 13);
+
 // The shorter name starts in 2.13.
 using PremulSupplement = c10d::NCCLPreMulSumSupplement;
 

@@ -48,15 +48,19 @@ def wrap_group_creation(name: str) -> None:
         if not dist.is_initialized():  # After a shrink, the default group keeps its backend's name.
             requested = (_Renaming.is_active and _Renaming.backend) or requested
             _Renaming.backend = requested if created == name else ""
+        elif created == name and requested == "gloo":
+            call.arguments["device_id"] = None  # Or the group would set up NCCL, and wait for GPUs.
         if name in created:
             dist.Backend.backend_capability[name] = DEVICE_TYPES
-        group, store = original(*call.args, **call.kwargs)
+        try:
+            group, store = original(*call.args, **call.kwargs)
+        finally:
+            if name in created:
+                dist.Backend.backend_capability[name] = _present_device_types()
         if type(group) is not dist.ProcessGroup:
             return group, store
         if created != requested:
             distributed_c10d._world.pg_map[group] = (requested, store)
-        if name in created:
-            dist.Backend.backend_capability[name] = _present_device_types()
         if _is_before_2_14() and group.name() == "undefined":
             _set_backend_type(group, name)
         return group, store

@@ -107,6 +107,7 @@ def test_a_sharded_tensor_is_gathered_without_a_gpu(run):
         from torch.distributed._shard import sharded_tensor
         from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
+        dist.new_group([0])
         sharded = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 4)
         sharded.gather(0, whole := torch.zeros(4, 4) if me.rank == 0 else None)
         assert whole is None or whole.eq(1).all()
@@ -143,8 +144,9 @@ def test_torchs_own_recorder_has_our_calls(run):
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="abort hooks start in torch 2.14")
 def test_abort_hooks_run_on_a_rank_that_has_no_call_pending(run):
     def body(me):
-        heard = []
-        dist.group.WORLD.register_abort_hook(7, lambda: heard.append(1))
+        heard, other = [], dist.new_group()
+        dist.group.WORLD.register_abort_hook(6, lambda: 1 / 0)
+        dist.group.WORLD.register_abort_hook(7, lambda: heard.append(other.shutdown()))
         me.meet()
         if me.rank == 0:
             dist.group.WORLD.abort()

@@ -135,6 +135,15 @@ def test_device_id_connects_every_group_at_once(on_gpus):
     on_gpus(body, 3, init=False)
 
 
+def test_a_group_that_replaces_gloo_stays_off_the_gpu(on_gpus):
+    def body(me):
+        me.init(device_id=own_gpu())
+        dist.barrier(group := dist.new_group(backend="gloo"))
+        assert list(ucc_safe.status(group)["engines"]) == ["cpu"]
+
+    on_gpus(body, init=False, env={"UCC_SAFE_REPLACE": "gloo"})
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_communicator_can_be_borrowed(on_gpus, size):
     def body(me):
