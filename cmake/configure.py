@@ -75,7 +75,6 @@ def build_info(
         "torch_version": torch["__version__"],
         "torch_git_version": torch["git_version"],
         "ucc_source": source,
-        "cuda_plugins_major": PLUGINS_CUDA if source == "bundled" and not omitted else None,
         "cuda_plugins_omitted": omitted,
     }
     for name in ("ucc", "ucx"):

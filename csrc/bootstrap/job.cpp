@@ -168,14 +168,14 @@ std::optional<Failure> Job::earliest_loss(bool among_left) const {
   return loss(job_rank, index_of(job_ranks, job_rank), peer_state.value, true);
 }
 
-Failure Job::begin_shrink() const {
+Failure Job::begin_shrink(const std::string& remark) const {
   const int rank = index_of(world(), self_);
   const std::optional<Failure> lost = first_loss();
   Failure cause =
       (lost ? lost : earliest_loss(true))
           .value_or(Failure{Failure::Kind::Aborted,
                             {rank},
-                            cat("rank ", rank, " aborted the group, to shrink the job")});
+                            cat("rank ", rank, " aborted the group, to shrink the job", remark)});
   view_->announce_shrink(world_group_, cause);
   return cause;
 }

@@ -76,7 +76,7 @@ class Job {
   // The earliest peer failure in the default group. A rank that left cleanly does not count.
   std::optional<Failure> first_loss() const;
   // Announces that this rank is shrinking the job, and returns the cause.
-  Failure begin_shrink() const;
+  Failure begin_shrink(const std::string& remark) const;
 
   // Caches refusals, so that a broken NIC delays only one group and not every subgroup.
   void cache_refusal(const std::string& engine, Refusal refusal);

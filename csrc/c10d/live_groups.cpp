@@ -54,7 +54,7 @@ void publish_exit_reason(const std::string& reason) {
 
 void fail_groups(const std::shared_ptr<Job>& job) {
   python::note_failure_known();
-  const Failure cause = job->begin_shrink();
+  const Failure cause = job->begin_shrink(python::exception_remark());
   for (const auto& group : live_groups()) {
     if (group->job() == job) {
       group->fail(cause);

@@ -32,7 +32,6 @@ class BuildInfo(TypedDict):
     ucc_lib_dir: str
     ucx_lib_dir: str
     # For a bundled UCC, one is set: the CUDA version its plugins need, or why they were omitted.
-    cuda_plugins_major: int | None
     cuda_plugins_omitted: str | None
 
 

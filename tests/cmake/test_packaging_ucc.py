@@ -155,7 +155,6 @@ def test_cuda_plugins_bring_their_runtime_if_torch_has_another(tmp_path, channel
     configure = Configure(tmp_path, cuda)
     configure("--channel", channel)
     assert configure.libraries == CPU_LIBRARIES | CUDA_PLUGINS | runtime
-    assert configure.info["cuda_plugins_major"] == 12
     assert configure.info["cuda_plugins_omitted"] is None
     assert len(list(configure.bundle.glob("licenses/cuda-cudart*/LICENSE"))) == len(runtime)
 

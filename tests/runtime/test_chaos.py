@@ -20,6 +20,7 @@ ONCE_FAILED = {
     1182: "a survivor in new_group did not hear that the others were shrinking",
     3229: "a rank that waited for a frozen store was blamed as silent",
     6432: "the judge wanted a MismatchError on a rank outside the group that had one",
+    10_136: "a rank that shrank after its store had failed did not say why",
     10_347: "a rank blamed its own engine for resets that only other ranks' links had met",
 }
 
