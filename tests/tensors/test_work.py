@@ -255,7 +255,10 @@ def test_a_dispatch_mode_does_not_see_our_copies(run):
             return operator(*args, **kwargs or {})
 
     def body(me):
-        x = torch.ones(4, 3).t()
+        with Recorder():
+            x = torch.ones(4, 3).t()  # The first operator in a mode imports Dynamo, which is slow.
+        seen.clear()
+        me.meet()
         work = dist.all_reduce(x, async_op=True) if me.rank == 0 else None
         with Recorder():
             me.meet()
