@@ -126,9 +126,10 @@ void DeviceContext::poll() try {
   if (!may_have_kernels()) {
     return;
   }
-  if (const auto& vendor = engines_.vendor().backend) {
-    vendor->check_health();
-  }
+  std::unique_lock lock(mutex_);
+  const auto vendors = vendors_;
+  lock.unlock();
+  std::ranges::for_each(vendors, &VendorBackend::check_health);
   if (auto finished = pending_.retire(); !finished.empty()) {
     // Their tensors may want the GIL, for which this thread must not wait.
     CallbackExecutor::instance().post({[finished = std::move(finished), device = device_] {
@@ -185,8 +186,8 @@ void DeviceContext::open_gates() {
   }
 }
 
-// A call ends by its own timeout, except for an unmatched message that nothing depends on. That is
-// given up after a while.
+// An unmatched message that nothing depends on may end, by its timeout or because its peer is
+// leaving too, without harm to the GPU.
 void DeviceContext::drain(const CancelCheck& cancel_check) {
   poll_until(
       [&] {
@@ -195,9 +196,12 @@ void DeviceContext::drain(const CancelCheck& cancel_check) {
         const auto is_needed = [](const auto& work) {
           return !is_message(work->kind()) || work->is_awaited || work->is_checked();
         };
-        if (is_overdue && !has_failed && !works.empty() && std::ranges::none_of(works, is_needed)) {
-          is_abandoned_ = !has_untracked_kernels;
-          group_->fail(group_->destroyed());
+        if (!has_failed) {
+          const bool are_unneeded = !works.empty() && std::ranges::none_of(works, is_needed);
+          is_abandoned_ = are_unneeded && !has_untracked_kernels;
+          if (are_unneeded && is_overdue) {
+            group_->fail(group_->destroyed());
+          }
         }
         const bool is_drained = works.empty() && (deferred_messages == 0 || is_overdue);
         return !is_watched || (is_drained && !group_->status().failure);

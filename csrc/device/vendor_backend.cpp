@@ -7,7 +7,9 @@
 #include "common/error.h"
 #include "common/log.h"
 #include "common/process.h"
+#include "device/nccl_errors.h"
 #include "device/streams.h"
+#include "tensors/interpreter.h"
 #include "tensors/param_comms.h"
 #include "tensors/staging.h"
 
@@ -57,6 +59,7 @@ void VendorBackend::connect_for_collectives(c10::Device device) {
   if (!tensors[0].cpu().equal(pattern * (size * (size + 1) / 2))) {
     throw EngineError("its test collective gave a wrong sum");
   }
+  communicator_ = python::unwatched_communicator(backend_);
   const std::scoped_lock lock(probe_mutex_);
   probe_ = std::move(work);
 }
@@ -69,7 +72,8 @@ void VendorBackend::connect_for_messages(c10::Device device) {
   const at::Tensor byte = at::empty({1}, at::dtype(at::kByte).device(device));
   FlatCall call(sends ? CallKind::Send : CallKind::Recv, byte, sends ? 1 : 0);
   const WorkPtr work = launch_messages({&call, 1});
-  poll_until([&] { return is_ending_ || has_finished(*work); }, [] {});
+  communicator_ = python::unwatched_communicator(backend_);
+  poll_until([&] { return is_ending_ || has_finished(*work); }, [&] { check_health(); });
 }
 
 void VendorBackend::launch_collectives(std::span<FlatCall> calls) {
@@ -120,6 +124,9 @@ void VendorBackend::check_health() const {
   if (probe_ && !is_ending_) {
     has_finished(*probe_);
   }
+  if (communicator_ != 0 && !is_ending_) {
+    check_nccl_communicator(communicator_);
+  }
 }
 
 void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device device,
@@ -130,6 +137,9 @@ void end_in_background(const std::shared_ptr<VendorBackend>& vendor, c10::Device
   vendor->store_->close();
   const auto end = [vendor, device, healthy] {
     dedicate_thread_to(device);
+    if (vendor->communicator_ != 0) {
+      const std::scoped_lock no_check_uses_it(vendor->probe_mutex_);
+    }
     try {
       healthy ? vendor->backend_->shutdown() : vendor->backend_->abort();
     } catch (const std::exception& error) {

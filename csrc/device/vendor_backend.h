@@ -46,7 +46,8 @@ class VendorBackend {
   const c10::intrusive_ptr<c10d::Backend> backend_;
   const c10::intrusive_ptr<ChecksummedStore> store_;
   mutable std::mutex probe_mutex_;
-  WorkPtr probe_;  // any Work reports the errors of its communicator
+  WorkPtr probe_;                                // any Work reports the errors of its communicator
+  std::atomic<std::uintptr_t> communicator_{0};  // set if Works do not report them
   std::atomic<bool> is_ending_{false};
   std::atomic<bool> has_ended_{false};
 };

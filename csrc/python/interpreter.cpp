@@ -135,6 +135,10 @@ c10::intrusive_ptr<c10d::Backend> make_vendor_backend(const c10::intrusive_ptr<c
       spec.is_pair, spec.is_nonblocking);
 }
 
+std::uintptr_t unwatched_communicator(const c10::intrusive_ptr<c10d::Backend>& vendor_backend) {
+  return ask_delegates<std::uintptr_t>("unwatched_communicator", vendor_backend);
+}
+
 std::string identify_device(c10::Device device) {
   return ask_delegates<std::string>("identify", device);
 }

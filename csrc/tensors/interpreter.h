@@ -63,6 +63,7 @@ struct VendorSpec {
 // torch's own backend for the device. These two throw EngineError.
 c10::intrusive_ptr<c10d::Backend> make_vendor_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                       const VendorSpec& spec);
+std::uintptr_t unwatched_communicator(const c10::intrusive_ptr<c10d::Backend>& vendor_backend);
 // An id that differs between the physical devices of a host.
 std::string identify_device(c10::Device device);
 bool wants_high_priority(const c10::intrusive_ptr<c10d::Backend::Options>& options);

@@ -70,7 +70,17 @@ def wants_high_priority(options: Any) -> bool:
     return asked or getattr(options, "is_high_priority_stream", False)
 
 
-def _make_nccl(store: Store, spec: VendorSpec) -> object:
+def _has_new_nccl_class() -> bool:
+    """From torch 2.16."""
+    return dist.is_nccl_available() and dist.ProcessGroupNCCL.__name__ == "ProcessGroupNCCL2"
+
+
+def unwatched_communicator(backend: Any) -> int:
+    """Returns a connected backend's ncclComm_t if its Works miss NCCL's errors, and else 0."""
+    return backend._comm_ptr() if _has_new_nccl_class() else 0
+
+
+def _make_nccl(device: torch.device, store: Store, spec: VendorSpec) -> object:
     nccl: Any = dist.ProcessGroupNCCL
     options = copy_nccl_options(spec.options) or nccl.Options()
     options._timeout = _NEVER
@@ -88,10 +98,15 @@ def _make_nccl(store: Store, spec: VendorSpec) -> object:
         _environment("TORCH_NCCL_BLOCKING_WAIT", "1"),
         _environment("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),
     ):
-        return nccl(store, spec.rank, len(spec.ranks), options)
+        if not _has_new_nccl_class():
+            return nccl(store, spec.rank, len(spec.ranks), options)
+        options.lazy_init = True  # Or its constructor would wait for the other ranks.
+        backend = nccl(store, spec.rank, len(spec.ranks), options, device)
+    backend.options.lazy_init = False  # Or it would ignore our request to connect.
+    return backend
 
 
-def _make_xccl(store: Store, spec: VendorSpec) -> object:
+def _make_xccl(device: torch.device, store: Store, spec: VendorSpec) -> object:
     xccl: Any = dist.ProcessGroupXCCL
     options = xccl.Options()
     options._timeout = _NEVER
@@ -117,7 +132,7 @@ def device_engines() -> Iterator[tuple[str, str, str]]:
 
 def make_vendor_backend(device: torch.device, store: Store, *spec: Any) -> object:
     _, make = BY_DEVICE_TYPE[device.type]
-    return make(store, VendorSpec(*spec))
+    return make(device, store, VendorSpec(*spec))
 
 
 def identify(device: torch.device) -> str:

@@ -104,10 +104,9 @@ def test_contexts_open_as_in_cuda(me):
     assert torch.cuda.device_count() == 4 and not cudasim.contexts()
     assert driver_call("cuMemHostAlloc")(byref(c_void_p()), c_size_t(8), 0) == INVALID_CONTEXT
     torch.cuda.set_device(2)
-    events = [torch.Event(device="cuda")]
-    events[0].record()
+    torch.Event(device="cuda").record()
     assert list(cudasim.contexts()) == [2]
-    (thread := threading.Thread(target=events.clear)).start()  # torch restores its device 0
+    (thread := threading.Thread(target=torch.cuda.synchronize)).start()  # Its device is 0.
     thread.join()
     assert cudasim.contexts()[0]["tid"] == thread.native_id
 

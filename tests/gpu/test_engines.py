@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ def lack_nccl():
     ("flaw", "reason"),
     [
         (lack_nccl, "rank 1: this torch was built without NCCL"),
-        (cudasim.fail_next_communicator, "rank 1: NCCL error"),
+        (cudasim.fail_next_communicator, "rank 1: (NCCL error|Failed to initialize NCCL)"),
         (cudasim.corrupt_next_reduction, "rank 1: its test collective gave a wrong sum"),
         (share_gpu_0, "rank 1: it shares its device with rank 0"),
     ],
@@ -65,10 +66,10 @@ def test_one_rank_declines_and_all_go_through_host_memory(on_gpus, flaw, reason)
             check_sum()
         exchange()
         assert engines() == ["shm"]
-        assert ucc_safe.status()["declined"]["nccl"].startswith(reason)
+        assert re.match(reason, ucc_safe.status()["declined"]["nccl"])
 
     outputs = on_gpus(body, init=False, env=WITHOUT_UCC).outputs
-    assert outputs[0].count(reason) == 1 and "ucc_safe" not in outputs[1]
+    assert len(re.findall(reason, outputs[0])) == 1 and "ucc_safe" not in outputs[1]
 
 
 @simulated
@@ -159,9 +160,9 @@ def test_communicator_can_be_borrowed(on_gpus, size):
 def test_memory_pool_can_be_registered(on_gpus):
     def body(me):
         pool = torch.cuda.MemPool(backend().mem_allocator)
-        with torch.cuda.use_mem_pool(pool):
-            x = own()
         journal = cudasim.LOADED and cudasim.Journal()
+        with torch.cuda.use_mem_pool(pool):
+            x = own()  # torch 2.16 already registers it here.
         backend().register_mem_pool(pool)
         assert not journal or journal.entries("registration")
         dist.all_reduce(x)
