@@ -18,7 +18,12 @@ from ranks import check_sum
 pytestmark = pytest.mark.slow
 
 CALLS = 20
-PACKETS = Path("/sys/class/net/eth0/statistics/tx_packets")
+
+
+def packets_sent():
+    """By this host, with data. Bare acknowledgements depend on how long ranks wait for a core."""
+    names, values = Path("/proc/self/net/netstat").read_text().splitlines()[:2]
+    return int(values.split()[names.split().index("TCPOrigDataSent")])
 
 
 def packets_per_call(count):
@@ -26,7 +31,7 @@ def packets_per_call(count):
     totals = []
     for _ in range(CALLS):
         check_sum(count=count)
-        totals.append(int(PACKETS.read_text()))
+        totals.append(packets_sent())
     return statistics.median(after - before for before, after in itertools.pairwise(totals))
 
 
