@@ -128,7 +128,27 @@ def extend_set_pg_timeout(name: str) -> None:
 @functools.cache
 def adapt_to(native: Any) -> None:
     """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.16."""
-    from ucc_safe.errors import Error  # Not on every import of torch.
+    # Not on every import of torch.
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+
+    from ucc_safe.errors import Error
+
+    @_around(ShardedTensor, "gather")
+    def gather_to_any_device(
+        original: Callable[..., None],
+        self: Any,
+        dst: int = 0,
+        out: torch.Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Beside a GPU, torch sends even CPU shards from there, whatever the device of `out`."""
+        is_ours = any(isinstance(one, native.Backend) for one in backends_of(self._process_group))
+        if not is_ours or out is None or out.device.type == self._get_preferred_device().type:
+            return original(self, dst, out, *args, **kwargs)
+        staged = torch.empty_like(out, device=self._get_preferred_device())
+        original(self, dst, staged, *args, **kwargs)
+        out.copy_(staged)
 
     @_around(distributed_c10d, "_get_split_source")
     def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:

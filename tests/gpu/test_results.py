@@ -77,6 +77,18 @@ def test_sparse(on_gpus, size):
     on_gpus(body, size)
 
 
+def test_cpu_shards_are_gathered_beside_a_gpu(on_gpus):
+    def body(me):
+        from torch.distributed._shard import sharded_tensor
+        from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+
+        sharded = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 4)
+        sharded.gather(0, whole := torch.zeros(4, 4) if me.rank == 0 else None)
+        assert whole is None or whole.eq(1).all()
+
+    on_gpus(body)
+
+
 def test_bad_arguments_leave_the_group_usable(on_gpus):
     def body(me):
         with pytest.raises(ValueError, match=r"one tensor is on cuda:\d and another on cpu"):

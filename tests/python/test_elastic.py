@@ -244,8 +244,9 @@ def test_a_survivor_does_not_grow_with_replacements(run, engine, count):
     )
     growth = footprints[-3:].median(0).values - footprints[2:5].median(0).values
     print(f"\n{engine}: MB, descriptors and threads after the 4th and last:", footprints[[3, -1]])
-    if engine == "shm":  # The others abandon a call that has failed.
-        assert (growth <= torch.tensor([5, 2, 2])).all(), footprints
+    # The network engines may still be releasing the last failed groups, on threads of their own.
+    limits = [5, 2, 2] if engine == "shm" else [25, 24, 16]
+    assert (growth <= torch.tensor(limits)).all(), footprints
 
 
 class WithExtraState(torch.nn.Module):

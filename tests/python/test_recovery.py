@@ -311,7 +311,6 @@ def test_torch_shrink_group_of_a_subgroup_leaves_the_world_alone(run, engine):
 
 
 def test_what_a_shrink_leaks(run, engine):
-    """Run it with -s for the figures of docs/recovery.md."""
     size, survivors = 7, 2
 
     def body(me):
