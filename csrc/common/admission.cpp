@@ -140,7 +140,7 @@ void guard_listener(int listener) {
   admissions.guarded.insert(inode_of(listener));
 }
 
-void guard_store_later(std::uint16_t port, std::optional<int> listener) {
+void open_store(std::uint16_t port, std::optional<int> listener, bool is_guarded_later) {
   auto& admissions = per_process<Admissions>();
   const std::scoped_lock lock(admissions.mutex);
   if (listener) {
@@ -148,7 +148,8 @@ void guard_store_later(std::uint16_t port, std::optional<int> listener) {
   }
   if (const auto store = admissions.stores.find(port); store != admissions.stores.end()) {
     admissions.guarded.erase(store->second);
-    admissions.guarded_later.insert(port);
+    is_guarded_later ? void(admissions.guarded_later.insert(port))
+                     : void(admissions.guarded_later.erase(port));
   }
 }
 

@@ -29,9 +29,9 @@ struct Subnet {
 void admit(const std::vector<Subnet>& subnets);
 
 void guard_listener(int listener);
-// For the store that a job starts from. It is open until the next admit(), which guards it and ends
-// the connections that strangers have made by then. Without `listener`, an earlier job's is reused.
-void guard_store_later(std::uint16_t port, std::optional<int> listener);
+// Opens the store that a job starts from to all hosts; without `listener`, that of an earlier job.
+// If it `is_guarded_later`, the next admit() guards it, and ends strangers' connections to it.
+void open_store(std::uint16_t port, std::optional<int> listener, bool is_guarded_later);
 
 // As accept4().
 int accept_admitted(int listener, sockaddr* address, socklen_t* size, int flags);

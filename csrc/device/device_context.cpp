@@ -186,24 +186,23 @@ void DeviceContext::open_gates() {
   }
 }
 
+bool DeviceContext::has_only_unneeded_messages() const {
+  const auto works = pending_.contents();
+  return !works.empty() && std::ranges::none_of(works, [](const auto& work) {
+    return !is_message(work->kind()) || work->is_awaited || work->is_checked();
+  });
+}
+
 // An unmatched message that nothing depends on may end, by its timeout or because its peer is
 // leaving too, without harm to the GPU.
 void DeviceContext::drain(const CancelCheck& cancel_check) {
   poll_until(
       [&] {
         const bool is_overdue = group_->has_given_up();
-        const auto works = pending_.contents();
-        const auto is_needed = [](const auto& work) {
-          return !is_message(work->kind()) || work->is_awaited || work->is_checked();
-        };
-        if (!has_failed) {
-          const bool are_unneeded = !works.empty() && std::ranges::none_of(works, is_needed);
-          is_abandoned_ = are_unneeded && !has_untracked_kernels;
-          if (are_unneeded && is_overdue) {
-            group_->fail(group_->destroyed());
-          }
+        if (is_overdue && !has_failed && has_only_unneeded_messages()) {
+          group_->fail(group_->destroyed());
         }
-        const bool is_drained = works.empty() && (deferred_messages == 0 || is_overdue);
+        const bool is_drained = pending_.empty() && (deferred_messages == 0 || is_overdue);
         return !is_watched || (is_drained && !group_->status().failure);
       },
       cancel_check);

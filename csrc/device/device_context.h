@@ -82,8 +82,10 @@ class DeviceContext {
   // For the DeviceWatchdog. poll() calls the device, and so may block.
   void poll();
   std::optional<Failure> find_failure();
-  // True if close() gave up on calls that never started and that nothing depends on.
-  bool is_abandoned() const { return is_abandoned_; }
+  // True if it is closing, with only calls that never started and that nothing depends on.
+  bool is_abandoned() const {
+    return is_closed_ && !has_untracked_kernels && has_only_unneeded_messages();
+  }
   bool may_have_kernels() const { return !pending_.empty() || has_untracked_kernels; }
   void end_communicators(bool healthy);
   bool communicators_have_ended() const;
@@ -99,6 +101,7 @@ class DeviceContext {
 
  private:
   EngineSelection::Vendor make_group_vendor();
+  bool has_only_unneeded_messages() const;
   void drain(const CancelCheck& cancel_check);
 
   const std::shared_ptr<Group> group_;
@@ -108,7 +111,6 @@ class DeviceContext {
   const PrivateStream stream_;
   const PrivateStream barrier_stream_;
   const bool has_gates_;
-  std::atomic<bool> is_abandoned_{false};
   std::atomic<bool> is_closed_{false};
   std::optional<Stopwatch> since_failure_;  // used only by the watchdog's thread
 

@@ -87,9 +87,9 @@ bool DeviceWork::wait(std::chrono::milliseconds timeout) {
     } else if (waits_for_check_) {
       context_->group().wait(*work_->check(), kForever, python::check_signals);
     }
+    work_->demand();  // first, so that a failure either sees it or is raised here
     raise_if_failed();
     check_unmodified();
-    work_->demand();
     context_->with_stop_reason([&] { work_->block(current_stream(context_->device())); });
   });
   work_->release_tensors();
@@ -109,6 +109,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
     const c10::Device device = context_->device();
     future_ =
         c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device});
+    work_->demand();
     if (const std::exception_ptr error = exception()) {
       future_->setError(error);
       return;
@@ -118,7 +119,6 @@ c10::intrusive_ptr<c10::ivalue::Future> DeviceWork::getFuture() {
     const c10::Stream current = current_stream(device);
     const c10::Stream stream = is_capturing(current) ? current : pooled_stream(device, false);
     const c10::StreamGuard guard(stream);
-    work_->demand();
     context_->last_awaited = std::max(context_->last_awaited.load(), work_->number());
     work_->allow_resizing();
     work_->block(stream);

@@ -166,9 +166,11 @@ void bind_job(py::module_& module) {
     hook_torch_sockets();
     guard_listener(listener);
   });
-  module.def("guard_store_later", [](std::uint16_t port, std::optional<int> listener) {
-    hook_torch_sockets();
-    guard_store_later(port, listener);
+  module.def("open_store", [](std::uint16_t port, std::optional<int> listener, bool is_guarded) {
+    if (is_guarded) {
+      hook_torch_sockets();
+    }
+    open_store(port, listener, is_guarded);
   });
 }
 

@@ -152,11 +152,11 @@ void Monitor::explain_waits() {
   }
   const std::optional<Failure> cycle = possible_deadlock();
   for (auto& [wait, promise] : waits) {
-    Failure failure = explain_wait(statuses, job_->self(), wait);
+    const Failure failure = explain_wait(statuses, job_->self(), wait);
     // The first rank of a cycle to time out breaks it, which hides it from this survey.
     const bool was_in_cycle = cycle && std::ranges::includes(cycle->ranks, failure.ranks) &&
                               cycle->message.find(wait.call) != std::string::npos;
-    promise.set_value(was_in_cycle ? *cycle : std::move(failure));
+    promise.set_value(was_in_cycle ? *cycle : failure);
   }
   Doorbell::own().ring();
 }

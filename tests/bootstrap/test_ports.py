@@ -116,19 +116,21 @@ def test_a_subgroup_of_ours_leaves_the_store_of_a_gloo_job_open(hosts, run_on):
     run_on(hosts(3), body, (0, 1, 2), init=False, env=env)
 
 
-def test_our_store_opens_again_for_the_hosts_of_the_next_job(hosts, run_on):
+@pytest.mark.parametrize("first", ["ucc_safe", "gloo"])
+def test_our_store_opens_again_for_the_hosts_of_the_next_job(hosts, run_on, first):
     cluster = hosts(4)
 
     def body(me):
         if me.rank < 2:
-            ucc_safe.init(rank=me.rank)
+            ucc_safe.init(rank=me.rank, backend=first)
+            me.kept = dist.group.WORLD.get_group_store()
             dist.destroy_process_group()
         me.meet()
         ucc_safe.init(rank=me.rank, world_size=3)
         assert visit(cluster[3], ["198.18.0.1:29500"]) == ["reset"]
         check_sum()
 
-    run_on(cluster, body, (0, 1, 2), init=False, env=STORE)
+    run_on(cluster, body, (0, 1, 2), init=False, env=STORE | {"GLOO_SOCKET_IFNAME": "eth0"})
 
 
 def test_the_users_own_store_stays_open(hosts, run_on):

@@ -60,9 +60,8 @@ class Rendezvous:
         descriptor = None  # If the port is taken, torch shares this process's store or raises.
         if listener := listen(address, port):
             port, descriptor = listener.getsockname()[1], listener.detach()
-        if is_guarded:
-            with suppress(ImportError):  # Then no job can start, but the doctor needs the store.
-                _native.load().guard_store_later(port, descriptor)
+        with suppress(ImportError):  # Then no job can start, but the doctor needs the store.
+            _native.load().open_store(port, descriptor, is_guarded)
         store = TCPStore(
             address or LOOPBACK,
             port,
