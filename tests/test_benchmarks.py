@@ -13,6 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 
+pytestmark = pytest.mark.tooling
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = ["allreduce", "allgather", "reduce_scatter", "alltoall", "broadcast", "sendrecv"]
 QUICK = ["--device", "cpu", "-b", "48", "-e", "64K", "-f", "1000", "-n", "2"]

@@ -9,6 +9,8 @@ import pytest
 from packaging_stand_ins import UCX_LIBRARIES, make_package, make_torch, run, write
 from ucc_safe import _native
 
+pytestmark = pytest.mark.tooling
+
 LOAD = """
 from ucc_safe import _native
 try:

@@ -30,6 +30,8 @@ from packaging_stand_ins import (
     write,
 )
 
+pytestmark = pytest.mark.tooling
+
 TOO_OLD, USUAL, NEWEST = "2.10.0", "2.11.0", "2.99.0"
 
 REPORT = """

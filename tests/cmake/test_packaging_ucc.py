@@ -20,6 +20,8 @@ from packaging_stand_ins import (
 )
 from ucc_safe import _native
 
+pytestmark = pytest.mark.tooling
+
 CPU_LIBRARIES = {*UCX_LIBRARIES, "libucc.so.1", "ucc/libucc_tl_ucp.so", "ucx/libuct_ib.so.0"}
 CPU_LIBRARIES |= {f"ucc{name}.so.1" for name in ("ibverbs", "mlx5", "efa")}
 CPU_LIBRARIES |= {f"rdma-core/ucc{name}.so.200" for name in ("nl-3", "nl-route-3")}

@@ -19,6 +19,8 @@ import pytest
 
 from mishaps import wait_until
 
+pytestmark = pytest.mark.tooling
+
 LAUNCHER_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
     *("OMPI_", "PMI", "MPI_LOCAL", "SLURM", "FLUX_", "PALS_", "PET_", "MV2_", "JSM_", "ALPS_"),
