@@ -35,8 +35,10 @@ endforeach()
 # GCC then takes those files for headers, where private types would be a mistake.
 target_compile_options(ucc_safe_core PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 # Fused multiply-adds would make the result depend on each rank's processor.
-set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS
-                            "$<$<NOT:$<BOOL:${UCC_SAFE_SANITIZE}>>:-O3>;-ffp-contract=off")
+set_property(SOURCE ${kernel_sources} PROPERTY COMPILE_OPTIONS -ffp-contract=off)
+if(NOT UCC_SAFE_SANITIZE)
+  set_property(SOURCE ${kernel_sources} APPEND PROPERTY COMPILE_OPTIONS -O3)
+endif()
 
 if(NOT UCC_SAFE_CORE_ONLY)
   ucc_safe_sources(backend_sources engines/gloo tensors device c10d python)
