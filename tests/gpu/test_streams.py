@@ -129,9 +129,11 @@ def test_expired_wait_leaves_the_call_running(on_gpus):
 
 def test_barrier_waits_for_the_streams_of_all_ranks(on_gpus):
     def body(me):
+        x = own()  # Its upload would wait for the busy stream.
+        me.meet()
         if me.rank == 1:
-            keep_stream_busy(0.5)
-        work = dist.all_reduce(own(), async_op=True)
+            keep_stream_busy(3)
+        work = dist.all_reduce(x, async_op=True)
         barrier = dist.barrier(async_op=True)
         assert not barrier.is_completed()
         barrier.wait()
