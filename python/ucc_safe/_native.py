@@ -31,7 +31,7 @@ class BuildInfo(TypedDict):
     ucx_home: str
     ucc_lib_dir: str
     ucx_lib_dir: str
-    # For a bundled UCC, one is set: the CUDA version its plugins need, or why they were omitted.
+    # Why a bundled UCC lacks its CUDA plugins, if it does.
     cuda_plugins_omitted: str | None
 
 
