@@ -49,13 +49,12 @@ class Handshake {
     if (group_info_.rank == 0) {
       own_nonce_ = random_word();
       claims_ = std::make_unique<Claims>(store_client_, own_nonce_);
-      store_client_.put(kAnnouncementKey, envelope(own_nonce_, ""));
+      store_client_.put(kAnnouncementKey, own_nonce_, 0, "");
       submit_claim(own_nonce_);
     }
     try {
       // Two processes may both claim rank 0 and lead, so a leader also follows.
-      if (!store_client_.wait_until([&] { return add_group() || lead(); },
-                                    store_client_.timeout())) {
+      if (!store_client_.wait_until([&] { return follow() || lead(); }, store_client_.timeout())) {
         if (!claims_) {
           throw Error(timeout_failure());
         }
@@ -87,10 +86,6 @@ class Handshake {
     bool closed = false;  // it was decided without our claim
   };
 
-  StoreEnvelope envelope(std::uint64_t nonce, std::string payload) const {
-    return {nonce, 0, group_info_.rank, group_info_.size(), std::move(payload)};
-  }
-
   // A corrupt value may be left from an earlier attempt, so it is reported only on timeout.
   template <typename Use>
   void read(const std::string& name, Use use) {
@@ -106,7 +101,7 @@ class Handshake {
   void submit_claim(std::uint64_t nonce) {
     const std::int64_t ticket = store_client_.add(attempt_key(nonce, "tickets"), 1);
     result_.keys.push_back(attempt_key(nonce, "claim/", ticket));
-    store_client_.put(result_.keys.back(), envelope(nonce, encode(claim_)));
+    store_client_.put(result_.keys.back(), nonce, 0, encode(claim_));
     attempts_.push_back({nonce, ticket});
     if (attempts_.size() > kMaxAttempts) {
       attempts_.erase(attempts_.begin());
@@ -114,7 +109,7 @@ class Handshake {
   }
 
   // Answers a new announcement. Returns true once another process has decided on our claim.
-  bool add_group() {
+  bool follow() {
     read(kAnnouncementKey, [&](const StoreEnvelope& announcement) {
       if (std::ranges::count(attempts_, announcement.nonce, &Attempt::nonce) == 0) {
         submit_claim(announcement.nonce);
@@ -171,23 +166,22 @@ class Handshake {
     outcome_ = failure ? RoundReply{true, *failure, {}} : claims_->outcome();
     decided_ = true;
     result_.nonce = own_nonce_;
-    const auto publish = [&] {
-      HandshakeDecision decision{{}, outcome_};
+    const auto publish = [&](const RoundReply& outcome) {
+      HandshakeDecision decision{{}, outcome};
       for (int page = 0; auto& ids : claims_->ids_by_page()) {
         decision.claim_ids = std::move(ids);
-        store_client_.put(attempt_key(own_nonce_, "verdict/", page++),
-                          envelope(own_nonce_, encode(decision)));
+        store_client_.put(attempt_key(own_nonce_, "verdict/", page++), own_nonce_, 0,
+                          encode(decision));
       }
     };
     if (!outcome_.failed) {
-      outcome_ = shorten(std::move(outcome_), {store_client_, own_nonce_, 0, result_.keys});
-      publish();
+      publish(shorten(outcome_, {store_client_, own_nonce_, 0, result_.keys}));
       result_.keys.insert(result_.keys.end(),
                           {attempt_key(own_nonce_, "tickets"), attempt_key(own_nonce_, "heard")});
       return;
     }
     store_client_.best_effort([&] {
-      publish();
+      publish(outcome_);
       const auto informed = [&] {
         return store_client_.add(attempt_key(own_nonce_, "informed"), 0);
       };
@@ -204,9 +198,8 @@ class Handshake {
     store_client_.best_effort([&] {
       for (const Attempt& attempt : attempts_) {
         if (!attempt.closed) {
-          store_client_.put(round_key(attempt.nonce, 1, group_info_.rank),
-                            {attempt.nonce, 1, group_info_.rank, group_info_.size(),
-                             encode(RoundReply{true, failure, {}})});
+          store_client_.put(round_key(attempt.nonce, 1, group_info_.rank), attempt.nonce, 1,
+                            encode(RoundReply{true, failure, {}}));
         }
       }
     });
@@ -262,16 +255,13 @@ HandshakeResult handshake(StoreClient& store_client, const std::string& payload)
   return Handshake(store_client, payload).run();
 }
 
-RoundReply shorten(RoundReply reply, Relay relay) {
-  std::vector<std::string>& payloads = reply.payloads;
-  // Most rounds are votes in which all say the same.
-  if (std::ranges::adjacent_find(payloads, std::not_equal_to()) == payloads.end()) {
-    payloads.resize(1);
+RoundReply shorten(RoundReply& reply, Relay relay) {
+  if (all_equal(reply.payloads)) {  // most rounds are votes in which all say the same
+    reply.payloads.resize(1);
   }
-  if (std::string table = encode(payloads); relay.is_worthwhile(table.size())) {
+  if (const std::string table = encode(reply.payloads); relay.is_worthwhile(table.size())) {
     reply.relayed = relay.store(table);
-    reply.table = std::move(table);
-    payloads.clear();
+    return {false, {}, {}, reply.relayed};
   }
   return reply;
 }

@@ -13,7 +13,6 @@ struct RoundReply {
   Failure failure;
   std::vector<std::string> payloads;  // one rank's, or everyone's, or one that stands for all
   TableDigest relayed{};              // in place of everyone's, if those are large
-  std::string table{};                // what `relayed` stands for; it stays on rank 0
 
   void fields(auto& io) { io(failed, failure, payloads, relayed); }
   bool has_payloads_of(int ranks) const {
@@ -21,8 +20,9 @@ struct RoundReply {
   }
 };
 
-// Turns everyone's payloads into a reply that is cheap for all ranks to read from the store.
-RoundReply shorten(RoundReply reply, Relay relay);
+// Returns what stands for `reply` in the store, and is cheap for all ranks to read. Sets
+// `reply.relayed` if its payloads must be relayed.
+RoundReply shorten(RoundReply& reply, Relay relay);
 
 struct HandshakeResult {
   std::uint64_t nonce = 0;  // random, and the same on all ranks

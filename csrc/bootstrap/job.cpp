@@ -2,10 +2,7 @@
 
 #include <unistd.h>
 
-#include <numeric>
-
 #include "common/codec.h"
-#include "common/doorbell.h"
 
 namespace ucc_safe {
 namespace {
@@ -19,10 +16,6 @@ struct PeerInfo {
 
   void fields(auto& io) { io(member, token, peer_timeout, shared_settings, device_engines); }
 };
-
-int index_of(const std::vector<int>& job_ranks, int job_rank) {
-  return static_cast<int>(std::ranges::find(job_ranks, job_rank) - job_ranks.begin());
-}
 
 // All of a host's addresses, since its routes decide which one a connection comes from.
 void admit_hosts(const std::vector<ProcessInfo>& members, std::vector<Subnet> subnets) {
@@ -40,52 +33,51 @@ void admit_hosts(const std::vector<ProcessInfo>& members, std::vector<Subnet> su
 
 std::string Job::JoinRequest::payload() const {
   std::vector<std::string> shared;
-  for (const Settings::Row& row : settings_.rows) {
+  for (const Settings::Row& row : settings.rows) {
     if (row.must_match) {
       shared.push_back(row.name + "=" + row.value);
     }
   }
-  return encode(PeerInfo{{this_host(), getpid(), listener_.port(), settings_.interface},
+  return encode(PeerInfo{{this_host(), getpid(), listener.port(), settings.interface},
                          {random_word(), random_word()},
-                         settings_.peer_timeout.count(),
+                         settings.peer_timeout.count(),
                          join(shared, " "),
-                         device_engines_});
+                         device_engines});
 }
 
-Job::Job(JoinRequest join_request, Rendezvous& rendezvous,
-         std::function<std::string()> python_stacks)
-    : settings_(std::move(join_request.settings_)),
+Job::Job(JoinRequest join_request, Rendezvous& rendezvous)
+    : settings_(std::move(join_request.settings)),
       id_(rendezvous.nonce()),
       self_(rendezvous.group_info().rank),
-      world_(rendezvous.group_info().size()) {
-  std::iota(world_.begin(), world_.end(), 0);
-  std::vector<RankValue> shared_settings;
-  FailureDetector::Timing timing{settings_.peer_timeout, kForever};
-  const std::vector<std::string> payloads = rendezvous.first_payloads();
-  for (std::size_t job_rank = 0; job_rank < payloads.size(); ++job_rank) {
-    const auto peer = decode<PeerInfo>(payloads[job_rank]);
-    members_.push_back(peer.member);
-    device_engines_.push_back(peer.device_engines);
-    shared_settings.push_back({rendezvous.group_info().ranks[job_rank], peer.shared_settings});
-    timing.shortest_peer_timeout =
-        std::min(timing.shortest_peer_timeout, Seconds(peer.peer_timeout));
-  }
-  admit_hosts(members_, settings_.admitted);
-  rendezvous.relay_from(spans_hosts() ? "" : kLoopback);
+      world_(indices(rendezvous.group_info().size())) {
+  std::vector<PeerInfo> peers;
+  rendezvous.read_first_payloads([&](const std::vector<std::string>& payloads) {
+    peers = transformed(payloads, decode<PeerInfo>);
+    members_ = transformed(peers, &PeerInfo::member);
+    spans_hosts_ = is_on_several_hosts(members_);
+    admit_hosts(members_, settings_.admitted);
+    rendezvous.set_relay_address(spans_hosts_ ? "" : kLoopback);
+  });
+  device_engines_ = transformed(peers, &PeerInfo::device_engines);
+  const auto shared_settings = transformed(world_, [&](int rank) {
+    return RankValue{rendezvous.group_info().ranks[rank], peers[rank].shared_settings};
+  });
   if (const auto failure = rendezvous.store_client().mismatch("their settings", shared_settings)) {
     throw Error(*failure);
   }
 
-  Network network = choose_network(rendezvous, members_, std::move(join_request.listener_),
-                                   decode<PeerInfo>(payloads[0]).token);
+  Network network =
+      choose_network(rendezvous, members_, std::move(join_request.listener), peers[0].token);
   interfaces_ = std::move(network.interfaces);
-  rendezvous.relay_from(own_address());
+  rendezvous.set_relay_address(own_address());
   log(Level::Info, cat("using interface ", interface().name, " (", interface().address, ")"));
 
+  const FailureDetector::Timing timing{
+      settings_.peer_timeout,
+      Seconds(std::ranges::min(transformed(peers, &PeerInfo::peer_timeout)))};
   view_ = std::make_unique<MembershipView>(
       std::move(network.listener),
-      Credentials{network.token, self_, rendezvous.group_info().size()}, timing,
-      MembershipView::Hooks{[] { Doorbell::own().ring(); }, std::move(python_stacks)});
+      Credentials{network.token, self_, rendezvous.group_info().size()}, timing);
   view_->detector().connect(std::move(network.endpoints), [this](int job_rank) {
     const Host& own = members_[self_].host;
     const ProcessInfo& peer = members_[job_rank];
@@ -134,13 +126,12 @@ Failure Job::loss(int job_rank, int global_rank, const PeerState& peer_state, bo
 Failure Job::leave_failure(int job_rank, int global_rank) const {
   Failure failure{
       Failure::Kind::Peer, {global_rank}, cat(name(job_rank, global_rank), " left the job")};
-  const auto leave_notices = view_->leave_notices(world_group_);
-  const auto found = leave_notices.find(job_rank);
-  if (found == leave_notices.end()) {
+  const auto notice = value_at(view_->notices<LeaveNotice>(world_group_), job_rank);
+  if (!notice) {
     return failure;
   }
-  const Failure& reason = found->second.value.failure;
-  if (!found->second.value.failed) {
+  const Failure& reason = notice->value.failure;
+  if (!notice->value.failed) {
     failure.message += reason.message;
   } else if (reason.kind != Failure::Kind::Peer || !first_loss()) {
     // A peer failure that first_loss() already reports is not repeated.
@@ -163,21 +154,27 @@ std::optional<Failure> Job::earliest_loss(bool among_left) const {
   if (peer_states.empty()) {
     return std::nullopt;
   }
-  const auto& [job_rank, peer_state] = *std::ranges::min_element(
-      peer_states, {}, [](const auto& entry) { return entry.second.order; });
+  const auto& [job_rank, peer_state] = earliest(peer_states);
   return loss(job_rank, index_of(job_ranks, job_rank), peer_state.value, true);
 }
 
 Failure Job::begin_shrink(const std::string& remark) const {
-  const int rank = index_of(world(), self_);
+  const int rank = global_rank(self_);
   const std::optional<Failure> lost = first_loss();
   Failure cause =
       (lost ? lost : earliest_loss(true))
           .value_or(Failure{Failure::Kind::Aborted,
                             {rank},
                             cat("rank ", rank, " aborted the group, to shrink the job", remark)});
-  view_->announce_shrink(world_group_, cause);
+  if (!shrink_cause()) {
+    view_->announce(world_group_, ShrinkNotice{cause});
+  }
   return cause;
+}
+
+std::optional<Failure> Job::shrink_cause() const {
+  const auto notices = view_->notices<ShrinkNotice>(world_group_);
+  return notices.empty() ? std::nullopt : std::optional(earliest(notices).second.value.cause);
 }
 
 void Job::cache_refusal(const std::string& engine, Refusal refusal) {

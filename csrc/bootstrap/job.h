@@ -25,17 +25,12 @@ struct DeviceEngine {
 class Job {
  public:
   // This process's input to the handshake of a new job.
-  class JoinRequest {
-   public:
-    JoinRequest(Settings settings, std::vector<DeviceEngine> device_engines)
-        : settings_(std::move(settings)), device_engines_(std::move(device_engines)) {}
-    std::string payload() const;
+  struct JoinRequest {
+    Settings settings;
+    std::vector<DeviceEngine> device_engines;
+    Listener listener = Listener();
 
-   private:
-    friend class Job;
-    Settings settings_;
-    std::vector<DeviceEngine> device_engines_;
-    Listener listener_;
+    std::string payload() const;
   };
 
   // Which ranks rejected an engine, and why.
@@ -45,7 +40,7 @@ class Job {
   };
 
   // Compares settings, chooses the network and starts the failure detector.
-  Job(JoinRequest join_request, Rendezvous& rendezvous, std::function<std::string()> python_stacks);
+  Job(JoinRequest join_request, Rendezvous& rendezvous);
 
   std::uint64_t id() const { return id_; }
   int self() const { return self_; }
@@ -54,7 +49,7 @@ class Job {
   const Interface& interface_of(int job_rank) const { return interfaces_.at(job_rank); }
   const Interface& interface() const { return interface_of(self_); }
   std::string own_address() const { return spans_hosts() ? interface().address : kLoopback; }
-  bool spans_hosts() const { return is_on_several_hosts(members_); }
+  bool spans_hosts() const { return spans_hosts_; }
   bool is_starting() const { return world_group_ == 0; }  // it has had no default group yet
   MembershipView& view() const { return *view_; }
   bool has_devices() const { return !device_engines_of(self_).empty(); }
@@ -64,6 +59,7 @@ class Job {
 
   // The job ranks in the default group, indexed by global rank.
   std::vector<int> world() const;
+  int global_rank(int job_rank) const { return index_of(world(), job_rank); }
   void set_world(std::vector<int> job_ranks);
   GroupId world_group() const { return world_group_; }
   void set_world_group(GroupId group) { world_group_ = group; }
@@ -77,6 +73,7 @@ class Job {
   std::optional<Failure> first_loss() const;
   // Announces that this rank is shrinking the job, and returns the cause.
   Failure begin_shrink(const std::string& remark) const;
+  std::optional<Failure> shrink_cause() const;  // once another rank has announced that
 
   // Caches refusals, so that a broken NIC delays only one group and not every subgroup.
   void cache_refusal(const std::string& engine, Refusal refusal);
@@ -94,6 +91,7 @@ class Job {
   const std::uint64_t id_;
   const int self_;
   std::vector<ProcessInfo> members_;
+  bool spans_hosts_ = false;
   std::vector<Interface> interfaces_;
   std::vector<std::vector<DeviceEngine>> device_engines_;
 

@@ -22,19 +22,6 @@ struct ProbeTarget {
   void fields(auto& io) { io(token_share, port); }
 };
 
-// Answers probes on all addresses, for as long as it exists.
-class ProbeResponder final : FailureDetector::Observer {
- public:
-  ProbeResponder(Listener listener, const Credentials& credentials)
-      : detector_(std::move(listener), credentials, {}, *this) {}
-
- private:
-  void on_peer_state(int /*job_rank*/, const PeerState& /*peer_state*/) override {}
-  void on_notice(int /*sender*/, std::string_view /*body*/) override {}
-
-  FailureDetector detector_;
-};
-
 class NetworkChooser {
  public:
   NetworkChooser(Rendezvous& rendezvous, const std::vector<ProcessInfo>& members)
@@ -94,29 +81,23 @@ class NetworkChooser {
       credentials.token.high ^= target.token_share.high;
       ports.push_back(target.port);
     }
-    const ProbeResponder responder(std::move(listener), credentials);
+    const FailureDetector answers_probes(std::move(listener), credentials, {}, [](const Frame&) {});
     probe(credentials, ports);
     return credentials.token;
   }
 
   std::vector<Interface> choose() {
-    std::vector<int> unreachable;
-    std::ranges::copy_if(leaders_, std::back_inserter(unreachable),
-                         [&](int leader) { return reachable_interfaces(leader).empty(); });
+    const auto unreachable =
+        filtered(leaders_, [&](int leader) { return reachable_interfaces(leader).empty(); });
     if (!unreachable.empty()) {
       throw Error(no_route_failure(unreachable));
     }
-    std::vector<Interface> chosen;
-    chosen.reserve(members_.size());
-    for (int job_rank = 0; job_rank < std::ssize(members_); ++job_rank) {
-      chosen.push_back(best_interface(job_rank));
-    }
-    return chosen;
+    return transformed(indices(members_.size()), [&](int rank) { return best_interface(rank); });
   }
 
   void probe(const Credentials& credentials, const std::vector<std::uint16_t>& ports) {
     std::vector<Probe> probes;
-    const std::size_t own = std::ranges::find(leaders_, credentials.job_rank) - leaders_.begin();
+    const std::size_t own = index_of(leaders_, credentials.job_rank);
     for (std::size_t stride = 1; own < leaders_.size() && stride < leaders_.size(); stride *= 2) {
       const int target = leaders_[(own + stride) % leaders_.size()];
       const auto& interfaces = members_[target].host.interfaces;
@@ -157,8 +138,7 @@ class NetworkChooser {
     const std::vector<Interface> all =
         reachable_interfaces(leader_of_host_.at(members_[job_rank].host.id));
     const std::string& named = members_[job_rank].named_interface;
-    std::vector<Interface> allowed;
-    std::ranges::copy_if(all, std::back_inserter(allowed), [&](const Interface& interface) {
+    const auto allowed = filtered(all, [&](const Interface& interface) {
       return named.empty() || lower(interface.name) == lower(named);
     });
     if (allowed.empty()) {
@@ -181,11 +161,8 @@ class NetworkChooser {
   }
 
   Failure bad_interface_failure(int job_rank, const std::vector<Interface>& all) const {
-    std::vector<std::string> names;
-    names.reserve(all.size());
-    for (const Interface& interface : all) {
-      names.push_back(cat(interface.name, " (", interface.address, ")"));
-    }
+    const auto names = transformed(
+        all, [](const Interface& one) { return cat(one.name, " (", one.address, ")"); });
     const ProcessInfo& member = members_[job_rank];
     const bool exists = std::ranges::any_of(member.host.interfaces, [&](const Interface& i) {
       return lower(i.name) == lower(member.named_interface);
@@ -232,8 +209,7 @@ class NetworkChooser {
 }  // namespace
 
 bool is_on_several_hosts(const std::vector<ProcessInfo>& members) {
-  return std::ranges::any_of(
-      members, [&](const ProcessInfo& member) { return member.host.id != members[0].host.id; });
+  return !all_equal(members, [](const ProcessInfo& member) { return member.host.id; });
 }
 
 Network choose_network(Rendezvous& rendezvous, const std::vector<ProcessInfo>& members,

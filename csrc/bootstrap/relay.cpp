@@ -2,6 +2,7 @@
 
 #include "bootstrap/host.h"
 #include "common/codec.h"
+#include "common/log.h"
 #include "membership/link.h"
 
 namespace ucc_safe {
@@ -14,6 +15,13 @@ constexpr Seconds kMaxSilence = 2s;
 
 int parent_of(int rank) { return (rank - 1) / kChildren; }
 int depth_of(int rank) { return rank == 0 ? 0 : 1 + depth_of(parent_of(rank)); }
+
+std::string verified(const TableDigest& digest, std::string table) {
+  if (checksum(table) != digest.checksum) {
+    throw Malformed("its checksum is wrong");
+  }
+  return table;
+}
 
 void await_traffic(const std::vector<Link>& links, int listener = -1) {
   std::vector<pollfd> watched{{listener, POLLIN, 0}};
@@ -42,8 +50,7 @@ bool Relay::is_worthwhile(std::size_t table_bytes) const {
 
 void Relay::put(const std::string& key, std::string payload) {
   keys_.push_back(key);
-  store_client_.put(key,
-                    {nonce_, round_, group_info_.rank, group_info_.size(), std::move(payload)});
+  store_client_.put(key, nonce_, round_, std::move(payload));
 }
 
 TableDigest Relay::store(std::string_view table) {
@@ -55,18 +62,16 @@ TableDigest Relay::store(std::string_view table) {
 }
 
 std::string Relay::fetch(const TableDigest& digest) {
-  for (const auto source : {&Relay::fetch_from_parent, &Relay::fetch_from_store}) {
-    try {
-      if (std::string table = (this->*source)(digest.bytes); checksum(table) == digest.checksum) {
-        return table;
-      }
-    } catch (const Malformed&) {  // NOLINT(bugprone-empty-catch): as for a wrong checksum
-    }
+  try {
+    return verified(digest, fetch_from_parent(digest.bytes));
+  } catch (const Malformed& error) {
+    log(Level::Debug, cat("a table was not relayed: ", error.what()));
   }
-  const int leader = group_info_.ranks[0];
-  throw Error(
-      store_client_.failure({leader}, cat("the store gave rank ", group_info_.own_global_rank(),
-                                          " a damaged record of rank ", leader)));
+  try {
+    return verified(digest, fetch_from_store(digest.bytes));
+  } catch (const Malformed& error) {
+    throw Error(store_client_.damaged_record(0, error));
+  }
 }
 
 std::string Relay::fetch_from_store(std::size_t bytes) {

@@ -1,6 +1,5 @@
 #include "bootstrap/rendezvous.h"
 
-#include <numeric>
 #include <utility>
 
 #include "common/address.h"
@@ -18,31 +17,24 @@ constexpr int kMaxRanksThatAllSearch = 64;
 
 }  // namespace
 
-Rendezvous::Rendezvous(StoreClient& store_client, const std::string& payload)
-    : store_client_(store_client), handshake_(handshake(store_client, payload)) {}
+Rendezvous::Rendezvous(StoreClient& store_client, const std::string& payload,
+                       std::string relay_address)
+    : store_client_(store_client),
+      handshake_(handshake(store_client, payload)),
+      relay_address_(std::move(relay_address)) {}
 
-std::vector<std::string> Rendezvous::first_payloads() {
-  return expand(std::move(handshake_.reply));
-}
-
-void Rendezvous::relay_from(std::string address) {
-  relay_address_ = std::move(address);
-  pass_on();
-}
-
-std::vector<std::string> Rendezvous::expand(RoundReply reply) {
+std::vector<std::string> Rendezvous::expand(RoundReply reply, const PayloadReader& read) {
+  std::string table;
   if (reply.relayed.bytes > 0) {
-    unrelayed_ = group_info().rank == 0 ? std::move(reply.table) : relay().fetch(reply.relayed);
-    reply.payloads = decode<std::vector<std::string>>(unrelayed_);
+    table = reply.payloads.empty() ? relay().fetch(reply.relayed) : encode(reply.payloads);
+    reply.payloads = decode<std::vector<std::string>>(table);
   }
   reply.payloads.resize(group_info().size(), std::string(reply.payloads.at(0)));
-  return std::move(reply.payloads);
-}
-
-void Rendezvous::pass_on() {
-  if (!unrelayed_.empty()) {
-    relay().pass_on(std::exchange(unrelayed_, {}), relay_address_);
+  read(reply.payloads);
+  if (!table.empty()) {
+    relay().pass_on(table, relay_address_);
   }
+  return std::move(reply.payloads);
 }
 
 std::vector<std::string> Rendezvous::allgather(const std::string& payload, Seconds limit) {
@@ -55,8 +47,8 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
   round_open_ = true;
   RoundReply gathered;
   if (group_info().rank == 0) {
-    gathered = shorten(gather(payload, limit), relay());
-    write(kAll, gathered);
+    gathered = gather(payload, limit);
+    write(kAll, shorten(gathered, relay()));
   } else {
     write(group_info().rank, {false, {}, {payload}});
     gathered = await_gathered(limit);
@@ -66,15 +58,12 @@ std::vector<std::string> Rendezvous::allgather(const std::string& payload, Secon
     await_readers(500ms);
     throw Error(gathered.failure);
   }
-  auto payloads = expand(std::move(gathered));
-  pass_on();
-  return payloads;
+  return expand(std::move(gathered), [](const auto&) {});
 }
 
 void Rendezvous::write(int rank, const RoundReply& reply) {
   handshake_.keys.push_back(round_key(nonce(), round_, rank));
-  store_client_.put(handshake_.keys.back(),
-                    {nonce(), round_, rank, group_info().size(), encode(reply)});
+  store_client_.put(handshake_.keys.back(), nonce(), round_, encode(reply));
   round_open_ = false;
 }
 
@@ -83,6 +72,7 @@ std::optional<RoundReply> Rendezvous::read(int rank) {
   if (!bytes) {
     return std::nullopt;
   }
+  const int writer = rank == kAll ? 0 : rank;
   try {
     const StoreEnvelope envelope = decode_envelope(*bytes);
     if (envelope.nonce != nonce()) {
@@ -91,16 +81,13 @@ std::optional<RoundReply> Rendezvous::read(int rank) {
     auto reply = decode<RoundReply>(envelope.payload);
     const bool is_whole =
         rank == kAll ? reply.has_payloads_of(group_info().size()) : reply.payloads.size() == 1;
-    if (envelope.round != round_ || envelope.rank != rank || envelope.size != group_info().size() ||
-        (!reply.failed && !is_whole)) {
+    if (envelope.round != round_ || envelope.rank != writer ||
+        envelope.size != group_info().size() || (!reply.failed && !is_whole)) {
       throw Malformed("it belongs to another round or rank");
     }
     return reply;
   } catch (const Malformed& error) {
-    const int writer = group_info().ranks[std::max(rank, 0)];
-    throw Error(store_client_.failure(
-        {writer}, cat("the store gave rank ", group_info().own_global_rank(),
-                      " a damaged record of rank ", writer, ": ", error.what())));
+    throw Error(store_client_.damaged_record(writer, error));
   }
 }
 
@@ -177,7 +164,7 @@ void Rendezvous::finish() {
   if (group_info().rank != 0) {
     store_client_.best_effort([&] { store_client_.erase(std::move(handshake_.keys)); });
   }
-  // Pass a copy, because try_briefly() replaces the original.
+  // Pass a copy, because best_effort() replaces the original.
   await_readers(500ms + 20ms * group_info().size(), CancelCheck(store_client_.cancel_check()));
 }
 
@@ -198,15 +185,12 @@ std::vector<std::vector<std::string>> allgather_all(std::shared_ptr<Store> store
   if (rank < 0 || rank >= size) {
     throw std::invalid_argument(cat("rank ", rank, " is out of range for a group of ", size));
   }
-  GroupInfo group_info{"allgather", rank, std::vector<int>(size)};
-  std::iota(group_info.ranks.begin(), group_info.ranks.end(), 0);
-  StoreClient store_client(std::move(store), std::move(group_info), timeout,
+  StoreClient store_client(std::move(store), {"allgather", rank, indices(size)}, timeout,
                            std::move(cancel_check));
-  Rendezvous rendezvous(store_client, payloads.at(0));
+  Rendezvous rendezvous(store_client, payloads.at(0), kLoopback);
   std::vector<std::vector<std::string>> rounds;
   try {
-    rounds.push_back(rendezvous.first_payloads());
-    rendezvous.relay_from(kLoopback);
+    rendezvous.read_first_payloads([&](const auto& first) { rounds.push_back(first); });
     while (rounds.size() < payloads.size()) {
       rounds.push_back(rendezvous.allgather(payloads[rounds.size()], timeout));
     }

@@ -11,17 +11,20 @@ namespace ucc_safe {
 // thread-safe.
 class Rendezvous {
  public:
-  // Waits for all ranks, and exchanges the first payloads.
-  Rendezvous(StoreClient& store_client, const std::string& payload);
+  using PayloadReader = std::function<void(const std::vector<std::string>&)>;
+
+  // Waits for all ranks. This rank will listen on `relay_address`, or on all addresses if that is
+  // empty, to pass large tables on.
+  Rendezvous(StoreClient& store_client, const std::string& payload, std::string relay_address);
 
   StoreClient& store_client() { return store_client_; }
   const GroupInfo& group_info() const { return store_client_.group_info(); }
   std::uint64_t nonce() const { return handshake_.nonce; }
-  std::vector<std::string> first_payloads();  // call it once, if any rank gave a payload
+  void set_relay_address(std::string address) { relay_address_ = std::move(address); }
 
-  // Where this rank listens to relay large tables; "" for all addresses. Call it once the group's
-  // hosts are admitted, and before the next round. It passes on the first payloads.
-  void relay_from(std::string address);
+  // If any rank gave the constructor a payload, this must come first. `read` runs before they are
+  // passed on, so that it can admit the hosts that will ask for them.
+  void read_first_payloads(const PayloadReader& read) { expand(std::move(handshake_.reply), read); }
 
   std::vector<std::string> allgather(const std::string& payload, Seconds limit = kForever);
 
@@ -36,8 +39,7 @@ class Rendezvous {
   static constexpr int kAll = -1;  // in place of a rank: the gathered result of a round
 
   Relay relay() { return {store_client_, nonce(), round_, handshake_.keys}; }
-  std::vector<std::string> expand(RoundReply reply);
-  void pass_on();
+  std::vector<std::string> expand(RoundReply reply, const PayloadReader& read);
   void write(int rank, const RoundReply& reply);
   std::optional<RoundReply> read(int rank);
   RoundReply gather(const std::string& own_payload, Seconds limit);
@@ -48,7 +50,7 @@ class Rendezvous {
   StoreClient& store_client_;
   HandshakeResult handshake_;
   std::string relay_address_;
-  std::string unrelayed_;  // the last round's table, until it is passed on
+
   std::uint32_t round_ = 0;
   bool round_open_ = false;  // this rank has not yet written its key for round_
   bool finished_ = false;

@@ -48,7 +48,10 @@ auto StoreClient::access(Access call) {
       failure({0}, cat("the store failed (rank 0 or its launcher usually hosts it): ", cause)));
 }
 
-void StoreClient::put(const std::string& key, const StoreEnvelope& envelope) {
+void StoreClient::put(const std::string& key, std::uint64_t nonce, std::uint32_t round,
+                      std::string payload) {
+  const StoreEnvelope envelope{nonce, round, group_info_.rank, group_info_.size(),
+                               std::move(payload)};
   access([key, value = encode_envelope(envelope)](Store& store) { store.put(key, value); });
 }
 
@@ -106,9 +109,15 @@ Failure StoreClient::failure(std::vector<int> ranks, const std::string& cause) c
           cat("cannot make group \"", group_info_.name, "\": ", cause)};
 }
 
+Failure StoreClient::damaged_record(int writer, const Malformed& error) const {
+  const int global_rank = group_info_.ranks[writer];
+  return failure({global_rank}, cat("the store gave rank ", group_info_.own_global_rank(),
+                                    " a damaged record of rank ", global_rank, ": ", error.what()));
+}
+
 std::optional<Failure> StoreClient::mismatch(const char* what,
                                              const std::vector<RankValue>& values) const {
-  if (std::ranges::adjacent_find(values, std::not_equal_to(), &RankValue::text) == values.end()) {
+  if (all_equal(values, &RankValue::text)) {
     return std::nullopt;
   }
   return describe_mismatch(Failure::Kind::Bootstrap,

@@ -7,6 +7,7 @@
 #include "bootstrap/store.h"
 #include "bootstrap/store_envelope.h"
 #include "common/clock.h"
+#include "common/codec.h"
 #include "common/error.h"
 #include "common/mismatch.h"
 #include "common/process.h"
@@ -38,7 +39,7 @@ class StoreClient {
   using StallHandler = std::function<void(Seconds stalled)>;
   void set_stall_handler(StallHandler handler) { stall_handler_ = std::move(handler); }
 
-  void put(const std::string& key, const StoreEnvelope& envelope);
+  void put(const std::string& key, std::uint64_t nonce, std::uint32_t round, std::string payload);
   std::optional<std::string> peek(const std::string& key);
   std::int64_t add(const std::string& counter, std::int64_t amount);
   void erase(std::vector<std::string> keys);
@@ -54,6 +55,7 @@ class StoreClient {
 
   // `cannot make group "name": cause`
   Failure failure(std::vector<int> ranks, const std::string& cause) const;
+  Failure damaged_record(int writer, const Malformed& error) const;  // takes a group rank
   // The failure "ranks disagree on `what`", unless all values are equal.
   std::optional<Failure> mismatch(const char* what, const std::vector<RankValue>& values) const;
 

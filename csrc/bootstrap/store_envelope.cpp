@@ -8,7 +8,7 @@ namespace {
 
 // Covers everything that ranks exchange: store values, detector frames, fingerprints and shared
 // memory.
-constexpr std::uint32_t kProtocolVersion = 3;
+constexpr std::uint32_t kProtocolVersion = 4;
 
 struct Checksummed {
   std::uint32_t version = 0;

@@ -15,15 +15,10 @@ struct Vote::Ballot {
 };
 
 std::vector<std::string> Vote::cast(const Ballot& ballot) {
-  std::vector<Ballot> ballots;
-  for (const std::string& encoded : rendezvous_.allgather(encode(ballot))) {
-    ballots.push_back(decode<Ballot>(encoded));
-  }
+  const auto ballots = transformed(rendezvous_.allgather(encode(ballot)), decode<Ballot>);
   const Ballot& worst = *std::ranges::max_element(ballots, {}, &Ballot::kind);
   if (worst.kind == Ballot::Kind::Yes) {
-    std::vector<std::string> payloads(ballots.size());
-    std::ranges::transform(ballots, payloads.begin(), &Ballot::text);
-    return payloads;
+    return transformed(ballots, &Ballot::text);
   }
   std::vector<int> declined;
   std::vector<int> quoted;

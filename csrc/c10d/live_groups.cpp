@@ -4,7 +4,6 @@
 #include "c10d/lazy_views.h"
 #include "common/weak_registry.h"
 #include "device/device_watchdog.h"
-#include "engines/local/local_engine.h"
 #include "runtime/progress.h"
 #include "tensors/callback_executor.h"
 #include "tensors/cpu_engines.h"
@@ -25,18 +24,12 @@ std::vector<std::shared_ptr<Group>> live_groups() {
 }  // namespace
 
 std::shared_ptr<Group> open_group(GroupOptions group_options) {
-  const HostCallbacks host{python::check_signals,
-                           python::describe_stacks,
-                           python::dump_stacks,
-                           engine_factories,
-                           make_local_engine,
-                           [] { CallbackExecutor::instance().start(); },
-                           {read_label, python::locate_caller}};
   follow_labels();
   pass_lazy_views_through();
   const bool is_default = group_options.is_world && !group_options.is_side;
-  auto group =
-      python::translate_errors([&] { return build_group(std::move(group_options), host); });
+  auto group = python::translate_errors([&] {
+    return build_group(std::move(group_options), engine_factories, python::check_signals);
+  });
   if (is_default) {
     per_process<DefaultGroups>().add(group);
   }

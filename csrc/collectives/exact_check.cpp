@@ -148,10 +148,9 @@ class ExactCheck {
   }
 
   void check_race() const {
-    const auto differs = [&](const Details& one) { return one.stack != details_[0].stack; };
     if (std::ranges::any_of(details_, &Details::is_mispaired) ||
         (std::ranges::any_of(details_, &Details::has_raced) &&
-         std::ranges::any_of(details_, differs))) {
+         !all_equal(details_, &Details::stack))) {
       std::vector<RankValue> rank_values = describe_calls();
       for (int rank = 0; rank < group_info_.size(); ++rank) {
         rank_values[rank].text +=

@@ -6,11 +6,7 @@ namespace ucc_safe {
 namespace {
 
 Nodes one_rank_each(std::size_t size) {
-  Nodes nodes(size);
-  for (std::size_t rank = 0; rank < size; ++rank) {
-    nodes[rank] = {static_cast<int>(rank)};
-  }
-  return nodes;
+  return transformed(indices(size), [](int rank) { return std::vector{rank}; });
 }
 
 }  // namespace

@@ -3,16 +3,6 @@
 #include "collectives/algorithms.h"
 
 namespace ucc_safe {
-namespace {
-
-template <typename Shard>
-std::vector<Shard> pick(const std::vector<Shard>& shards, std::span<const int> owners) {
-  std::vector<Shard> picked(owners.size());
-  std::ranges::transform(owners, picked.begin(), [&](int owner) { return shards[owner]; });
-  return picked;
-}
-
-}  // namespace
 
 std::size_t max_direct_shard(const NetworkWorkspace& network) {
   const std::size_t room = Slot::kBytes / network.most_batches;

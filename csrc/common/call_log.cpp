@@ -1,8 +1,8 @@
 #include "common/call_log.h"
 
-#include <poll.h>
 #include <sched.h>
 
+#include "common/clock.h"
 #include "common/process.h"
 
 namespace ucc_safe {
@@ -10,7 +10,7 @@ namespace ucc_safe {
 CallLog& CallLog::instance() { return per_process<CallLog>(); }
 
 void CallLog::lock() {
-  while (busy_.exchange(true, std::memory_order_acquire)) {
+  while (!try_lock()) {
     sched_yield();
   }
 }
@@ -62,11 +62,7 @@ std::vector<CallLog::Entry> CallLog::last(std::size_t count) {
 }
 
 void CallLog::copy_to(Snapshot& snapshot) {
-  bool locked = false;
-  for (int waited_ms = 0; !locked && waited_ms < 100; ++waited_ms) {
-    locked = !busy_.exchange(true, std::memory_order_acquire);
-    poll(nullptr, 0, locked ? 0 : 1);
-  }
+  const bool locked = wait_briefly(100ms, [&] { return try_lock(); });
   snapshot.size = std::min<std::size_t>(next_, kLength);
   for (std::size_t i = 0; i < snapshot.size; ++i) {
     snapshot.entries[i] = ring_[(next_ - snapshot.size + i) % kCapacity];

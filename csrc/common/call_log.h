@@ -47,6 +47,7 @@ class CallLog {
  private:
   static constexpr std::size_t kCapacity = 2048;
 
+  bool try_lock() { return !busy_.exchange(true, std::memory_order_acquire); }
   void lock();
   void unlock() { busy_.store(false, std::memory_order_release); }
 

@@ -28,11 +28,4 @@ struct CallOrigin {
   }
 };
 
-// Implemented above this layer. Both run on the thread that makes the call, and `locate` takes the
-// GIL.
-struct OriginHooks {
-  void (*label)(CallOrigin&) = [](CallOrigin&) {};
-  void (*locate)(CallOrigin&) = [](CallOrigin&) {};
-};
-
 }  // namespace ucc_safe

@@ -1,6 +1,7 @@
 // Serialization for the store and for the failure detector's sockets.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -8,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 namespace ucc_safe {
@@ -45,6 +47,11 @@ class Encoder {
     for (const T& item : items) {
       put(item);
     }
+  }
+  template <typename... Kinds>
+  void put(const std::variant<Kinds...>& value) {
+    put(static_cast<std::uint32_t>(value.index()));
+    std::visit(*this, value);
   }
   template <typename T>
   void put(const T& record) {
@@ -101,6 +108,15 @@ class Decoder {
     for (std::uint32_t left = length(); left > 0; --left) {
       get(items.emplace_back());
     }
+  }
+  template <typename... Kinds>
+  void get(std::variant<Kinds...>& value) {
+    const std::array<std::variant<Kinds...>, sizeof...(Kinds)> kinds{Kinds()...};
+    const std::uint32_t index = length();
+    if (index >= kinds.size()) {
+      throw Malformed("it is of an unknown kind");
+    }
+    std::visit(*this, value = kinds[index]);
   }
   template <typename T>
   void get(T& record) {

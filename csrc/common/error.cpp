@@ -20,8 +20,7 @@ std::string_view error_name(Failure::Kind kind) {
 }
 
 std::string name_ranks(std::vector<int> ranks) {
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  ranks = sorted_unique(std::move(ranks));
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     if (i > 0) {

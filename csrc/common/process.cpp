@@ -1,4 +1,5 @@
 #include "common/process.h"
+#include "common/scope_exit.h"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -41,25 +42,6 @@ class Registry {
   }
 };
 
-// A new thread inherits the signal mask, so signals are blocked while it is created.
-class BlockedSignals {
- public:
-  BlockedSignals() {
-    sigset_t blocked;
-    sigfillset(&blocked);
-    for (const int synchronous : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS}) {
-      sigdelset(&blocked, synchronous);
-    }
-    pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
-  }
-  BlockedSignals(const BlockedSignals&) = delete;
-  BlockedSignals& operator=(const BlockedSignals&) = delete;
-  ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
-
 }  // namespace
 
 std::string host_name() {
@@ -80,7 +62,14 @@ bool has_exited(int pid) {
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
-  const BlockedSignals blocked;
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (const int synchronous : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS}) {
+    sigdelset(&blocked, synchronous);
+  }
+  sigset_t previous;
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);  // the new thread inherits the mask
+  const ScopeExit unblock([&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); });
   try {
     return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);

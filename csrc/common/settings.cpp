@@ -62,7 +62,7 @@ Level parse_level(std::string& text) {
   if (!contains(names, text)) {
     throw BadValue("one of " + join(names, ", "));
   }
-  return static_cast<Level>(std::ranges::find(names, text) - names.begin());
+  return static_cast<Level>(index_of(names, text));
 }
 
 std::vector<Subnet> parse_subnets(std::string& text) {

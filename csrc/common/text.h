@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "common/ranges.h"
 
 namespace ucc_safe {
 
@@ -32,11 +33,6 @@ std::string clip(std::string_view text, std::size_t limit);
 // Escapes the control characters that could act on a terminal, and keeps line breaks and tabs.
 std::string printable(std::string_view text);
 std::string environment(const char* name);  // empty if unset
-
-template <typename Range, typename Value>
-bool contains(const Range& range, const Value& value) {
-  return std::ranges::find(range, value) != std::ranges::end(range);
-}
 
 // A string that never allocates, for signal handlers. It truncates what does not fit.
 template <std::size_t Capacity>

@@ -82,8 +82,7 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
         tested->poll_ignoring_errors();  // peers may still need this rank's last answers
       }
     });
-    Rendezvous rendezvous(store_client, "");
-    rendezvous.relay_from(job->own_address());
+    Rendezvous rendezvous(store_client, "", job->own_address());
     Vote setup(rendezvous);
     setup.run([&] {
       const auto transport = make_ucc_transport(

@@ -1,6 +1,5 @@
 #include "diagnostics/crash.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -10,6 +9,7 @@
 
 #include "common/call_log.h"
 #include "common/log.h"
+#include "common/program_hooks.h"
 #include "diagnostics/report.h"
 #include "membership/failure_detector.h"
 
@@ -33,7 +33,7 @@ std::array<FatalSignal, 5> fatal_signals{{
 }};
 
 std::atomic<bool> reporting_enabled{false};
-std::atomic<StackDumper> stack_dumper{nullptr};
+
 std::atomic<CallLog*> call_log{nullptr};
 std::atomic<pthread_t> reporting_thread{};
 std::atomic<bool> report_done{false};
@@ -60,13 +60,10 @@ void report_crash(const FatalSignal& signal) {
   }
   if (pthread_t first{}; !reporting_thread.compare_exchange_strong(first, pthread_self())) {
     // Wait, so that this thread does not kill the process while another writes the report.
-    for (int waited_ms = 0; first != pthread_self() && !report_done && waited_ms < 2000;
-         ++waited_ms) {
-      poll(nullptr, 0, 1);
-    }
+    wait_briefly(2s, [&] { return first == pthread_self() || report_done; });
     return;
   }
-  const std::string_view stacks = stack_dumper.load()(stack_buffer);
+  const std::string_view stacks = program_hooks.dump_stacks(stack_buffer);
 
   text << signal.name << "\n" << crashed_thread(stacks);
   FailureDetector::publish_exit_reason_in_signal(text.view());
@@ -159,9 +156,8 @@ void install_handlers() {
 
 }  // namespace
 
-void handle_crashes(bool enabled, StackDumper dump_stacks) {
+void handle_crashes(bool enabled) {
   static std::once_flag installed;
-  stack_dumper = dump_stacks;
   call_log = &CallLog::instance();
   reporting_enabled = enabled;
   if (enabled) {

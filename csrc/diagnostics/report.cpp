@@ -1,7 +1,6 @@
 #include "diagnostics/report.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -12,8 +11,10 @@
 
 #include "common/bytes.h"
 #include "common/call_log.h"
+#include "common/clock.h"
 #include "common/log.h"
 #include "common/process.h"
+#include "common/scope_exit.h"
 #include "diagnostics/json.h"
 
 namespace ucc_safe {
@@ -51,20 +52,10 @@ State* own_state() {
 }
 
 // Locks the state. After a second it proceeds without the lock, since the holder may have crashed.
-class StateLock {
- public:
-  explicit StateLock(State& state) : state_(state) {
-    for (int waited_ms = 0; state.busy.exchange(true) && waited_ms < 1000; ++waited_ms) {
-      poll(nullptr, 0, 1);
-    }
-  }
-  StateLock(const StateLock&) = delete;
-  StateLock& operator=(const StateLock&) = delete;
-  ~StateLock() { state_.busy = false; }
-
- private:
-  State& state_;
-};
+auto lock_state(State& state) {
+  wait_briefly(1s, [&] { return !state.busy.exchange(true); });
+  return ScopeExit([&state] { state.busy = false; });
+}
 
 // Writes through a rename, so that readers never see a partial file.
 void save(State& state, const Path& path) {
@@ -134,7 +125,7 @@ void write_error_file(State& state, const Incident& incident, const timespec& no
 
 void configure_reports(const ReportOptions& options) {
   auto& state = per_process<State>();
-  const StateLock lock(state);
+  const auto lock = lock_state(state);
   const auto assign = [](auto& text, std::string_view value) {
     text.clear();
     text << value;
@@ -168,7 +159,7 @@ void report(const Incident& incident) {
   if (state == nullptr) {
     return;
   }
-  const StateLock lock(*state);
+  const auto lock = lock_state(*state);
   if (state->root_cause_seen) {
     return;
   }
@@ -190,7 +181,7 @@ void report(const Incident& incident) {
 
 void withdraw_provisional_report() {
   if (State* state = own_state()) {
-    const StateLock lock(*state);
+    const auto lock = lock_state(*state);
     if (std::exchange(state->is_provisional, false)) {
       unlink(state->report_file.c_str());
     }

@@ -7,12 +7,6 @@
 namespace ucc_safe {
 namespace {
 
-std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& indices) {
-  std::vector<int> picked(indices.size());
-  std::ranges::transform(indices, picked.begin(), [&](int index) { return values[index]; });
-  return picked;
-}
-
 void test(EngineResult& result, const EngineSetup& setup) {
   if (result.engine == nullptr) {
     return;
@@ -49,12 +43,12 @@ EngineResult make_and_test(const EngineFactory& factory, const EngineSetup& setu
 }  // namespace
 
 Nodes group_by_host(const EngineSetup& setup) {
-  std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> index_of;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> host_index;
   Nodes hosts;
   for (int rank = 0; rank < setup.group_info.size(); ++rank) {
     const Host& host = setup.job.member(setup.members[rank]).host;
     const auto [entry, is_new] =
-        index_of.try_emplace({host.id, host.process_namespace}, hosts.size());
+        host_index.try_emplace({host.id, host.process_namespace}, hosts.size());
     if (is_new || hosts[entry->second].size() == shm::Layout::kMaxRanks) {
       entry->second = hosts.size();
       hosts.emplace_back();
@@ -98,8 +92,7 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
 
   if (topology.inter_node.engine == nullptr) {
     setup.store_client.await_diagnosis();  // a rank that died may have made the others decline
-    std::ranges::sort(culprits);
-    culprits.erase(std::ranges::unique(culprits).begin(), culprits.end());
+
     std::string cause = cat("no engine in UCC_SAFE_ENGINES=", join(job.settings().engines, ","),
                             " reaches all its ranks");
     for (const auto& [engine, reason] : topology.declined) {
@@ -108,7 +101,7 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
     if (!topology.intra_node.name.empty() || topology.declined.empty()) {
       cause += "\n  shm serves only ranks that share memory; add ucc or gloo";
     }
-    throw Error(setup.store_client.failure(culprits, cause));
+    throw Error(setup.store_client.failure(sorted_unique(culprits), cause));
   }
   // Record refusals only now that an engine works, which rules out a lost rank as their cause. Do
   // not record them in a shrink: it can fail on only some survivors, which would then skip

@@ -48,8 +48,7 @@ bool balanced(Fingerprints all) {
 }
 
 bool may_race(Fingerprints all) {
-  return std::ranges::any_of(all, &Fingerprint::may_race) &&
-         std::ranges::any_of(all, [&](auto& one) { return one.stack != all[0].stack; });
+  return std::ranges::any_of(all, &Fingerprint::may_race) && !all_equal(all, &Fingerprint::stack);
 }
 
 void Summary::merge(const Summary& other) {

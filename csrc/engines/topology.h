@@ -28,7 +28,7 @@ struct Topology {
 // The ranks on the node of `rank`, and its index among them.
 inline std::pair<const std::vector<int>&, int> find_node(const Nodes& nodes, int rank) {
   const auto& node = *std::ranges::find_if(nodes, [&](auto& one) { return contains(one, rank); });
-  return {node, static_cast<int>(std::ranges::find(node, rank) - node.begin())};
+  return {node, index_of(node, rank)};
 }
 
 }  // namespace ucc_safe

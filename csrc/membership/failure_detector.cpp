@@ -3,7 +3,6 @@
 #include <sys/eventfd.h>
 
 #include <cerrno>
-#include <set>
 
 #include "common/codec.h"
 #include "common/error.h"
@@ -21,7 +20,7 @@ constexpr Seconds kHandshakeLimit = 10s;
 constexpr std::size_t kMaxUnauthenticated = 64;
 constexpr std::size_t kRecentNotices = 256;
 constexpr Seconds kShutdownLimit = 500ms;
-constexpr int kExitReasonLimitMs = 700;
+constexpr auto kExitReasonLimit = 700ms;
 
 // Shared with signal handlers.
 std::array<std::atomic<FailureDetector*>, 16> live_detectors{};
@@ -50,12 +49,12 @@ std::string state_frame(int job_rank, const PeerState& peer_state) {
 }  // namespace
 
 FailureDetector::FailureDetector(Listener listener, const Credentials& credentials, Timing timing,
-                                 Observer& observer)
+                                 Observer observer)
     : credentials_(credentials),
       heartbeat_interval_(
           std::clamp<Seconds>(timing.shortest_peer_timeout / 4, 5ms, kMaxHeartbeatInterval)),
       peer_timeout_(timing.peer_timeout),
-      observer_(observer),
+      observer_(std::move(observer)),
       listener_(std::move(listener)),
       wakeup_([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }),
       peer_states_(credentials.job_size),
@@ -127,10 +126,7 @@ void FailureDetector::publish_exit_reason_in_signal(std::string_view reason) {
   for (auto& slot : live_detectors) {
     if (const FailureDetector* detector = slot.load()) {
       detector->wake();
-      for (int waited_ms = 0; waited_ms < kExitReasonLimitMs && !detector->signal_reason_sent_;
-           ++waited_ms) {
-        poll(nullptr, 0, 1);
-      }
+      wait_briefly(kExitReasonLimit, [&] { return detector->signal_reason_sent_.load(); });
     }
   }
 }
@@ -171,13 +167,7 @@ void FailureDetector::run() {
       }
       events.swap(unreported_);
     }
-    for (const Frame& frame : events) {
-      if (frame.kind == Frame::Kind::PeerState) {
-        observer_.on_peer_state(frame.job_rank, decode<PeerState>(frame.body));
-      } else {
-        observer_.on_notice(frame.job_rank, frame.body);
-      }
-    }
+    std::ranges::for_each(events, observer_);
     wait_for_traffic();
   }
 }
@@ -328,16 +318,16 @@ std::vector<int> FailureDetector::wanted_peers() const {
   if (endpoints_.empty() || !present(credentials_.job_rank)) {
     return {};
   }
-  std::set<int> peers;
+  std::vector<int> peers;
   for (int stride = 1; stride < size; stride *= 2) {
     for (int distance = stride; distance < size; ++distance) {
       if (const int peer = (credentials_.job_rank + distance) % size; present(peer)) {
-        peers.insert(peer);
+        peers.push_back(peer);
         break;
       }
     }
   }
-  return {peers.begin(), peers.end()};
+  return sorted_unique(peers);
 }
 
 bool FailureDetector::linked_to(int job_rank, Link::Purpose purpose, bool established) const {

@@ -20,15 +20,8 @@ namespace ucc_safe {
 // Thread-safe; one background thread polls the sockets.
 class FailureDetector {
  public:
-  // Called on the detector's thread, with no lock held. Must not block.
-  class Observer {
-   public:
-    virtual void on_peer_state(int job_rank, const PeerState& peer_state) = 0;
-    virtual void on_notice(int sender, std::string_view body) = 0;
-
-   protected:
-    ~Observer() = default;
-  };
+  // Gets peer states and notices, on the detector's thread, with no lock held. Must not block.
+  using Observer = std::function<void(const Frame&)>;
 
   struct Timing {
     Seconds peer_timeout = kForever;
@@ -37,7 +30,7 @@ class FailureDetector {
 
   // Accepts links and probes at once, before connect().
   FailureDetector(Listener listener, const Credentials& credentials, Timing timing,
-                  Observer& observer);
+                  Observer observer);
   FailureDetector(const FailureDetector&) = delete;
   FailureDetector& operator=(const FailureDetector&) = delete;
   ~FailureDetector();  // tells the peers that this rank left
@@ -95,7 +88,7 @@ class FailureDetector {
   const Credentials credentials_;
   const Seconds heartbeat_interval_;
   const Seconds peer_timeout_;
-  Observer& observer_;
+  const Observer observer_;
   const Listener listener_;
   const UniqueFd wakeup_;
   std::atomic<bool> stopping_{false};

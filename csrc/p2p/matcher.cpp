@@ -1,7 +1,5 @@
 #include "p2p/matcher.h"
 
-#include <numeric>
-
 namespace ucc_safe {
 namespace {
 
@@ -64,9 +62,7 @@ P2PMatcher::P2PMatcher(const GroupInfo& group_info, const Topology& topology)
       peers_[map.ranks[index]] = {&map, index};
     }
   };
-  std::vector<int> everyone(group_info.size());
-  std::iota(everyone.begin(), everyone.end(), 0);
-  connect(inter_node_, *topology.inter_node.engine, std::move(everyone));
+  connect(inter_node_, *topology.inter_node.engine, indices(group_info.size()));
   if (topology.intra_node.engine != nullptr) {
     connect(intra_node_, *topology.intra_node.engine,
             find_node(topology.nodes, group_info.rank).first);
@@ -359,10 +355,9 @@ std::size_t P2PMatcher::max_body(int peer) const {
 Failure P2PMatcher::mismatch(const Call& send, ConstBytes recv) const {
   const int sender = group_info_.own_global_rank();
   const int receiver = group_info_.ranks[send.envelope.peer];
-  std::vector<int> ranks{std::min(sender, receiver), std::max(sender, receiver)};
-  ranks.resize(sender == receiver ? 1 : 2);
+
   return {
-      Failure::Kind::Mismatch, ranks,
+      Failure::Kind::Mismatch, sorted_unique({sender, receiver}),
       cat("ranks disagree on a message with tag ", send.envelope.tag, " in group \"",
           group_info_.name, "\"\n  rank ", sender, ": ", describe_end(send), "\n  rank ", receiver,
           ": ", std::string_view(reinterpret_cast<const char*>(recv.data()), recv.size()))};

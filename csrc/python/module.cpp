@@ -149,13 +149,16 @@ void bind_job(py::module_& module) {
              }
              return states;
            })
-      .def("propose", [](const Job& job, std::uint64_t attempt,
-                         std::uint16_t port) { job.view().announce_store({attempt, port}); })
+      .def("propose",
+           [](const Job& job, std::uint64_t attempt, std::uint16_t port) {
+             job.view().announce(0, StoreAddress{attempt, port});
+           })
       .def("proposed_port",
            [](const Job& job, int job_rank, std::uint64_t attempt) {
-             const auto proposal = job.view().store_of(job_rank);
-             return proposal && proposal->attempt == attempt ? std::optional(proposal->port)
-                                                             : std::nullopt;
+             const auto proposal = value_at(job.view().notices<StoreAddress>(0), job_rank);
+             return proposal && proposal->value.attempt == attempt
+                        ? std::optional(proposal->value.port)
+                        : std::nullopt;
            })
       .def("fail_groups", fail_groups, WithoutGil());
   module.def("keep_gpu_from_now_on", keep_gpu_from_now_on);

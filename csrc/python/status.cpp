@@ -5,7 +5,9 @@
 
 #include "c10d/backend.h"
 #include "python/stacks.h"
+#include "tensors/callback_executor.h"
 #include "tensors/interpreter.h"
+#include "tensors/labels.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -55,7 +57,8 @@ py::object text(const std::string& bytes) {
 }
 
 void bind_status(py::module_& module) {
-  program_hooks = {locate_caller, find_other_actor};
+  program_hooks = {read_label,      locate_caller, find_other_actor,
+                   describe_stacks, dump_stacks,   [] { CallbackExecutor::instance().start(); }};
   module.def("status", status_of);
   module.def(
       "note_group_name",

@@ -21,11 +21,6 @@ bool has_alarm() {
   return timer.it_value.tv_sec != 0 || timer.it_value.tv_usec != 0;
 }
 
-bool is_same_call(const Wait& a, const Wait& b) {
-  return a.kind == b.kind && a.group == b.group && a.number == b.number &&
-         a.is_on_device == b.is_on_device;
-}
-
 }  // namespace
 
 void Activity::add(Group& group) {
@@ -64,12 +59,10 @@ void Activity::note_failed_creation(const std::string& name) {
 }
 
 std::vector<Naming> Activity::namings(const std::vector<std::string>& names) const {
-  std::vector<Naming> found;
   const std::scoped_lock lock(mutex_);
-  std::ranges::copy_if(namings_, std::back_inserter(found), [&](const Naming& naming) {
+  return filtered(namings_, [&](const Naming& naming) {
     return contains(names, naming.name) && !naming.members.empty();
   });
-  return found;
 }
 
 bool Activity::may_have_waited(Seconds duration) const {
@@ -82,12 +75,10 @@ bool Activity::may_have_waited(Seconds duration) const {
 }
 
 std::vector<Activity::Entry> Activity::blocked_now() const {
-  std::vector<Entry> entries;
   const std::scoped_lock lock(mutex_);
-  std::ranges::copy_if(blocked_, std::back_inserter(entries), [](const Entry& entry) {
+  return filtered(blocked_, [](const Entry& entry) {
     return Clock::now() - entry.seen <= kLongestBetweenChecks;
   });
-  return entries;
 }
 
 RankStatus Activity::status(bool lists_threads) {
@@ -95,8 +86,7 @@ RankStatus Activity::status(bool lists_threads) {
   std::vector<Entry> blocked = blocked_now();
   // This comes first, so that the calls of a thread that has just ended are seen below.
   if (lists_threads) {
-    std::vector<pthread_t> threads;
-    std::ranges::transform(blocked, std::back_inserter(threads), &Entry::thread);
+    const std::vector<pthread_t> threads = transformed(blocked, &Entry::thread);
     status.why_not_blocked = std::ranges::any_of(blocked, &Entry::expires)
                                  ? "is in a wait that expires"
                              : blocked.empty() ? "has no thread blocked in a call"
@@ -122,8 +112,10 @@ RankStatus Activity::status(bool lists_threads) {
     }
   }
   for (Wait& wait : unattended) {
-    if (status.waits.size() < kWaitsListed &&
-        std::ranges::none_of(status.waits, [&](auto& one) { return is_same_call(one, wait); })) {
+    const auto is_same = [&](const Wait& one) {
+      return one.call_id() == wait.call_id() && one.is_on_device == wait.is_on_device;
+    };
+    if (status.waits.size() < kWaitsListed && std::ranges::none_of(status.waits, is_same)) {
       status.waits.push_back(std::move(wait));
     }
   }

@@ -4,21 +4,13 @@
 #include <list>
 #include <mutex>
 
+#include "common/program_hooks.h"
 #include "runtime/pace.h"
 #include "runtime/rank_status.h"
 
 namespace ucc_safe {
 
 class Group;
-
-// Implemented above this layer, and set once, before the first group. Both may wait for the GIL.
-struct ProgramHooks {
-  void (*locate)(CallOrigin&) = [](CallOrigin&) {};
-  // What, apart from these threads, could still make a call: "has another thread". Else empty.
-  std::string (*find_other_actor)(const std::vector<pthread_t>&) =
-      [](const std::vector<pthread_t>&) { return std::string("cannot list its threads"); };
-};
-inline constinit ProgramHooks program_hooks;
 
 // Thread-safe.
 class Activity {

@@ -13,13 +13,7 @@ constexpr Seconds kShortestInDeadlock = 1s;
 constexpr Seconds kShortestInChain = 250ms;
 
 std::vector<int> global_ranks(const Statuses& statuses, const std::vector<int>& ranks) {
-  std::vector<int> global;
-  global.reserve(ranks.size());
-  for (const int rank : ranks) {
-    global.push_back(statuses.at(rank).global_rank);
-  }
-  std::ranges::sort(global);
-  return global;
+  return sorted_unique(transformed(ranks, [&](int rank) { return statuses.at(rank).global_rank; }));
 }
 
 std::string describe_path(const Statuses& statuses, const WaitGraph::Path& path) {
@@ -34,9 +28,7 @@ std::string describe_path(const Statuses& statuses, const WaitGraph::Path& path)
 }
 
 Failure describe_cycle(const Statuses& statuses, const WaitGraph::Path& cycle) {
-  std::vector<int> ranks;
-  std::ranges::transform(cycle, std::back_inserter(ranks), &WaitGraph::Edge::rank);
-  ranks = global_ranks(statuses, ranks);
+  const std::vector<int> ranks = global_ranks(statuses, transformed(cycle, &WaitGraph::Edge::rank));
   return {Failure::Kind::Timeout, ranks,
           cat("deadlock: ", name_ranks(ranks),
               ranks.size() == 1 ? " waits for itself" : " wait for each other",
@@ -101,7 +93,7 @@ std::optional<Failure> find_other_members(const Statuses& statuses, int rank, co
     }
   }
   const std::string headline = cat("cannot make group \"", wait.name, "\": ");
-  if (std::ranges::adjacent_find(values, std::not_equal_to(), &RankValue::text) != values.end()) {
+  if (!all_equal(values, &RankValue::text)) {
     return describe_mismatch(Failure::Kind::Bootstrap, headline + "ranks disagree on its members",
                              values);
   }
@@ -119,29 +111,23 @@ bool is_misnamed(const WaitGraph::Path& cycle) {
 }
 
 std::vector<std::uint64_t> blocked_waits(const RankStatus& status) {
-  std::vector<std::uint64_t> ids;
-  for (const Wait& wait : status.waits) {
-    if (wait.id != 0) {
-      ids.push_back(wait.id);
-    }
-  }
-  return ids;
+  return filtered(transformed(status.waits, &Wait::id), [](std::uint64_t id) { return id != 0; });
 }
 
 void add_possible(const Statuses& statuses, const WaitGraph::Deadlock& deadlock,
                   std::map<int, Verdict>& verdicts) {
-  Verdict verdict{describe_cycle(statuses, deadlock.cycle), {}, 0};
+  Verdict verdict{describe_cycle(statuses, deadlock.cycle), {}};
   if (is_misnamed(deadlock.cycle)) {
     verdict.failure.message +=
         "\n  torch gave the group different names on these ranks, since they have not all made "
         "the same calls of new_group before it.";
     for (const WaitGraph::Edge& edge : deadlock.cycle) {
-      verdicts[edge.rank] = {verdict.failure, {edge.wait->id}, 0};
+      verdicts[edge.rank] = {verdict.failure, {edge.wait->id}};
     }
     return;
   }
   for (const auto& [rank, wait, target] : deadlock.cycle) {
-    verdict.cycle = mix(mix(mix(verdict.cycle, rank), wait->group), wait->number);
+    verdict.calls.push_back(wait->call_id());
     if (const RankStatus& status = statuses.at(rank);
         verdict.remark.empty() && !status.why_not_blocked.empty()) {
       verdict.remark = cat("\n  It is no error yet, because rank ", status.global_rank, " ",
@@ -229,7 +215,7 @@ std::map<int, Verdict> find_verdicts(const Statuses& earlier, Statuses later) {
   for (const WaitGraph::Deadlock& deadlock : graph.certain_deadlocks()) {
     const Failure failure = describe_cycle(later, deadlock.cycle);
     for (const int rank : deadlock.ranks) {
-      verdicts[rank] = {failure, blocked_waits(later.at(rank)), 0};
+      verdicts[rank] = {failure, blocked_waits(later.at(rank))};
     }
   }
   for (const WaitGraph::Deadlock& deadlock : graph.possible_deadlocks()) {
@@ -240,7 +226,7 @@ std::map<int, Verdict> find_verdicts(const Statuses& earlier, Statuses later) {
   for (const auto& [rank, status] : later) {
     for (const Wait& wait : status.waits) {
       if (auto failure = is_creation(wait) ? find_other_members(later, rank, wait) : std::nullopt) {
-        verdicts[rank] = {*std::move(failure), {wait.id}, 0};
+        verdicts[rank] = {*std::move(failure), {wait.id}};
       }
     }
   }

@@ -15,11 +15,11 @@ Failure explain_wait(const Statuses& statuses, int rank, const Wait& wait);
 // What a rank is told about its waits.
 struct Verdict {
   Failure failure;
-  std::vector<std::uint64_t> waits;  // the ids of those that must fail; if empty, only a warning
-  std::uint64_t cycle = 0;           // tells one possible deadlock from the next
-  std::string remark{};              // why it is only a warning
+  std::vector<std::uint64_t> waits;    // the ids of those that must fail; if empty, only a warning
+  std::vector<std::uint64_t> calls{};  // of a possible deadlock: each call_id() in its cycle
+  std::string remark{};                // why it is only a warning
 
-  void fields(auto& io) { io(failure, waits, cycle, remark); }
+  void fields(auto& io) { io(failure, waits, calls, remark); }
 };
 
 // Whether find_verdicts() could find anything, after a closer look.

@@ -2,6 +2,7 @@
 
 #include "common/doorbell.h"
 #include "common/failure_listener.h"
+#include "common/scope_exit.h"
 #include "diagnostics/report.h"
 #include "runtime/progress.h"
 
@@ -20,6 +21,11 @@ Failure aborted_by(const GroupInfo& group_info, std::string_view action) {
   return {Failure::Kind::Aborted, {self}, cat("rank ", self, " ", action)};
 }
 
+void locate(Call& call) {
+  program_hooks.locate(call.origin);
+  call.origin.is_located.store(true, std::memory_order_release);
+}
+
 }  // namespace
 
 Group::ActiveState::ActiveState(const GroupInfo& group_info, Topology given, bool checks)
@@ -27,15 +33,14 @@ Group::ActiveState::ActiveState(const GroupInfo& group_info, Topology given, boo
       guard(group_info, topology, checks),
       matcher(group_info, topology) {}
 
-Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
-             CallCount calls, OriginHooks origin_hooks)
+Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership)
     : group_info_(std::move(group_info)),
       id_(membership ? membership->group() : 0),
       name_digest_(checksum(group_info_.name)),
       job_ranks_(membership ? membership->job_ranks() : std::vector<int>()),
-      calls_made_(std::move(calls)),
+
       will_ring_(topology.inter_node.engine->traits().notifies),
-      origin_hooks_(origin_hooks),
+
       activity_(membership ? membership->monitor()->activity() : nullptr),
       job_(membership ? membership->job() : nullptr),
       membership_(std::move(membership)),
@@ -74,7 +79,7 @@ void Group::note_origin(Call& call, bool caller_waits) {
   if (!caller_waits) {
     call.wait_timer_.note_caller();
   }
-  origin_hooks_.label(call.origin);
+  program_hooks.label(call.origin);
   if (!call.is_message()) {
     call.origin.callback = PendingFutures::current();
     call.origin.depth = PendingFutures::depth();
@@ -87,18 +92,13 @@ void Group::note_origin(Call& call, bool caller_waits) {
   }
 }
 
-void Group::locate(Call& call) const {
-  origin_hooks_.locate(call.origin);
-  call.origin.is_located.store(true, std::memory_order_release);
-}
-
 void Group::enqueue(const CallPtr& call) {
   const std::scoped_lock lock(inbox_mutex_);
   add_to_inbox(call);
 }
 
 void Group::add_to_inbox(const CallPtr& call) {
-  call->number_ = call->is_message() ? ++messages_made_ : ++*calls_made_;
+  call->number_ = call->is_message() ? ++messages_made_ : ++calls_made_;
   call->group_ = this;
   call->ticket_ = CallLog::instance().record(group_info_.name, id_, call->number_, call->signature);
   inbox_.push_back(call);
@@ -207,20 +207,14 @@ bool Group::wait(Call& call, Seconds limit, const CancelCheck& cancel_check) {
 
 template <typename Done>
 bool Group::drive(Call* awaited, Done done, Seconds limit, const CancelCheck& cancel_check) {
-  struct DriverScope {
-    explicit DriverScope(Group& group) : group(group) { ++group.drivers_; }
-    DriverScope(const DriverScope&) = delete;
-    DriverScope& operator=(const DriverScope&) = delete;
-    // NOLINTNEXTLINE(bugprone-exception-escape): calls that no thread drives would hang
-    ~DriverScope() {
-      if (--group.drivers_ == 0 && group.busy()) {
-        Progress::instance().schedule(group.shared_from_this(), false);
-      }
+  const auto stop_driving = [this] {
+    if (--drivers_ == 0 && busy()) {
+      Progress::instance().schedule(shared_from_this(), false);
     }
-    Group& group;
   };
   try {
-    std::optional<DriverScope> driver(std::in_place, *this);
+    ++drivers_;
+    std::optional<ScopeExit<decltype(stop_driving)>> driver(stop_driving);
     Backoff backoff(Backoff::Role::Caller);
     std::optional<BlockedThread> blocked;
     if (awaited != nullptr) {
@@ -242,7 +236,8 @@ bool Group::drive(Call* awaited, Done done, Seconds limit, const CancelCheck& ca
         next_check = elapsed + kCancelCheckInterval;
         driver.reset();  // a signal handler may take long, or wait for a future
         cancel_check();
-        driver.emplace(*this);
+        ++drivers_;
+        driver.emplace(stop_driving);
         if (awaited != nullptr) {
           check_for_deadlock(*awaited, limit != kForever, blocked);
         }
@@ -589,8 +584,8 @@ Group::Status Group::status() {
   status.calls[status.engines.back()] = inter_node_calls_;
   status.failure = failure_ || !membership_ ? failure_ : membership_->first_loss();
   for (const int slow : membership_ ? membership_->monitor()->slow_ranks() : std::vector<int>()) {
-    if (const auto found = std::ranges::find(job_ranks_, slow); found != job_ranks_.end()) {
-      status.slow.push_back(group_info_.ranks[found - job_ranks_.begin()]);
+    if (contains(job_ranks_, slow)) {
+      status.slow.push_back(group_info_.ranks[index_of(job_ranks_, slow)]);
     }
   }
   return status;

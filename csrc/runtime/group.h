@@ -16,8 +16,6 @@ namespace ucc_safe {
 // waits. The first failure is permanent. Thread-safe.
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  using CallCount = std::shared_ptr<std::atomic<std::uint64_t>>;
-
   struct Status {
     std::vector<std::string> engines;
     std::vector<std::string> transports;
@@ -35,15 +33,14 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   // `membership` is null for a group of one.
-  Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership,
-        CallCount calls, OriginHooks origin_hooks);
+  Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembership> membership);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
 
   const GroupInfo& group_info() const { return group_info_; }
   void rename(std::string name) { group_info_.name = std::move(name); }  // before the first call
-  std::uint64_t calls_made() const { return *calls_made_; }
+  std::uint64_t calls_made() const { return calls_made_; }
   GroupId id() const { return id_; }  // the same on all ranks; 0 for a group of one
   bool forked() const { return fork_guard_.forked(); }
   void refuse_if_forked() const;
@@ -83,7 +80,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void describe(RankStatus& status, std::vector<Wait>& waits);
   // `waited` is the time that the device has spent in the calls that it has finished meanwhile.
   void note_device_progress(DeviceCall oldest, Seconds waited);
-  std::optional<Failure> possible_deadlock();  // see Monitor
+  std::optional<Failure> possible_deadlock();  // see Monitor::recent_cycle()
   // Whether every other rank has failed the group, left it or been lost.
   bool others_are_absent();
   // Null for a group of one, and once closed.
@@ -120,7 +117,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   void note_origin(Call& call, bool caller_waits);
   bool awaits_callbacks();
-  void locate(Call& call) const;
+
   void enqueue(const CallPtr& call);
   void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_
   void start(const Call& call, bool eager);
@@ -143,11 +140,10 @@ class Group : public std::enable_shared_from_this<Group> {
   const GroupId id_;
   const std::uint64_t name_digest_;  // of the name that it was created under
   const std::vector<int> job_ranks_;
-  const CallCount calls_made_;
   const bool will_ring_;
-  const OriginHooks origin_hooks_;
   const std::shared_ptr<Activity> activity_;  // null for a group of one
   const std::shared_ptr<PendingFutures> futures_ = PendingFutures::make(id_);
+  std::atomic<std::uint64_t> calls_made_{0};  // collectives
   std::atomic<std::size_t> incomplete_{0};
   std::atomic<std::size_t> polling_{0};  // incomplete calls that poll a device
   std::atomic<bool> request_poll_due_{false};

@@ -3,7 +3,9 @@
 #include <numeric>
 
 #include "common/codec.h"
+#include "diagnostics/crash.h"
 #include "diagnostics/report.h"
+#include "engines/local/local_engine.h"
 #include "runtime/progress.h"
 
 namespace ucc_safe {
@@ -13,7 +15,7 @@ namespace {
 constexpr Seconds kLeaveGrace = 200ms;
 
 void configure_process(const GroupOptions& group_options, const Settings& settings,
-                       std::uint64_t job, const HostCallbacks& host) {
+                       std::uint64_t job) {
   if (group_options.is_side) {
     return;
   }
@@ -21,16 +23,19 @@ void configure_process(const GroupOptions& group_options, const Settings& settin
   configure_log(settings.log_level, rank);
   configure_reports({hex(job), rank, group_options.world_size, settings.report_dir,
                      environment("TORCHELASTIC_ERROR_FILE")});
-  handle_crashes(settings.crash_handlers, host.dump_stacks);
+  handle_crashes(settings.crash_handlers);
 }
 
 class GroupBuilder {
  public:
-  GroupBuilder(GroupOptions group_options, const HostCallbacks& host)
+  GroupBuilder(GroupOptions group_options, const EngineList& engines,
+               const CancelCheck& cancel_check)
       : options_(std::move(group_options)),
-        host_(host),
-        store_client_(options_.store, options_.group_info, options_.timeout,
-                      [this] { cancel_check(); }) {
+        engines_(engines),
+        store_client_(options_.store, options_.group_info, options_.timeout, [this, &cancel_check] {
+          cancel_check();
+          check_for_loss();
+        }) {
     store_client_.set_stall_handler([this](Seconds silence) { blame_store(silence); });
   }
 
@@ -59,40 +64,38 @@ class GroupBuilder {
   std::shared_ptr<Group> build() {
     if (options_.job) {
       join_membership(random_word());  // until the group has its id
-      rendezvous_ = std::make_unique<Rendezvous>(store_client_, "");
-      rendezvous_->relay_from(options_.job->own_address());
+      rendezvous_ = std::make_unique<Rendezvous>(store_client_, "", options_.job->own_address());
     } else {
       start_job();
     }
     Job& job = *options_.job;
     if (options_.is_world) {
-      configure_process(options_, job.settings(), rendezvous_->nonce(), host_);
+      configure_process(options_, job.settings(), rendezvous_->nonce());
     }
     join_membership(rendezvous_->nonce());
     Progress::instance().start();
-    host_.start_threads();
+    program_hooks.start_threads();
     await_links();
 
     Vote vote(*rendezvous_);
     const EngineSetup setup{vote, store_client_,     options_.group_info, rendezvous_->nonce(),
                             job,  options_.job_ranks};
-    Topology topology = choose_topology(host_.factories(job.settings()), setup, job, starts_job_);
+    Topology topology = choose_topology(engines_(job.settings()), setup, job, starts_job_);
     rendezvous_->finish();
     if (options_.is_world) {
       job.set_world_group(rendezvous_->nonce());
     }
-    return std::make_shared<Group>(options_.group_info, std::move(topology), std::move(membership_),
-                                   calls_, host_.origin_hooks);
+    return std::make_shared<Group>(options_.group_info, std::move(topology),
+                                   std::move(membership_));
   }
 
   void start_job() {
     const Settings settings = read_settings();
-    configure_process(options_, settings, 0, host_);
-    Job::JoinRequest join_request(settings, options_.device_engines);
-    rendezvous_ = std::make_unique<Rendezvous>(store_client_, join_request.payload());
-    configure_process(options_, settings, rendezvous_->nonce(), host_);
-    options_.job =
-        std::make_shared<Job>(std::move(join_request), *rendezvous_, host_.python_stacks);
+    configure_process(options_, settings, 0);
+    Job::JoinRequest join_request{settings, options_.device_engines};
+    rendezvous_ = std::make_unique<Rendezvous>(store_client_, join_request.payload(), "");
+    configure_process(options_, settings, rendezvous_->nonce());
+    options_.job = std::make_shared<Job>(std::move(join_request), *rendezvous_);
     options_.job_ranks = options_.job->world();
   }
 
@@ -114,8 +117,7 @@ class GroupBuilder {
         10s);
   }
 
-  void cancel_check() {
-    host_.cancel_check();
+  void check_for_loss() {
     auto loss = membership_ ? find_loss() : std::nullopt;
     if (loss && !since_loss_) {
       since_loss_.emplace();
@@ -131,7 +133,7 @@ class GroupBuilder {
     const Job& job = *options_.job;
     auto loss = membership_->loss_blocking_setup();
     if (!loss && !options_.is_world) {
-      if (auto shrink = job.view().shrink_of(job.world_group())) {
+      if (auto shrink = job.shrink_cause()) {
         return shrink;
       }
       loss = membership_->first_to_leave_job();
@@ -198,9 +200,8 @@ class GroupBuilder {
 
   GroupOptions options_;
   const bool starts_job_ = !options_.job;
-  const HostCallbacks& host_;
+  const EngineList& engines_;
   StoreClient store_client_;
-  const Group::CallCount calls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
   std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<GroupMembership> membership_;
   std::optional<Stopwatch> since_loss_;
@@ -208,20 +209,19 @@ class GroupBuilder {
 
 }  // namespace
 
-std::shared_ptr<Group> build_group(GroupOptions group_options, const HostCallbacks& host) {
+std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines,
+                                   const CancelCheck& cancel_check) {
   if (group_options.group_info.size() > 1) {
-    return GroupBuilder(std::move(group_options), host).run();
+    return GroupBuilder(std::move(group_options), engines, cancel_check).run();
   }
   if (group_options.is_world) {
     configure_process(group_options,
                       group_options.job ? group_options.job->settings() : read_settings(),
-                      random_word(), host);
+                      random_word());
   }
   Topology topology;
-  topology.inter_node = {"local", host.make_local_engine()};
-  return std::make_shared<Group>(std::move(group_options.group_info), std::move(topology), nullptr,
-                                 std::make_shared<std::atomic<std::uint64_t>>(0),
-                                 host.origin_hooks);
+  topology.inter_node = {"local", make_local_engine()};
+  return std::make_shared<Group>(std::move(group_options.group_info), std::move(topology), nullptr);
 }
 
 }  // namespace ucc_safe

@@ -1,7 +1,6 @@
 // Creates a group: rendezvous, failure detector, choice of engines.
 #pragma once
 
-#include "diagnostics/crash.h"
 #include "engines/factory.h"
 #include "runtime/group.h"
 
@@ -23,18 +22,11 @@ struct GroupOptions {
   bool is_side = false;
 };
 
-// Hooks that the higher layers provide, since this one knows neither Python nor Gloo.
-struct HostCallbacks {
-  CancelCheck cancel_check;
-  std::function<std::string()> python_stacks;
-  StackDumper dump_stacks = nullptr;
-  std::function<std::vector<EngineFactory>(const Settings&)> factories;
-  std::function<std::unique_ptr<Engine>()> make_local_engine;
-  std::function<void()> start_threads = [] {};  // starts their long-lived threads
-  OriginHooks origin_hooks{};
-};
+// The engines to try. Only a higher layer knows Gloo.
+using EngineList = std::function<std::vector<EngineFactory>(const Settings&)>;
 
 // Collective over the group's ranks. A group of one uses neither the store nor the network.
-std::shared_ptr<Group> build_group(GroupOptions group_options, const HostCallbacks& host);
+std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines,
+                                   const CancelCheck& cancel_check);
 
 }  // namespace ucc_safe

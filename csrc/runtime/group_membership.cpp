@@ -1,7 +1,5 @@
 #include "runtime/group_membership.h"
 
-#include <numeric>
-
 namespace ucc_safe {
 namespace {
 
@@ -39,13 +37,21 @@ GroupMembership::GroupMembership(std::shared_ptr<Job> job, GroupId group, GroupI
 
 GroupMembership::~GroupMembership() { job_->view().remove_group(group_); }
 
+void GroupMembership::announce_leave(LeaveNotice leave_notice) {
+  // Every rank repeats a peer failure whose full text all have from the detector, so keep it short.
+  Failure& failure = leave_notice.failure;
+  const bool is_echo = leave_notice.failed && failure.kind == Failure::Kind::Peer;
+  failure.message = clip(failure.message, is_echo ? kKiB : 32 * kKiB);
+  job_->view().announce(group_, leave_notice);
+}
+
 const std::vector<GroupMembership::PeerLoss>& GroupMembership::losses() {
   const MembershipView& view = job_->view();
   if (const std::uint64_t version = view.version(); std::exchange(version_, version) == version) {
     return losses_;
   }
   const auto peer_states = view.peer_states();
-  const auto leave_notices = view.leave_notices(group_);
+  const auto leave_notices = view.notices<LeaveNotice>(group_);
   // Ignore losses from before the last shrink.
   std::uint64_t first_loss = UINT64_MAX;
   for (const int job_rank : job_->world()) {
@@ -68,9 +74,9 @@ const std::vector<GroupMembership::PeerLoss>& GroupMembership::losses() {
   return losses_;
 }
 
-GroupMembership::PeerLoss GroupMembership::assess(
-    int rank, const MembershipView::Ordered<PeerState>* peer_state,
-    const MembershipView::Ordered<LeaveNotice>* leave_notice, bool first) const {
+GroupMembership::PeerLoss GroupMembership::assess(int rank, const Ordered<PeerState>* peer_state,
+                                                  const Ordered<LeaveNotice>* leave_notice,
+                                                  bool first) const {
   PeerLoss peer_loss;
   peer_loss.rank = rank;
   const PeerState::Kind end =
@@ -135,20 +141,20 @@ std::optional<Failure> GroupMembership::blame(const std::function<bool(const Pee
 }
 
 bool GroupMembership::is_blocked_by_closing(const Call& call) {
-  const auto calls_of = [&](int rank) {
-    return job_->view().calls_at_closing(group_, job_ranks_[rank]);
-  };
+  const auto closing = job_->view().notices<ClosingNotice>(group_);
   const auto is_done = [&](int rank) {
-    return rank == group_info_.rank || calls_of(rank).has_value() || is_absent(rank);
+    return rank == group_info_.rank || closing.contains(job_ranks_[rank]) || is_absent(rank);
   };
-  std::vector<int> ranks(
-      call.is_message() && call.envelope.peer != Call::kAnyPeer ? 0 : group_info_.size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  if (!call.is_message()) {
-    return std::ranges::any_of(
-        ranks, [&](int rank) { return calls_of(rank).value_or(UINT64_MAX) < call.number(); });
+  if (call.is_message() && call.envelope.peer != Call::kAnyPeer) {
+    return is_done(call.envelope.peer);
   }
-  return ranks.empty() ? is_done(call.envelope.peer) : std::ranges::all_of(ranks, is_done);
+  const auto ends_before_it = [&](int rank) {
+    const auto* notice = find_in(closing, job_ranks_[rank]);
+    return notice != nullptr && notice->value.calls < call.number();
+  };
+  const std::vector<int> ranks = indices(group_info_.size());
+  return call.is_message() ? std::ranges::all_of(ranks, is_done)
+                           : std::ranges::any_of(ranks, ends_before_it);
 }
 
 bool GroupMembership::is_absent(int rank) {
@@ -196,7 +202,7 @@ std::optional<Failure> GroupMembership::loss_blocking(const Call& call) {
 
 std::optional<Failure> GroupMembership::loss_blocking_setup() {
   // Ignore a rank that created the group and has already left it.
-  const auto leave_notices = job_->view().leave_notices(group_);
+  const auto leave_notices = job_->view().notices<LeaveNotice>(group_);
   if (auto loss = blame([&](const PeerLoss& peer_loss) {
         return peer_loss.kind != PeerLoss::Kind::Left ||
                !leave_notices.contains(job_ranks_[peer_loss.rank]);
@@ -222,8 +228,8 @@ std::optional<Failure> GroupMembership::loss_blocking_setup() {
 }
 
 std::optional<Failure> GroupMembership::first_to_leave_job() const {
-  const auto from_world = job_->view().leave_notices(job_->world_group());
-  const auto from_here = job_->view().leave_notices(group_);
+  const auto from_world = job_->view().notices<LeaveNotice>(job_->world_group());
+  const auto from_here = job_->view().notices<LeaveNotice>(group_);
   std::map<std::uint64_t, int> leavers;  // by order
   for (int rank = 0; rank < group_info_.size(); ++rank) {
     const auto* leave_notice = find_in(from_world, job_ranks_[rank]);

@@ -28,11 +28,11 @@ class GroupMembership {
   const std::vector<int>& job_ranks() const { return job_ranks_; }
   std::string name(int rank) const { return job_->name(job_ranks_[rank], group_info_.ranks[rank]); }
 
-  void announce_leave(const LeaveNotice& leave_notice) {
-    job_->view().announce_leave(group_, leave_notice);
-  }
+  void announce_leave(LeaveNotice leave_notice);
 
-  void announce_closing(std::uint64_t calls) { job_->view().announce_closing(group_, calls); }
+  void announce_closing(std::uint64_t calls) {
+    job_->view().announce(group_, ClosingNotice{calls});
+  }
   // Whether `call` needs a call that will never be made, because its rank is closing the group too.
   bool is_blocked_by_closing(const Call& call);
 
@@ -70,8 +70,8 @@ class GroupMembership {
   };
 
   const std::vector<PeerLoss>& losses();
-  PeerLoss assess(int rank, const MembershipView::Ordered<PeerState>* peer_state,
-                  const MembershipView::Ordered<LeaveNotice>* leave_notice, bool first) const;
+  PeerLoss assess(int rank, const Ordered<PeerState>* peer_state,
+                  const Ordered<LeaveNotice>* leave_notice, bool first) const;
   std::optional<Failure> blame(const std::function<bool(const PeerLoss&)>& matters);
 
   const std::shared_ptr<Job> job_;

@@ -80,7 +80,8 @@ void Group::note_device_progress(DeviceCall oldest, Seconds waited) {
 
 std::optional<Failure> Group::possible_deadlock() {
   const std::scoped_lock lock(drive_mutex_);
-  return membership_ ? membership_->monitor()->possible_deadlock() : std::nullopt;
+  const auto cycle = membership_ ? membership_->monitor()->recent_cycle() : std::nullopt;
+  return cycle ? std::optional(cycle->failure) : std::nullopt;
 }
 
 }  // namespace ucc_safe

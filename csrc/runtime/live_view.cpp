@@ -54,9 +54,7 @@ std::string render(const Job& job, const Statuses& statuses, const std::vector<i
   }
   std::vector<std::string> cycles;
   for (const WaitGraph::Deadlock& deadlock : graph.possible_deadlocks()) {
-    std::vector<int> ranks;
-    std::ranges::transform(deadlock.cycle, std::back_inserter(ranks), &WaitGraph::Edge::rank);
-    cycles.push_back(list_of(statuses, ranks));
+    cycles.push_back(list_of(statuses, transformed(deadlock.cycle, &WaitGraph::Edge::rank)));
   }
   const auto own = statuses.find(job.self());
   std::string text = cat(

@@ -23,34 +23,7 @@ struct Monitors {
   std::map<const Job*, std::weak_ptr<Monitor>> by_job;
 };
 
-struct Reply {
-  std::uint64_t id = 0;
-  RankStatus status;
-
-  void fields(auto& io) { io(id, status); }
-};
-
 }  // namespace
-
-enum class Monitor::Topic : std::uint8_t {
-  Request,
-  Reply,
-  Verdict,
-  WaitShares,
-  Lateness,
-  Last = Lateness
-};
-
-struct Monitor::Letter {
-  static std::string of(Topic topic, const auto& body) {
-    return encode(Letter{topic, encode(body)});
-  }
-
-  Topic topic = Topic::Request;
-  std::string body;
-
-  void fields(auto& io) { io(topic, body); }
-};
 
 std::shared_ptr<Monitor> Monitor::of(const std::shared_ptr<Job>& job) {
   auto& monitors = per_process<Monitors>();
@@ -65,9 +38,9 @@ std::shared_ptr<Monitor> Monitor::of(const std::shared_ptr<Job>& job) {
 
 Monitor::Monitor(std::shared_ptr<Job> job) : job_(std::move(job)), slow_ranks_(*job_) {
   thread_ = start_thread("ucc_safe:survey", [this] { run(); });
-  job_->view().subscribe(this, [this](int sender, std::string letter) {
+  job_->view().subscribe(this, [this](int sender, std::string message) {
     const std::scoped_lock lock(mutex_);
-    inbox_.emplace_back(sender, std::move(letter));
+    inbox_.emplace_back(sender, std::move(message));
     wakeup_.notify_one();
   });
 }
@@ -102,10 +75,10 @@ void Monitor::warn_of_stall(const Failure& stall) {
   calls_at_stall_ = calls;
 }
 
-std::optional<Failure> Monitor::possible_deadlock() const {
+std::optional<Verdict> Monitor::recent_cycle() const {
   const std::scoped_lock lock(mutex_);
   return last_cycle_ && Clock::now() - last_cycle_->first < 3 * kSurveyInterval
-             ? std::optional(last_cycle_->second.failure)
+             ? std::optional(last_cycle_->second)
              : std::nullopt;
 }
 
@@ -118,9 +91,7 @@ void Monitor::run() {
       check_pace();
       withdraw_stall_if_over();
       if (const std::vector<UniqueFd> clients = live_view_.accept(); !clients.empty()) {
-        Request request;
-        request.wants_stack = true;
-        LiveView::send(clients, *job_, survey(request), slow_ranks());
+        LiveView::send(clients, *job_, survey({.wants_stack = true}), slow_ranks());
       }
     } catch (const std::exception& error) {
       log(Level::Debug, cat("a survey of the job failed: ", error.what()));
@@ -145,18 +116,16 @@ void Monitor::explain_waits() {
       }
     }
   }
-  Request request;
-  request.wants_stack = true;
-  for (auto& [rank, status] : survey(request, detailed)) {
+  for (auto& [rank, status] : survey({.wants_stack = true}, detailed)) {
     statuses.at(rank).stack = std::move(status.stack);
   }
-  const std::optional<Failure> cycle = possible_deadlock();
+  const std::optional<Verdict> cycle = recent_cycle();
   for (auto& [wait, promise] : waits) {
     const Failure failure = explain_wait(statuses, job_->self(), wait);
     // The first rank of a cycle to time out breaks it, which hides it from this survey.
-    const bool was_in_cycle = cycle && std::ranges::includes(cycle->ranks, failure.ranks) &&
-                              cycle->message.find(wait.call) != std::string::npos;
-    promise.set_value(was_in_cycle ? *cycle : failure);
+    const bool was_in_cycle = cycle && std::ranges::includes(cycle->failure.ranks, failure.ranks) &&
+                              contains(cycle->calls, wait.call_id());
+    promise.set_value(was_in_cycle ? cycle->failure : failure);
   }
   Doorbell::own().ring();
 }
@@ -169,15 +138,12 @@ bool Monitor::has_waited(Seconds duration) {
 }
 
 void Monitor::seek_deadlocks() {
-  const std::vector<int> world = job_->world();
-  const Seconds stagger =
-      kSurveyStagger * (std::ranges::find(world, job_->self()) - world.begin()) / world.size();
+  const Seconds stagger = kSurveyStagger * job_->global_rank(job_->self()) / job_->world().size();
   if (Clock::now() - last_deadlock_survey_ < kSurveyInterval + stagger ||
       !has_waited(kLongWait + stagger)) {
     return;
   }
-  Request request;
-  request.seeks_deadlocks = true;
+  Request request{.seeks_deadlocks = true};
   const Statuses earlier = survey(request);
   if (!is_suspicious(earlier)) {
     return;
@@ -198,7 +164,7 @@ void Monitor::seek_deadlocks() {
   // This rank comes last, since its error may end the process.
   const auto own = verdicts.extract(job_->self());
   for (const auto& [rank, verdict] : verdicts) {
-    job_->view().send_letter(rank, Letter::of(Topic::Verdict, verdict));
+    job_->view().send(rank, encode<Message>(verdict));
   }
   if (own) {
     on_verdict(own.mapped());
@@ -210,12 +176,10 @@ void Monitor::on_verdict(const Verdict& verdict) {
     return activity_->end_waits(verdict.waits, verdict.failure);
   }
   std::unique_lock lock(mutex_);
-  const bool is_new = !last_cycle_ || last_cycle_->second.cycle != verdict.cycle;
+  const bool is_new = !last_cycle_ || last_cycle_->second.calls != verdict.calls;
   last_cycle_.emplace(Clock::now(), verdict);
   lock.unlock();
-  const std::vector<int> world = job_->world();
-  if (is_new &&
-      contains(verdict.failure.ranks, std::ranges::find(world, job_->self()) - world.begin())) {
+  if (is_new && contains(verdict.failure.ranks, job_->global_rank(job_->self()))) {
     Failure warning = verdict.failure;
     warning.message = cat("possible ", warning.message, verdict.remark);
     warn_of_stall(warning);
@@ -240,9 +204,9 @@ void Monitor::check_pace() {
     recent_totals_.pop_front();
   }
   const WaitShares shares = activity_->pace.shares();
-  job_->view().send_with_heartbeats(Letter::of(Topic::WaitShares, shares));
+  job_->view().send_with_heartbeats(encode<Message>(shares));
   if (const auto lateness = slow_ranks_.assess(shares)) {
-    job_->view().publish_letter(Letter::of(Topic::Lateness, *lateness));
+    job_->view().announce(0, encode<Message>(*lateness));
   }
 }
 
@@ -255,10 +219,10 @@ Statuses Monitor::survey(Request request, const std::optional<std::vector<int>>&
     last_deadlock_survey_ = Clock::now();
   }
   if (!ranks) {
-    job_->view().publish_letter(Letter::of(Topic::Request, request));
+    job_->view().announce(0, encode<Message>(request));
   }
   for (const int rank : ranks.value_or(std::vector<int>())) {
-    job_->view().send_letter(rank, Letter::of(Topic::Request, request));
+    job_->view().send(rank, encode<Message>(request));
   }
   if (contains(unanswered, job_->self())) {
     replies_[job_->self()] = own_status(request);
@@ -294,36 +258,33 @@ void Monitor::serve(Seconds limit, const std::function<bool()>& done) {
     if (inbox_.empty() && !stopping_) {
       wakeup_.wait_for(lock, std::min(kTick, limit - waited.elapsed()));
     }
-    const auto letters = std::exchange(inbox_, {});
+    const auto messages = std::exchange(inbox_, {});
     lock.unlock();
-    for (const auto& [sender, letter] : letters) {
+    for (const auto& [sender, message] : messages) {
       try {
-        handle(sender, decode<Letter>(letter));
+        handle(sender, decode<Message>(message));
       } catch (const Malformed& error) {
-        log(Level::Debug, cat("dropped a message of member ", sender, ": ", error.what()));
+        log(Level::Debug, cat("dropped a message of job rank ", sender, ": ", error.what()));
       }
     }
   }
 }
 
-void Monitor::handle(int sender, const Letter& letter) {
-  switch (letter.topic) {
-    case Topic::Request: {
-      const auto request = decode<Request>(letter.body);
-      if (request.seeks_deadlocks) {
-        last_deadlock_survey_ = Clock::now();
-      }
-      return job_->view().send_letter(
-          sender, Letter::of(Topic::Reply, Reply{request.id, own_status(request)}));
+void Monitor::handle(int sender, Message message) {
+  if (const auto* request = std::get_if<Request>(&message)) {
+    if (request->seeks_deadlocks) {
+      last_deadlock_survey_ = Clock::now();
     }
-    case Topic::Reply:
-      if (auto reply = decode<Reply>(letter.body); reply.id == survey_id_) {
-        replies_[sender] = std::move(reply.status);
-      }
-      return;
-    case Topic::Verdict: return on_verdict(decode<Verdict>(letter.body));
-    case Topic::WaitShares: return slow_ranks_.on_shares(sender, decode<WaitShares>(letter.body));
-    case Topic::Lateness: return slow_ranks_.on_lateness(sender, decode<Lateness>(letter.body));
+    job_->view().send(sender, encode<Message>(Reply{request->id, own_status(*request)}));
+  } else if (auto* reply = std::get_if<Reply>(&message);
+             reply != nullptr && reply->id == survey_id_) {
+    replies_[sender] = std::move(reply->status);
+  } else if (const auto* verdict = std::get_if<Verdict>(&message)) {
+    on_verdict(*verdict);
+  } else if (const auto* shares = std::get_if<WaitShares>(&message)) {
+    slow_ranks_.on_shares(sender, *shares);
+  } else if (const auto* lateness = std::get_if<Lateness>(&message)) {
+    slow_ranks_.on_lateness(sender, *lateness);
   }
 }
 
@@ -342,7 +303,7 @@ RankStatus Monitor::own_status(const Request& request) {
   }
   if (request.wants_stack) {
     if (Clock::now() - last_stack_.first > kStackReuseTime) {
-      last_stack_.second = clip(job_->view().python_stacks(), kLongestStack);
+      last_stack_.second = clip(program_hooks.describe_stacks(), kLongestStack);
       last_stack_.first = Clock::now();
     }
     status.stack = last_stack_.second;

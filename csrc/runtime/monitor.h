@@ -32,21 +32,27 @@ class Monitor {
   // Logs a warning, and leaves it as this rank's report until the wait is over.
   void warn_of_stall(const Failure& stall);
   // Describes the cycle that this rank is in or waits behind, if there is one.
-  std::optional<Failure> possible_deadlock() const;
+  std::optional<Verdict> recent_cycle() const;
 
  private:
-  enum class Topic : std::uint8_t;
-  struct Letter;
-
   struct Request {
     std::uint64_t id = 0;
     bool seeks_deadlocks = false;
     bool wants_stack = false;
-    bool wants_proof = false;        // that the rank is blocked
-    std::vector<std::string> names;  // of the groups whose Namings it wants
+    bool wants_proof = false;          // that the rank is blocked
+    std::vector<std::string> names{};  // of the groups whose Namings it wants
 
     void fields(auto& io) { io(id, seeks_deadlocks, wants_stack, wants_proof, names); }
   };
+
+  struct Reply {
+    std::uint64_t id = 0;
+    RankStatus status;
+
+    void fields(auto& io) { io(id, status); }
+  };
+
+  using Message = std::variant<Request, Reply, Verdict, WaitShares, Lateness>;
 
   // Only our thread calls these.
   void run();
@@ -57,9 +63,9 @@ class Monitor {
   void withdraw_stall_if_over();
   // Asks `ranks`, or else all. Answers other ranks' requests meanwhile.
   Statuses survey(Request request, const std::optional<std::vector<int>>& ranks = std::nullopt);
-  // Handles letters until `done`, or until `limit` has passed.
+  // Handles messages until `done`, or until `limit` has passed.
   void serve(Seconds limit, const std::function<bool()>& done);
-  void handle(int sender, const Letter& letter);
+  void handle(int sender, Message message);
   void on_verdict(const Verdict& verdict);
   RankStatus own_status(const Request& request);
 

@@ -30,6 +30,7 @@ struct Wait {
   bool holds_up_rank = false;
 
   bool is_message() const { return kind == Kind::Send || kind == Kind::Recv; }
+  std::uint64_t call_id() const { return mix(mix(group, static_cast<int>(kind)), number); }
   void fields(auto& io) {
     io(kind, group, size, number, peer, tag, members, name, call, place, seconds, id,
        is_on_main_thread, is_on_device, holds_up_rank);

@@ -6,8 +6,8 @@ namespace ucc_safe {
 namespace {
 
 // The NIC may still be sending this rank's last bytes.
-constexpr Seconds kDrainAtExit = 1s;
-constexpr Seconds kReapAtExit = 2s;
+constexpr auto kDrainAtExit = 1s;
+constexpr auto kReapAtExit = 2s;
 
 }  // namespace
 
@@ -52,22 +52,14 @@ bool Reaper::try_release(Entry& entry) {
 }
 
 void Reaper::stop() {
-  const auto wait_until = [&](Seconds limit, const auto& ready) {
-    for (Stopwatch waited; waited.elapsed() < limit; std::this_thread::sleep_for(2ms)) {
-      const std::scoped_lock lock(mutex_);
-      if (ready()) {
-        return;
-      }
-    }
-  };
-  wait_until(kDrainAtExit, [&] { return entries_.empty(); });
+  wait_briefly(kDrainAtExit, [&] { return empty(); });
   std::list<Entry> abandoned;
   {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
     abandoned.swap(entries_);
   }
-  wait_until(kReapAtExit, [&] { return releasing_ == 0; });
+  wait_briefly(kReapAtExit, [&] { return releasing_ == 0; });
 }
 
 }  // namespace ucc_safe

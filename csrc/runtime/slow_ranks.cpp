@@ -11,11 +11,10 @@ void SlowRanks::on_lateness(int job_rank, const Lateness& lateness) {
   lock.unlock();
   const std::vector<int> world = job_.world();
   if (is_first && lateness.share > 0 && world.front() == job_.self() && contains(world, job_rank)) {
-    log(Level::Warning,
-        cat(job_.name(job_rank, std::ranges::find(world, job_rank) - world.begin()),
-            " is slow: it comes ", std::fixed, std::setprecision(1),
-            1e3 * lateness.seconds_per_call, " ms late to a call on average, and its peers spend ",
-            std::lround(100 * lateness.share), "% of their time waiting for it"));
+    log(Level::Warning, cat(job_.name(job_rank, index_of(world, job_rank)), " is slow: it comes ",
+                            std::fixed, std::setprecision(1), 1e3 * lateness.seconds_per_call,
+                            " ms late to a call on average, and its peers spend ",
+                            std::lround(100 * lateness.share), "% of their time waiting for it"));
   }
 }
 

@@ -114,9 +114,7 @@ std::vector<int> WaitGraph::awaited(int rank) const {
   for (const Wait* wait : waits_holding_up(rank)) {
     std::ranges::copy(awaited(rank, *wait), std::back_inserter(ranks));
   }
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  return ranks;
+  return sorted_unique(ranks);
 }
 
 WaitGraph::Chain WaitGraph::follow(const std::vector<int>& ranks) const {

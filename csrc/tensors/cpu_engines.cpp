@@ -30,12 +30,8 @@ bool names_cpu_engine(const Settings& settings) {
 }
 
 std::vector<EngineFactory> engine_factories(const Settings& settings) {
-  auto factories =
-      factories_among(names_cpu_engine(settings) ? settings.engines : split_list("shm,ucc,gloo"));
-  std::erase_if(factories, [&](const EngineFactory& factory) {
-    return factory.label == "ucc with sharp" && !settings.sharp;
-  });
-  return factories;
+  return factories_among(names_cpu_engine(settings) ? settings.engines
+                                                    : split_list("shm,ucc,gloo"));
 }
 
 }  // namespace ucc_safe

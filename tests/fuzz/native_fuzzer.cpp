@@ -58,11 +58,11 @@ void fuzz_frames(const std::string& bytes) {
   CHECK(!accepted.receive() && !accepted.trusted());
   close(ends[1]);
 
-  // From a member: as a frame and as a notice. The monitor hangs up when it has read both.
+  // From a member: as a frame and as a notice. The detector hangs up when it has read both.
   Listener listener;
   const Endpoint endpoint{"127.0.0.1", listener.port()};
-  MembershipView view(std::move(listener), {kToken, 0, 4}, {}, {[] {}, [] { return ""; }});
-  view.add_group(0, std::make_shared<std::atomic<std::uint64_t>>(1));
+  MembershipView view(std::move(listener), {kToken, 0, 4}, {});
+  view.add_group(0);
   Link member({kToken, 1, 4}, 0, endpoint, Link::Purpose::Heartbeat);
   const auto pump_until = [&](auto done) {
     while (!done() && !member.closed()) {

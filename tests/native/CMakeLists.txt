@@ -2,6 +2,9 @@ foreach(name kernels_test membership_test group_test)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE ucc_safe_core)
 endforeach()
+# Only compiled, so that it keeps up with the core. tests/fuzz/build_native links it.
+add_library(native_fuzzer OBJECT ../fuzz/native_fuzzer.cpp)
+target_link_libraries(native_fuzzer PRIVATE ucc_safe_core)
 # The reference must round as the kernels do.
 target_compile_options(kernels_test PRIVATE -ffp-contract=off)
 

@@ -2,7 +2,6 @@
 // group_test [the paths of libucs, libuct, libucp and libucc].
 
 #include "check.h"
-#include "engines/local/local_engine.h"
 #include "engines/shm/shm_engine.h"
 #include "engines/ucc/ucc_engine.h"
 #include "runtime/group_builder.h"
@@ -109,9 +108,7 @@ void test_blame_for_engine_error(Group& world) {
 }
 
 void test_engine(const EngineFactory& factory) {
-  const HostCallbacks host{
-      kNeverCancel, [] { return ""; }, [](std::span<char>) { return std::string_view(); },
-      [&](const Settings&) { return std::vector{factory}; }, make_local_engine};
+  const EngineList engines = [&](const Settings&) { return std::vector{factory}; };
   std::array<std::shared_ptr<Store>, 4> stores;
   std::ranges::generate(stores, [] { return std::make_shared<MemoryStore>(); });
   const std::vector<int> everyone{0, 1, 2};
@@ -119,8 +116,9 @@ void test_engine(const EngineFactory& factory) {
     std::vector<std::shared_ptr<Group>> groups;
     for (const auto& store : stores) {
       const auto job = groups.empty() ? nullptr : groups[0]->job();
-      groups.push_back(build_group(
-          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}}, host));
+      groups.push_back(
+          build_group({store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}},
+                      engines, kNeverCancel));
     }
     {
       const std::jthread beside([&] { exercise(*groups[1]); });

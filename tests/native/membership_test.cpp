@@ -19,7 +19,7 @@ std::unique_ptr<MembershipView> start(Listener listener, int job_rank,
                                       const std::vector<Endpoint>& endpoints) {
   auto view = std::make_unique<MembershipView>(
       std::move(listener), Credentials{kToken, job_rank, static_cast<int>(endpoints.size())},
-      FailureDetector::Timing{}, MembershipView::Hooks{[] {}, [] { return ""; }});
+      FailureDetector::Timing{});
   view->detector().connect(endpoints, [](int) { return false; });
   return view;
 }

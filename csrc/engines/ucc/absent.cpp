@@ -10,7 +10,9 @@ namespace {
 }  // namespace
 
 EngineResult make_ucc_engine(const EngineSetup& /*setup*/) { decline(); }
-EngineResult make_ucc_engine_with_sharp(const EngineSetup& /*setup*/) { decline(); }
+EngineResult make_ucc_engine_with_sharp(const EngineSetup& setup) {
+  return setup.job.settings().sharp ? make_ucc_engine(setup) : EngineResult();
+}
 
 // Ranks that were built with UCC expect this vote.
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {

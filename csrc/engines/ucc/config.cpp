@@ -10,6 +10,7 @@
 #include "common/address.h"
 #include "common/error.h"
 #include "common/log.h"
+#include "common/scope_exit.h"
 #include "common/text.h"
 #include "engines/ucc/log_hook.h"
 #include "engines/ucc/rdma.h"
@@ -103,8 +104,7 @@ struct TuningUsers {
 
 ucc_lib_h start_ucc(const std::string& prefix) {
   const Library& api = library();
-  Log log;
-  const LogScope scope(log);
+  ScopedLog log;
   ucc_lib_config_h config = nullptr;
   ucc_lib_h lib = nullptr;
   ucc_status_t status = api.ucc_lib_config_read(prefix.c_str(), nullptr, &config);
@@ -142,29 +142,31 @@ std::vector<std::string> transports_of(const UcxContext& context) {
 
 }  // namespace
 
+void check_ucx(ucs_status_t status, const char* doing, const Log& log) {
+  if (status != UCS_OK) {
+    throw EngineError(
+        cat(doing, " failed (", lower(library().ucs_status_string(status)), ")", log.quote()));
+  }
+}
+
 UcxContext open_ucx(const Config& config) {
   if (split_list(config.devices).size() > kMostDevices) {
     throw EngineError(
         cat("UCX_NET_DEVICES names more than the ", kMostDevices, " devices that UCX takes"));
   }
   const Library& api = library();
-  Log log;
-  const LogScope scope(log);
+  ScopedLog log;
   ucp_config_t* settings = nullptr;
   ucp_context_h context = nullptr;
-  ucs_status_t status = api.ucp_config_read(config.worker_prefix.c_str(), nullptr, &settings);
-  if (status == UCS_OK) {
-    api.ucp_config_modify(settings, "NET_DEVICES", config.devices.c_str());
-    ucp_params_t params{};
-    params.field_mask = UCP_PARAM_FIELD_FEATURES;
-    params.features = UCP_FEATURE_TAG;
-    status = api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, settings, &context);
-    api.ucp_config_release(settings);
-  }
-  if (status != UCS_OK) {
-    throw EngineError(
-        cat("starting UCX failed (", lower(api.ucs_status_string(status)), ")", log.quote()));
-  }
+  check_ucx(api.ucp_config_read(config.worker_prefix.c_str(), nullptr, &settings), "starting UCX",
+            log);
+  const ScopeExit release([&] { api.ucp_config_release(settings); });
+  api.ucp_config_modify(settings, "NET_DEVICES", config.devices.c_str());
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES;
+  params.features = UCP_FEATURE_TAG;
+  check_ucx(api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, settings, &context),
+            "starting UCX", log);
   return {context, api.ucp_cleanup};
 }
 

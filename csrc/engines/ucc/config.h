@@ -5,6 +5,7 @@
 
 #include "bootstrap/host.h"
 #include "engines/ucc/library.h"
+#include "engines/ucc/log_hook.h"
 
 namespace ucc_safe::ucc {
 
@@ -28,6 +29,9 @@ struct Config {
 
 // Throws EngineError. Thread-safe.
 const Config& config_for(Devices devices, const Interface& interface);
+
+// Throws EngineError unless the status is UCS_OK.
+void check_ucx(ucs_status_t status, const char* doing, const Log& log);
 
 using UcxContext = std::unique_ptr<ucp_context, decltype(Library::ucp_cleanup)>;
 UcxContext open_ucx(const Config& config);  // throws EngineError

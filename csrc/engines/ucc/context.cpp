@@ -161,14 +161,12 @@ bool Context::has_finished(std::vector<ucc_coll_req_h>& requests) {
 }
 
 void Context::poll_ignoring_errors() {
-  Log ignored;  // peers that have finished reset their connections
-  const LogScope scope(ignored);
+  ScopedLog ignored;  // peers that have finished reset their connections
   api_.ucc_context_progress(context_);
 }
 
 void Context::release() {
-  Log ignored;
-  const LogScope scope(ignored);
+  ScopedLog ignored;
   // First, because that completes the requests of UCC's unfinished tasks.
   std::ranges::for_each(workers_, api_.ucp_worker_destroy);
   const WorkerScope destroyed(WorkerScope::Mode::Destroyed, workers_);

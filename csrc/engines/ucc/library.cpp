@@ -5,11 +5,13 @@
 
 #include <csignal>
 #include <filesystem>
+#include <map>
 #include <mutex>
 #include <optional>
 
 #include "common/error.h"
 #include "common/process.h"
+#include "common/scope_exit.h"
 #include "common/text.h"
 #include "engines/ucc/log_hook.h"
 #include "engines/ucc/worker_hooks.h"
@@ -35,25 +37,17 @@ State& state() {
 }
 
 // Restores the application's signal handlers, which UCX replaces when it loads.
-class SignalHandlerGuard {
- public:
-  SignalHandlerGuard() {
-    for (std::size_t i = 0; i < kSignals.size(); ++i) {
-      sigaction(kSignals[i], nullptr, &actions_[i]);
-    }
+auto keep_signal_handlers() {
+  std::map<int, struct sigaction> actions;
+  for (const int signal : {SIGHUP, SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
+    sigaction(signal, nullptr, &actions[signal]);
   }
-  SignalHandlerGuard(const SignalHandlerGuard&) = delete;
-  SignalHandlerGuard& operator=(const SignalHandlerGuard&) = delete;
-  ~SignalHandlerGuard() {
-    for (std::size_t i = 0; i < kSignals.size(); ++i) {
-      sigaction(kSignals[i], &actions_[i], nullptr);
+  return ScopeExit([actions] {
+    for (const auto& [signal, action] : actions) {
+      sigaction(signal, &action, nullptr);
     }
-  }
-
- private:
-  static constexpr std::array kSignals{SIGHUP, SIGSEGV, SIGBUS, SIGFPE, SIGILL};
-  std::array<struct sigaction, kSignals.size()> actions_{};
-};
+  });
+}
 
 void* already_loaded(const path& file) {
   return dlopen(file.filename().c_str(), RTLD_NOW | RTLD_NOLOAD);
@@ -112,7 +106,7 @@ class Loader {
     }
     void* const preloaded = already_loaded(paths[0]);
     ucx_was_preloaded_ = preloaded != nullptr;
-    const SignalHandlerGuard signal_guard;
+    const auto restore_handlers = keep_signal_handlers();
     if (!ucx_was_preloaded_) {
       choose_rdma_core(path(paths[0]).replace_filename("rdma-core"));
     }

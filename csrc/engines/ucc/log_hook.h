@@ -37,4 +37,9 @@ class LogScope {
   Log* outer_;
 };
 
+// A log of one scope.
+struct ScopedLog : Log {
+  LogScope scope{*this};
+};
+
 }  // namespace ucc_safe::ucc

@@ -73,8 +73,7 @@ std::string why_unused(const std::string& port) {
 }  // namespace
 
 std::vector<std::string> usable_rdma_ports() {
-  std::vector<std::string> ports = rdma_ports();
-  std::erase_if(ports, std::not_fn(is_active));
+  std::vector<std::string> ports = filtered(rdma_ports(), is_active);
   ports.resize(std::min(ports.size(), kMostDevices - 1));
   return ports;
 }
@@ -98,12 +97,10 @@ std::string describe_unused_ports(const std::vector<std::string>& transports) {
       by_reason[why_unused(port)].push_back(port);
     }
   }
-  std::vector<std::string> parts;
-  parts.reserve(by_reason.size());
-  for (const auto& [reason, ports] : by_reason) {
-    parts.push_back(cat(clip(join(ports, ", "), kLongestList), " (", reason, ")"));
-  }
-  return join(parts, "; ");
+  const auto describe = [](const auto& entry) {
+    return cat(clip(join(entry.second, ", "), kLongestList), " (", entry.first, ")");
+  };
+  return join(transformed(by_reason, describe), "; ");
 }
 
 }  // namespace ucc_safe::ucc

@@ -177,12 +177,8 @@ const ucc::Config& prepare(ucc::Devices devices, const EngineSetup& setup) {
 // One warning for the whole job, since its hosts usually share the cause.
 void warn_of_unused_ports(const ucc::Config& config, const EngineSetup& setup) {
   const auto reports = setup.vote.exchange(ucc::describe_unused_ports(config.transports));
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    if (!reports[rank].empty()) {
-      ranks.push_back(rank);
-    }
-  }
+  const auto ranks =
+      filtered(indices(reports.size()), [&](int rank) { return !reports[rank].empty(); });
   if (!ranks.empty() && ranks[0] == setup.group_info.rank) {
     log(Level::Warning, cat("RDMA ports go unused on ", name_ranks(ranks), ". On ", host_name(),
                             ": ", reports[ranks[0]]));
@@ -209,7 +205,7 @@ EngineResult make_on(ucc::Devices devices, const EngineSetup& setup) {
 EngineResult make_ucc_engine(const EngineSetup& setup) { return make_on(ucc::Devices::All, setup); }
 
 EngineResult make_ucc_engine_with_sharp(const EngineSetup& setup) {
-  return make_on(ucc::Devices::AllAndSharp, setup);
+  return setup.job.settings().sharp ? make_on(ucc::Devices::AllAndSharp, setup) : EngineResult();
 }
 
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup) {

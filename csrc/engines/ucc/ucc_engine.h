@@ -5,8 +5,8 @@
 
 namespace ucc_safe {
 
-// UCC on all network devices, and the fallback to TCP on the probed interface. The fallback applies
-// only if its device list differs on some rank.
+// UCC on all network devices; with SHARP too, if the settings ask for it; and on TCP over the
+// probed interface, if that differs from all devices on some rank.
 EngineResult make_ucc_engine(const EngineSetup& setup);
 EngineResult make_ucc_engine_with_sharp(const EngineSetup& setup);
 EngineResult make_ucc_engine_over_tcp(const EngineSetup& setup);

@@ -32,27 +32,25 @@ std::shared_ptr<Worker> Worker::shared(const Config& config) {
 
 Worker::Worker(const Config& config)
     : context_(open_ucx(config)), worker_(nullptr, api_.ucp_worker_destroy) {
-  Log log;
-  const LogScope scope(log);
+  ScopedLog log;
   const GuardedScope guarded;
   ucp_worker_params_t worker_params{};
   worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   worker_params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
-  check(api_.ucp_worker_create(context_.get(), &worker_params, &worker), "making a UCX worker",
-        log);
+  check_ucx(api_.ucp_worker_create(context_.get(), &worker_params, &worker), "making a UCX worker",
+            log);
   worker_.reset(worker);
 
   ucp_worker_attr_t attributes{};
   attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
-  check(api_.ucp_worker_query(worker, &attributes), "asking UCX for its address", log);
+  check_ucx(api_.ucp_worker_query(worker, &attributes), "asking UCX for its address", log);
   address_.assign(reinterpret_cast<const char*>(attributes.address), attributes.address_length);
   api_.ucp_worker_release_address(worker, attributes.address);
 }
 
 Worker::~Worker() {
-  Log ignored;
-  const LogScope scope(ignored);
+  ScopedLog ignored;
   for (const auto& [address, endpoint] : endpoints_) {
     close(*endpoint);
   }
@@ -65,16 +63,8 @@ Worker::~Worker() {
 
 void Worker::poll_ignoring_errors() {
   const std::scoped_lock lock(mutex_);
-  Log ignored;
-  const LogScope scope(ignored);
+  ScopedLog ignored;
   progress();
-}
-
-void Worker::check(ucs_status_t status, const char* doing, const Log& log) const {
-  if (status != UCS_OK) {
-    throw EngineError(
-        cat(doing, " failed (", lower(api_.ucs_status_string(status)), ")", log.quote()));
-  }
 }
 
 // A forced close needs nothing from the peer.
@@ -88,8 +78,7 @@ void Worker::close(Endpoint& endpoint) {
 // Channels that have used a failed connection may have lost frames, so they keep it and its error.
 // Others get a new one.
 std::shared_ptr<Worker::Endpoint> Worker::endpoint(const std::string& address) {
-  Log log;
-  const LogScope scope(log);
+  ScopedLog log;
   progress();
   if (const auto known = endpoints_.find(address); known != endpoints_.end()) {
     if (known->second->status == UCS_OK) {
@@ -107,7 +96,7 @@ std::shared_ptr<Worker::Endpoint> Worker::endpoint(const std::string& address) {
                           static_cast<Endpoint*>(self)->status = status;
                         },
                         endpoint.get()};
-  check(api_.ucp_ep_create(worker_.get(), &params, &endpoint->handle), "connecting", log);
+  check_ucx(api_.ucp_ep_create(worker_.get(), &params, &endpoint->handle), "connecting", log);
   return endpoints_[address] = endpoint;
 }
 
@@ -198,7 +187,7 @@ bool WorkerChannel::try_send(int peer, ConstBytes head, ConstBytes body) {
   const LogScope scope(log_);
   auto& endpoint = endpoints_[peer];
   endpoint = endpoint != nullptr ? endpoint : worker_->endpoint(addresses_[peer]);
-  worker_->check(endpoint->status, "a connection", log_);
+  check_ucx(endpoint->status, "a connection", log_);
   Worker::Frame& frame = sent.emplace_back(worker_->new_frame(head.size() + body.size()));
   copy_bytes(frame.bytes.get(), head);
   copy_bytes(frame.bytes.get() + head.size(), body);
@@ -215,7 +204,7 @@ std::size_t WorkerChannel::unflushed(int peer) { return sent_[peer].size(); }
 bool WorkerChannel::reclaim(Worker::Frames& sent) {
   const std::size_t before = sent.size();
   for (; !sent.empty() && worker_->is_complete(sent.front()); sent.pop_front()) {
-    worker_->check(sent.front().status, "sending", log_);
+    check_ucx(sent.front().status, "sending", log_);
     worker_->recycle(std::move(sent.front()));
   }
   return sent.size() < before;
@@ -228,7 +217,7 @@ bool WorkerChannel::poll(Receiver& receiver) {
   bool advanced = false;
   for (auto& [peer, frames] : worker_->inboxes_[inbox_]) {
     for (; !frames.empty() && worker_->is_complete(frames.front()); frames.pop_front()) {
-      worker_->check(frames.front().status, "receiving", log_);
+      check_ucx(frames.front().status, "receiving", log_);
       receiver.on_frame(peer, {frames.front().bytes.get(), frames.front().size});
       worker_->recycle(std::move(frames.front()));
       advanced = true;

@@ -57,7 +57,6 @@ class Worker {
   bool is_complete(Frame& frame) const;
   void progress();
   void abandon(Frames frames);
-  void check(ucs_status_t status, const char* doing, const Log& log) const;
 
   const Library& api_ = library();
   UcxContext context_;
