@@ -394,6 +394,29 @@ def test_srun_tasks_are_not_ranks_with_torchrun_inside(explain_log):
     assert text.startswith("Rank 1 ") and "5" not in text
 
 
+def test_an_underlined_source_line_is_not_taken_for_a_wrapped_one(explain_log):
+    source = "loss = model(batch['input_ids'], attention_mask=batch['attention_mask'], labels=y)"
+    log = traceback(f"    {source}\n    {'^' * len(source)}\nKeyError: 'x'")
+    assert explain_log(log).startswith("An unnamed rank failed first:\n  KeyError: 'x'")
+
+
+def test_a_report_keeps_its_lines_of_equal_length_apart(tmp_path):
+    message = MISMATCH.replace("all_reduce", "a_call_with_a_long_name" * 2)
+    write_report(tmp_path, 0, "MismatchError", message, [1])
+    assert "float32\n    the other 3:" in text_of(tmp_path)
+
+
+@pytest.mark.parametrize(("first", "ending"), [({}, "  \n"), ({"entries": [1]}, "\n")])
+def test_json_lines_with_trailing_spaces_or_a_key_of_a_dump(first, ending, explain_log):
+    records = [first, *({"log": line} for line in uncaught(1, "KeyError: 'x'").splitlines())]
+    text = explain_log("".join(json.dumps(record) + ending for record in records))
+    assert text.startswith("Rank 1 failed first:\n  KeyError: 'x'\n")
+
+
+def test_an_endless_html_entity_is_left_alone(explain_log):
+    assert explain_log(f"&lt; &#{'1' * 5000};\n" + uncaught(1, "Boom")).startswith("Rank 1 failed")
+
+
 def test_a_cut_off_gzip_file_is_read_as_far_as_it_goes(explain_log):
     text = explain_log(gzip.compress(uncaught(1, "Boom").encode())[:-6])
     assert text.startswith("Rank 1 failed first") and "is cut off or damaged" in text

@@ -57,6 +57,13 @@ def test_verdict(ranks, start, save, tmp_path):
     assert explain([tmp_path]).text.startswith(start)
 
 
+def test_a_json_dump_is_known_by_its_entries_alone(tmp_path):
+    for rank, entries in enumerate([SECOND, SECOND, [], SECOND]):
+        long = dump(rank, [entry("0", 1, state="completed")] * 1500 + entries)
+        (tmp_path / f"trace_{rank}").write_text(json.dumps(long, sort_keys=True))
+    assert explain([tmp_path]).text.startswith("Rank 2 kept the others waiting")
+
+
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_plain_data_loads_as_pickle_would(protocol):
     data = [dump(0, SECOND * 300), {"x": [None, True, 1.5, -1, 1 << 62, (), (1,), (1, 2, 3, 4)]}]

@@ -25,7 +25,7 @@ _DUMP_NAME = re.compile(r".*?(?<!\d)(\d{1,9})(\.json|\.pkl|\.pickle)?(\.gz)?")
 _LOG_NAME = re.compile(r"(std(out|err)|.*\.(log|out|err|txt|jsonl|[oe]\d+))(\.\d+)?(\.gz)?", re.I)
 _SLURM_LOG_NAME = re.compile(r"slurm-(\d+)\.(out|err)")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
-_RECORD = re.compile(r'\s*\{.*"(failure|entries|pg_config)"\s*:\s*[{[]', re.DOTALL)
+_RECORD = re.compile(r'\s*\{.*"(failure"\s*:\s*\{|pg_config"\s*:|profiling_name"\s*:)', re.DOTALL)
 _ARCHIVE = re.compile(rb"PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd")
 
 

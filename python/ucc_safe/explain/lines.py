@@ -9,7 +9,7 @@ from typing import Any
 from .findings import Process
 from .patterns import compile_pattern, table
 
-_COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd|\u241b)\[[\d;?]{0,20}[A-Za-z]|\[[\d;]{1,9}m")
+COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd|\u241b)\[[\d;?]{0,20}[A-Za-z]|\[[\d;]{1,9}m")
 _RICH_FRAME = re.compile(r"│ (\S{1,500}\.py):(\d+) in ([\w<>]+) *│")
 _JSON_TEXT = ("log", "message", "msg", "text", "textPayload", "exc_info", "exception", "traceback")
 _RANK = r"\[rank{rank}\]:(?: \[rank%d\]:){0,99}"  # After a shrink, the first is current.
@@ -25,21 +25,23 @@ _TAG = compile_pattern("|".join([rf"(?:\b%d: )?{_RANK}", *(r for key, r in _ROWS
 def clean(text: str) -> str:
     """Takes and returns whole lines."""
     text = re.sub(r"<br ?/?>", "\n", _unwrap(text).replace("\xa0", " "))
-    text = re.sub(r"\n\{.*\}(?=\n)", _json_line, f"\n{text}\n")
-    text = re.sub(r"\n\|.*\| ?(?=\n)", _table_row, text)
+    text = re.sub(r"\n\{.*\}[ \t]*(?=\n)", _json_line, f"\n{text}\n")
+    text = re.sub(r"\n\|.*\|[ \t]*(?=\n)", _table_row, text)
     text = _RICH_FRAME.sub(r'  File "\1", line \2, in \3', text)
     if "&quot;" in text or "&lt;" in text:
-        text = html.unescape(text)
+        text = re.sub(r"&#?\w{1,8};", lambda entity: html.unescape(entity[0]), text)
     if "\\n  File " in text:  # A traceback inside a string literal.
         text = text.replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
-    return _COLOUR.sub("", text).replace("\r", "\n").strip("\n")
+    return COLOUR.sub("", text).replace("\r", "\n").strip("\n")
 
 
 def _unwrap(text: str) -> str:
-    """Joins the lines that a terminal broke, which shows in unlike lines of the greatest length."""
+    """Joins lines that a terminal wrapped. The sign is that unrelated lines are the longest."""
     lines = text.split("\n")
     width = max(map(len, lines))
-    shapes = {re.sub(r"[\d ]", "", line) for line in lines if len(line) == width}
+    # In a traceback, the ^^^ under a line of source is as long as that line.
+    longest = [line for line in lines if len(line) == width and not line.endswith(("^", "~"))]
+    shapes = {re.sub(r"[\d ]", "", line) for line in longest}
     if not 72 <= width <= 320 or len(shapes) < 2:
         return text
     return re.sub(rf"(?m)^(.{{{width}}})\n(?! *\d+: |\[\w+[],])", r"\1", text)

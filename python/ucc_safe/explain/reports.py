@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..wording import name_ranks
 from .findings import OUR_ERRORS, Evidence, Finding, Kind, Process
 from .limits import InputError, check_process_count
-from .lines import clean
+from .lines import COLOUR
 from .logs import LogReader
 from .patterns import classify
 from .processes import Processes
@@ -63,7 +63,8 @@ def add_latest_job(reports: list[Report], damaged: set[tuple[str, int]], to: Evi
 
 def _failure(failure: dict[str, Any], rank: int) -> Finding:
     name, message = required(failure, "kind", str), required(failure, "message", str)
-    message = "\n".join(line[:2000] for line in clean(message).split("\n")[:MAX_LINES])
+    lines = COLOUR.sub("", message).strip("\n").splitlines()
+    message = "\n".join(line[:2000] for line in lines[:MAX_LINES])
     finding = Finding(Kind.CRASH, f"died of {message}")
     if name != "signal":
         message = f"ucc_safe.{name}: {message}" if name.endswith("Error") else message
