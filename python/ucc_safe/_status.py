@@ -17,7 +17,7 @@ def status(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     ranks:     the members' global ranks
     interface: the network interface, or None for a group of one
     error:     why the group has failed or lost a rank, or None
-    slow:       the members that are persistently late
+    slow:      the members that are persistently late
     """
     result: dict[str, Any] = _native.load().status(_backend.require(group))
     return result

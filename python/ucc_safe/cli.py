@@ -12,6 +12,7 @@ from pathlib import Path
 from . import explain, top
 from .doctor.checks import run_checks
 from .doctor.render import render
+from .wording import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = int(arguments.run(arguments))
         sys.stdout.flush()
+    except (explain.InputError, top.NoJob) as error:
+        print(f"ucc-safe {argv[0]}: {printable(str(error), 5000)}", file=sys.stderr)
+        return 2
     except BrokenPipeError:  # As with `| head`. Without the dup2, the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -91,11 +95,7 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    try:
-        explanation = explain.explain(arguments.paths)
-    except explain.InputError as error:
-        print(f"ucc-safe explain: {explain.printable(str(error), 5000)}", file=sys.stderr)
-        return 2
+    explanation = explain.explain(arguments.paths)
     print(explanation.json if arguments.json else explanation.text)
     return 0 if explanation.cause_found else 1
 
@@ -115,9 +115,5 @@ def _add_top(parser: argparse.ArgumentParser) -> None:
 
 
 def _top(arguments: argparse.Namespace) -> int:
-    try:
-        top.show(arguments.pid, arguments.form)
-    except top.NoJob as error:
-        print(f"ucc-safe top: {error}", file=sys.stderr)
-        return 2
+    top.show(arguments.pid, arguments.form)
     return 0

@@ -1,4 +1,4 @@
-"""Phrases that messages share."""
+"""Formatting that messages share."""
 
 from collections.abc import Iterable
 
@@ -11,3 +11,9 @@ def name_ranks(ranks: Iterable[int], most: int = 16) -> str:
     if len(names) < 2:
         return f"rank {names[0]}" if names else "no rank"
     return f"ranks {', '.join(names[:-1])} and {names[-1]}"
+
+
+def printable(line: str, width: int = 300) -> str:
+    """Cuts a line, and replaces its control characters so that it cannot command the terminal."""
+    line = line if len(line) <= width else line[: width - 3] + "..."
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)

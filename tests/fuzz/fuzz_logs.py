@@ -9,8 +9,10 @@ with atheris.instrument_imports(include=["ucc_safe"]):
     from ucc_safe.explain.findings import Evidence
     from ucc_safe.explain.logs import LogReader
     from ucc_safe.explain.processes import Processes
-    from ucc_safe.explain.render import SCREEN_LINES, render
+    from ucc_safe.explain.render import render
     from ucc_safe.explain.verdict import judge
+
+SCREEN_LINES = 50
 
 
 def check(data):

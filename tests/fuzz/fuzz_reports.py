@@ -8,7 +8,8 @@ import atheris
 
 with atheris.instrument_imports(include=["ucc_safe"]):
     from ucc_safe.explain import InputError, explain
-    from ucc_safe.explain.render import SCREEN_LINES
+
+SCREEN_LINES = 50
 
 
 def check(data):

@@ -15,8 +15,8 @@ import pytest
 
 from ucc_safe import cli
 from ucc_safe.explain import InputError, explain, inputs, limits
-from ucc_safe.explain.render import SCREEN_LINES
 
+SCREEN_LINES = 50
 SAMPLES = Path(__file__).parents[1] / "fuzz" / "samples"
 PLACE = "rank 2 (node7, pid 4411)"
 CANNOT_FINISH = 'all_reduce (call 97) of group "default_pg" cannot finish:'

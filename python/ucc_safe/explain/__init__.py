@@ -8,10 +8,10 @@ from pathlib import Path
 
 from .inputs import gather
 from .limits import LIMITS, InputError
-from .render import Explanation, printable, render
+from .render import Explanation, render
 from .verdict import judge
 
-__all__ = ["LIMITS", "Explanation", "InputError", "explain", "printable"]
+__all__ = ["LIMITS", "Explanation", "InputError", "explain"]
 
 
 def explain(paths: Iterable[Path]) -> Explanation:

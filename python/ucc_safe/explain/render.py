@@ -1,17 +1,15 @@
-"""Formats a verdict to fit on one screen, and as JSON."""
+"""Formats a verdict as at most 50 lines of text, and as JSON."""
 
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..wording import name_ranks
+from ..wording import name_ranks, printable
 from .findings import Evidence, Finding, Kind, Process
 from .patterns import LIBRARY_FRAME
 from .verdict import Verdict
 
 JSON_VERSION = 1
-SCREEN_LINES = 50  # The limits below keep the output within this.
-_WIDTH = 300
 _HEADLINES = {
     Kind.HOST_DOWN: "Host {host} went down:",
     Kind.LOST_CONNECTION: "Host {host} was lost by its peers:",
@@ -66,12 +64,6 @@ def render(verdict: Verdict, evidence: Evidence) -> Explanation:
     sections.append(_at_most(5, notes))
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
     return Explanation(text, json.dumps(record), cause is not None)
-
-
-def printable(line: str, width: int = _WIDTH) -> str:
-    """Replaces control characters, so that a log cannot send commands to the terminal."""
-    line = line if len(line) <= width else line[: width - 3] + "..."
-    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
 
 
 def _headline(cause: Finding, at_fault: list[Process]) -> str:

@@ -6,9 +6,8 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from ..explain import printable
 from ..explain.patterns import LIBRARY_FRAME
-from ..wording import name_ranks
+from ..wording import name_ranks, printable
 from .client import View
 
 _Rank = dict[str, Any]
