@@ -84,7 +84,7 @@ class _Checks:
         alone = self._launch.world_size == 1
         deadline = self._deadline.share(0.9 if alone else 0.4)
         self._check_host(loaded, deadline)
-        yield Step.HOST
+        yield Step.HOST  # Again, to send the facts before the engines are tested.
         if self.report.ok and self._launch.local_rank == 0:
             self._test_engines(alone, deadline)
         if not alone:
@@ -193,7 +193,7 @@ class _Checks:
         self._share_exit_status(exchange, plan["present"])
 
     def _merge(self, reports: dict[int, Json]) -> Json:
-        """Merges the ranks' reports and returns what to do next. A host's first rank leads it."""
+        """Merges the ranks' reports and returns the plan. A leader is a host's first rank."""
         report = self.report
         records = {rank: one["hosts"][0] for rank, one in reports.items()}
         report.findings = [Finding(**each) for one in reports.values() for each in one["findings"]]

@@ -48,6 +48,7 @@ def start(function: Callable[[], object], deadline: Deadline) -> Iterator[Callab
     """
 
     def main() -> None:
+        # Die with the parent, even if that is killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         for stream in (1, 2):  # UCX logs to stdout, where the report goes.
             os.dup2(output.fileno(), stream)
@@ -55,7 +56,7 @@ def start(function: Callable[[], object], deadline: Deadline) -> Iterator[Callab
         try:
             returned = function()
             for value in returned if isinstance(returned, Generator) else [returned]:
-                writer.send(Result(value, _LATE, timed_out=True))  # Holds if nothing follows.
+                writer.send(Result(value, _LATE, timed_out=True))  # In case the next hangs.
             writer.send(Result(value))
         except Exception as error:
             writer.send(Result(value, describe(error)))

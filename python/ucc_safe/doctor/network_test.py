@@ -1,7 +1,7 @@
 """Measures TCP between hosts, only on addresses that the job's ranks published.
 
-A client sends the server's token, and gets it back reversed. It then sends messages, each a length
-and that many bytes, and the server acknowledges each with one byte.
+A client sends the server's token, and gets it back reversed. It then sends messages of zeros, one
+at a time. Each ends in a one, which the server sends back.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import ipaddress
 import secrets
 import socket
 import statistics
-import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ _IDLE_SECONDS = 10.0
 _SECONDS_PER_PATH = 0.2
 _PINGS = 50
 _TOKEN_BYTES = 16
-_LENGTH = struct.Struct("!I")
+_END = b"\x01"
 _SMALLEST, _LARGEST = 1 << 14, 1 << 24
 
 
@@ -98,13 +97,9 @@ def _serve(client: socket.socket, token: bytes) -> None:
             return
         client.sendall(token[::-1])
         sink = bytearray(1 << 20)
-        while True:
-            (left,) = _LENGTH.unpack(_receive(client, _LENGTH.size))
-            while left:
-                if not (count := client.recv_into(sink, min(left, len(sink)))):
-                    return
-                left -= count
-            client.sendall(b".")
+        while count := client.recv_into(sink):
+            if sink.endswith(_END, 0, count):
+                client.sendall(_END)
 
 
 def _connect(endpoint: Json) -> socket.socket:
@@ -134,10 +129,10 @@ def _measure(connection: socket.socket, deadline: Deadline) -> Json:
 
 
 def _time_message(connection: socket.socket, size: int) -> float:
-    message = _LENGTH.pack(size) + bytes(size)
+    message = bytes(size) + _END
     started = time.perf_counter()
     connection.sendall(message)
-    _receive(connection, 1)
+    _receive(connection, len(_END))
     return time.perf_counter() - started
 
 
