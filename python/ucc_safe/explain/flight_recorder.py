@@ -10,9 +10,10 @@ from .limits import check_process_count
 from .reports import DamagedFile, required
 
 _SCALARS = re.compile(r"BININT[12]?|LONG1|BINFLOAT|(SHORT_)?BINUNICODE")
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_ITEM_COUNTS = {"APPEND": 1, "SETITEM": 2, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _SIZES = reprlib.Repr()
 _SIZES.maxlevel = 2
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 
 
 def load_plain_pickle(data: bytes) -> Any:
@@ -32,13 +33,14 @@ def load_plain_pickle(data: bytes) -> Any:
         elif name in ("EMPTY_DICT", "EMPTY_LIST", "EMPTY_TUPLE"):
             stack.append({} if name == "EMPTY_DICT" else [])
         elif name.startswith(("TUPLE", "APPEND", "SETITEM")):
-            count = len(opcode.stack_before) - (not name.startswith("TUPLE"))
-            start = marks.pop() if pickletools.markobject in opcode.stack_before else -count
+            start = -_ITEM_COUNTS[name] if name in _ITEM_COUNTS else marks.pop()
             items, stack[start:] = stack[start:], []
-            if name.startswith("SETITEM"):
+            if name.startswith("SETITEM"):  # Only str keys, whose hashes cannot be made to collide.
                 stack[-1].update(zip(map(str.__str__, items[::2]), items[1::2], strict=True))
+            elif name.startswith("APPEND"):
+                stack[-1].extend(items)
             else:
-                stack[-1].extend(items) if name.startswith("APPEND") else stack.append(items)
+                stack.append(items)
         elif name not in ("PROTO", "FRAME", "STOP"):
             raise DamagedFile(f"a pickle that holds more than plain data ({name})")
     return stack.pop()

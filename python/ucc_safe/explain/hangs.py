@@ -2,10 +2,9 @@
 
 from ..wording import name_ranks
 from .findings import Evidence, Finding, Kind, Position
-from .patterns import table
+from .patterns import OTHERS
 
 _Group = dict[int, Position]
-_WATCHDOG = dict(table("others"))["watchdog"]
 _MAX_LEAD = 16  # Ranks whose numbers are further apart count the calls of different groups.
 
 
@@ -19,21 +18,20 @@ def explain_hang(evidence: Evidence) -> Finding | None:
         return None
     message = "\n".join(map(_describe, groups)) or timeouts[0].message
     absent = [_absent(group) for group in groups]
-    ends = set().union(*absent) - waiting
+    late = set().union(*absent) - waiting  # Those at the end of a chain of waits.
     # A launcher stops ranks before all have timed out, so silence counts only for a few.
     silent = evidence.ranks - waiting - {f.rank for f in evidence.findings if f.peer}
     if len(silent) > max(len(waiting) // 3, 1):
         silent = set()
-    for by_number in (False, True):
-        for group in groups:
-            if odd := _odd_ones(_pending(group), by_number):
-                return Finding(Kind.MISMATCH, _describe(group), blames=odd)
-        if len(waiting) == 1 < len(ends):  # An extra call is likelier than so many stuck ranks.
-            return Finding(Kind.MISMATCH, message, blames=tuple(waiting))
-        if ends or silent:
-            blames = tuple(sorted(ends or silent))
-            waiter = timeouts[0] if timeouts else Finding(Kind.WAITED)
-            return Finding(Kind.WAITED, message, waiter.process, blames, stack=waiter.stack)
+    if mismatch := _find_mismatch(groups, by_number=False):
+        return mismatch
+    if len(waiting) == 1 < len(late):  # An extra call is likelier than so many stuck ranks.
+        return Finding(Kind.MISMATCH, message, blames=tuple(waiting))
+    if blames := tuple(sorted(late or silent)):
+        waiter = timeouts[0] if timeouts else Finding(Kind.WAITED)
+        return Finding(Kind.WAITED, message, waiter.process, blames, stack=waiter.stack)
+    if mismatch := _find_mismatch(groups, by_number=True):
+        return mismatch
     if len(groups) > 1 and all(absent):
         cycle = tuple(sorted(set().union(*absent)))
         return Finding(Kind.TIMEOUT, f"a deadlock: each waits for another\n{message}", blames=cycle)
@@ -44,7 +42,7 @@ def _add_watchdogs(timeouts: dict[int, Finding], evidence: Evidence) -> None:
     """A watchdog's timeout gives the call, and only the line after it gives the group."""
     groups = evidence.positions
     names = {(r, p.number): name for name, g in groups.items() for r, p in _pending(g).items()}
-    matches = {rank: m for rank, t in timeouts.items() if (m := _WATCHDOG.search(t.message))}
+    matches = {r: m for r, t in timeouts.items() if (m := OTHERS["watchdog"].search(t.message))}
     one_group = all(rank == int(match["rank"]) for rank, match in matches.items())
     for rank, match in matches.items():
         number, call = int(match["number"] or 0), match["call"]
@@ -65,18 +63,22 @@ def _absent(group: _Group) -> set[int]:
     return {rank for rank, position in group.items() if position.number < first}
 
 
-def _odd_ones(pending: _Group, by_number: bool) -> tuple[int, ...]:
-    """Returns the ranks outside the largest set that agrees. In a tie, those behind, or all."""
-    first, last = min(pending.values()).number, max(pending.values()).number
-    sets: dict[int | str, list[int]] = {}
-    for rank, (number, _, call) in sorted(pending.items(), key=lambda item: -item[1].number):
-        if by_number or (call and number == first):
-            sets.setdefault(number if by_number else call, []).append(rank)
-    if len(sets) < 2 or last - first > _MAX_LEAD:
-        return ()
-    largest, *others = sorted(sets.values(), key=len, reverse=True)
-    tie = largest if len(largest) == len(others[0]) and not by_number else []
-    return tuple(sorted(rank for ranks in [tie, *others] for rank in ranks))
+def _find_mismatch(groups: list[_Group], by_number: bool) -> Finding | None:
+    """Blames the ranks outside the largest set that agrees on the call, or on its number."""
+    for group in groups:
+        pending = _pending(group)
+        first, last = min(pending.values()).number, max(pending.values()).number
+        sets: dict[int | str, list[int]] = {}
+        for rank, (number, _, call) in sorted(pending.items(), key=lambda item: -item[1].number):
+            if by_number or (call and number == first):
+                sets.setdefault(number if by_number else call, []).append(rank)
+        if len(sets) > 1 and last - first <= _MAX_LEAD:
+            # A tie between numbers blames those behind, and one between calls blames all.
+            largest, *others = sorted(sets.values(), key=len, reverse=True)
+            tie = largest if len(largest) == len(others[0]) and not by_number else []
+            blames = tuple(sorted(rank for ranks in [tie, *others] for rank in ranks))
+            return Finding(Kind.MISMATCH, _describe(group), blames=blames)
+    return None
 
 
 def _describe(group: _Group) -> str:

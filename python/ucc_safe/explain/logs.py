@@ -8,11 +8,11 @@ from .findings import OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
 from .launchers import LAUNCHER_EVENTS, LauncherMessages, ending
 from .limits import check_log_size, check_process_count
 from .lines import clean, named_fields, split_line
-from .patterns import Table, classify, table
+from .patterns import OTHERS, Table, classify, table
 from .processes import Processes
 from .tracebacks import Assembler
 
-_EVENTS, _FACTS, _OTHERS = table("events"), table("facts"), dict(table("others"))
+_EVENTS, _FACTS = table("events"), table("facts")
 _ALARM = re.compile("|".join(row.pattern for _, row in table("alarms")), re.MULTILINE)
 
 
@@ -32,6 +32,7 @@ class LogReader:
             check_log_size(size := size + len(chunk))
             text, unfinished = clean(chunk), events or self._survivable
             self._evidence.empty &= not text.strip()
+            # For speed, a block is split into lines only if something in it matches.
             events = [row for row in _EVENTS if row[1].search(text)]
             facts = [row for row in _FACTS if row[1].search(text)]
             if events or facts or unfinished or _ALARM.search(text):
@@ -65,12 +66,12 @@ class LogReader:
             self._take_other(line, process, assembler or Assembler(process))
 
     def _take_other(self, line: str, process: Process, assembler: Assembler) -> None:
-        exception = _OTHERS["exception" if process.rank is None else "tagged_exception"]
+        exception = OTHERS["exception" if process.rank is None else "tagged_exception"]
         if assembler.in_traceback and exception.match(line):
             self._add(assembler.take_message(line.strip()[:2000], line))
         elif _ALARM.search(line):
             self._add(Finding(Kind.UNCLEAR, line.strip()[:2000]))
-        elif self._survivable and _OTHERS["progress"].search(line):
+        elif self._survivable and OTHERS["progress"].search(line):
             self._job_went_on(1)
         if not assembler.in_traceback:
             assembler.earlier = None
@@ -100,7 +101,7 @@ class LogReader:
         elif key == "success":
             self._job_went_on(2)
         elif key == "exception":  # The match starts inside the name of its type.
-            if not assembler.in_traceback and _OTHERS["metric"].match(match[0]):
+            if not assembler.in_traceback and OTHERS["metric"].match(match[0]):
                 return
             before = line[max(match.start() - 200, 0) : match.start()]
             name = re.split(r"[^\w.]", before)[-1]
@@ -108,9 +109,8 @@ class LogReader:
                 self._add(assembler.take_message(name + match[0].strip(), line))
             else:
                 self._add(Finding(Kind.UNCLEAR, name + match[0]))
-        elif (
-            key is Kind.HANDLED or key is Kind.UNCLEAR or key is Kind.EXCEPTION
-        ):  # Of the next one.
+        elif isinstance(key, Kind) and key in (Kind.HANDLED, Kind.UNCLEAR, Kind.EXCEPTION):
+            # Such a line, as "Exception ignored in", tells the kind of the next traceback.
             assembler.earlier = assembler.earlier or Finding(key, process=named)
         elif isinstance(key, Kind):
             finding = Finding(key, (fields.get("message") or match[0]).strip())

@@ -7,6 +7,8 @@ from .findings import OUR_ERRORS, Finding, Kind
 
 Table = list[tuple[Kind | str, re.Pattern[str]]]
 
+_TABLES = resources.files(__package__).joinpath("patterns.txt").read_text()
+
 # In a log whose line breaks are lost, a message ends where one of these starts.
 _NEXT = (
     r'Traceback \(most|File "|During handling|The above exc|Original Trace|[WEI]\d{4} \d\d:|=====|'
@@ -29,16 +31,13 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def table(name: str) -> Table:
-    text = resources.files(__package__).joinpath("patterns.txt").read_text()
-    rows = (
-        row.split(None, 1) for row in text.split(f"\n[{name}]")[1].split("\n\n")[0].splitlines()
-    )
-    return [
-        (Kind.__members__.get(key, key), compile_pattern(row)) for key, row in rows if key != "#"
-    ]
+    section = _TABLES.split(f"\n[{name}]")[1].partition("\n\n")[0]
+    rows = (row.split(None, 1) for row in section.splitlines() if not row.lstrip().startswith("#"))
+    return [(Kind.__members__.get(key, key), compile_pattern(pattern)) for key, pattern in rows]
 
 
 LIBRARY_FRAME = re.compile(r'File "[^"]*(?:-packages[/\\]|/lib(?:64)?/python\d|<frozen |/torch/)')
+OTHERS = dict(table("others"))
 _MEANINGS = table("meanings")
 _NAMED = compile_pattern(r"\branks? {ranks}\b")
 _LABEL = compile_pattern(r"\sranks? {ranks}: ")

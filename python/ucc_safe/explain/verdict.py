@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from ..wording import name_ranks
 from .findings import COMPLAINTS, OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
 from .hangs import explain_hang
-from .patterns import classify, table
+from .patterns import OTHERS, classify, table
 
 _NAME_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
 _FATAL = (Kind.EXCEPTION, Kind.CRASH, Kind.KILLED)
@@ -15,7 +15,7 @@ _OWN = (*_FATAL, Kind.PRINTED, Kind.SIGNAL)
 _WEAKER = [Kind.BLAMED, Kind.KILLED, Kind.PRINTED, Kind.SIGNAL]
 _WEAKER += [Kind.STALL, Kind.EXITED, Kind.STOPPED]
 _ASIDES = (Kind.LOGGED, Kind.UNCLEAR, Kind.HANDLED)
-_VAGUE, _PLACE = table("vague"), dict(table("others"))["place"]
+_VAGUE = table("vague")
 
 
 @dataclass
@@ -56,7 +56,7 @@ def judge(evidence: Evidence) -> Verdict:
 
 
 def _at_fault(cause: Finding, failures: list[Finding], evidence: Evidence) -> list[Process]:
-    named = (match for f in failures if f.blames for match in _PLACE.finditer(f.message))
+    named = (match for f in failures if f.blames for match in OTHERS["place"].finditer(f.message))
     places = evidence.places | {int(m[1]): Process(int(m[1]), m[2], int(m[3])) for m in named}
     if cause.blames or cause.kind in (*OUR_ERRORS, Kind.CANCELLED, Kind.EXPIRED):
         return [places.get(rank, Process(rank)) for rank in cause.blames]
@@ -180,9 +180,8 @@ def _from_ending(ended: Finding, evidence: Evidence) -> Verdict:
         return Verdict(ended, "The input does not say why.")
     if "SIGABRT" in ended.message:
         return Verdict(doubt="NCCL's watchdog also aborts the ranks that only waited for another")
-    return Verdict(
-        ended, "The input does not say why, so it may have followed another host's rank."
-    )
+    doubt = "The input does not say why, so it may have followed another host's rank."
+    return Verdict(ended, doubt)
 
 
 def _from_complaints(complaints: list[Finding], evidence: Evidence) -> Verdict:
