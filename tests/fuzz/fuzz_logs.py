@@ -8,7 +8,7 @@ with atheris.instrument_imports(include=["ucc_safe"]):
     from ucc_safe.explain import InputError
     from ucc_safe.explain.findings import Evidence
     from ucc_safe.explain.logs import LogReader
-    from ucc_safe.explain.processes import Processes
+    from ucc_safe.explain.rank_map import RankMap
     from ucc_safe.explain.render import render
     from ucc_safe.explain.verdict import judge
 
@@ -18,9 +18,9 @@ SCREEN_LINES = 50
 def check(data):
     try:
         evidence = Evidence()
-        processes = Processes(evidence)
-        LogReader(evidence, processes).read([data.decode(errors="ignore")])
-        processes.finish()
+        rank_map = RankMap(evidence)
+        LogReader(evidence, rank_map).read([data.decode(errors="ignore")])
+        rank_map.finish()
     except InputError:
         return
     lines = render(judge(evidence), evidence).text.split("\n")

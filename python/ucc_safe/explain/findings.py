@@ -35,8 +35,9 @@ class Kind(enum.Enum):
 
 
 OUR_ERRORS = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP, Kind.ABORTED, Kind.STALL)
-COMPLAINTS = (Kind.WAITED, Kind.LOST_CONNECTION, Kind.COMMUNICATION)
-SURVIVABLE = (Kind.PRINTED, Kind.LOGGED, Kind.UNCLEAR, Kind.STALL)
+# Other libraries' errors, which most often follow from a peer's failure.
+COMM_ERRORS = (Kind.WAITED, Kind.LOST_CONNECTION, Kind.COMMUNICATION)
+SURVIVABLE = (Kind.PRINTED, Kind.LOGGED, Kind.UNCLEAR, Kind.STALL)  # If the job goes on.
 
 
 class Process(NamedTuple):
@@ -80,9 +81,9 @@ class Evidence:
     findings: list[Finding] = field(default_factory=list)  # Earliest first, as far as is known.
     positions: dict[str, dict[int, Position]] = field(default_factory=dict)  # By group and rank.
     ranks: set[int] = field(default_factory=set)  # Those whose output should be in the input.
-    places: dict[int, Process] = field(default_factory=dict)  # By rank.
+    processes: dict[int, Process] = field(default_factory=dict)  # By rank.
     hosts: dict[str, str] = field(default_factory=dict)  # By address.
     notes: list[str] = field(default_factory=list)  # About the input itself.
-    job: str | None = None  # Of the reports, as is the date.
-    date: str | None = None
-    empty: bool = True
+    job: str | None = None  # Known only from reports.
+    date: str | None = None  # Known only from reports.
+    empty: bool = True  # There was no report, and no text in any log.

@@ -15,7 +15,7 @@ from .findings import Evidence
 from .flight_recorder import add_dump, load_plain_pickle
 from .limits import MAX_DUMP_BYTES, MAX_FILES, MAX_REPORT_BYTES, InputError, check_log_size
 from .logs import LogReader
-from .processes import Processes
+from .rank_map import RankMap
 from .reports import DamagedFile, Report, add_latest_job, parse_report
 
 CHUNK_SIZE = 1 << 18
@@ -34,10 +34,10 @@ def gather(paths: Iterable[Path]) -> Evidence:
     files = list(dict.fromkeys(file for path in paths for file in _expand(path, evidence.notes)))
     if len(files) > MAX_FILES:
         raise InputError(f"{len(files):,} files are past the limit of {MAX_FILES:,}")
-    processes, reports, skipped = Processes(evidence), [], {}
+    rank_map, reports, skipped = RankMap(evidence), [], {}
     for file in files:
         try:
-            reports += _read(file, evidence, processes)
+            reports += _read(file, evidence, rank_map)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
         except (DamagedFile, OSError, EOFError, zlib.error) as error:
@@ -46,7 +46,7 @@ def gather(paths: Iterable[Path]) -> Evidence:
         raise InputError(next(iter(skipped.values()), "no input"))
     if len(files) > len(skipped) + max(len(reports), 1):
         evidence.notes.append("These files are taken to be of one job.")
-    processes.finish()
+    rank_map.finish()
     if reports:
         names = filter(None, (_REPORT_NAME.fullmatch(file.name) for file in skipped))
         add_latest_job(reports, {(name[2], int(name[1])) for name in names}, evidence)
@@ -54,7 +54,8 @@ def gather(paths: Iterable[Path]) -> Evidence:
     return evidence
 
 
-def _read(path: Path, evidence: Evidence, processes: Processes) -> list[Report]:
+def _read(path: Path, evidence: Evidence, rank_map: RankMap) -> list[Report]:
+    """Adds a log or a dump to the evidence. A report is returned: it may be of an earlier job."""
     with open(sys.stdin.fileno() if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
         check_log_size(os.fstat(file.fileno()).st_size)
         if _ARCHIVE.match(file.peek(8)):
@@ -67,14 +68,14 @@ def _read(path: Path, evidence: Evidence, processes: Processes) -> list[Report]:
         if _REPORT_NAME.fullmatch(path.name) or _RECORD.match(start):
             rest = itertools.islice(chunks, MAX_DUMP_BYTES // CHUNK_SIZE)
             return _read_record(start + "".join(rest), path, evidence)
-        LogReader(evidence, processes).read(itertools.chain([start], chunks))
+        LogReader(evidence, rank_map).read(itertools.chain([start], chunks))
     return []
 
 
 def _chunks(
     data: io.BufferedReader | gzip.GzipFile, note: str, evidence: Evidence
 ) -> Iterator[str]:
-    """Yields blocks of whole lines. Dropping NULs repairs logs that several hosts wrote to."""
+    """Yields blocks of whole lines. Logs that several hosts wrote to have runs of NULs."""
     lines, size = [], 0
     try:
         with io.TextIOWrapper(data, "utf-8-sig", "ignore") as text:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from .findings import SURVIVABLE, Finding, Kind, Process
 from .limits import check_process_count
 from .lines import named_fields
-from .processes import Processes
+from .rank_map import RankMap
 
 LAUNCHER_EVENTS = {"restart", "summary", "closing", "subject", "exit", "tasks", Kind.EXITED}
 LAUNCHER_EVENTS |= {Kind.KILLED, Kind.OUT_OF_MEMORY, Kind.HOST_DOWN}
@@ -23,8 +23,8 @@ _SIGNALS = {
 }
 
 
-def ending(how: str, kind: Kind) -> tuple[Kind, str]:
-    """Describes a signal or a negative exit code. `kind` is for a signal that is a cause."""
+def describe_exit(how: str, kind: Kind) -> tuple[Kind, str]:
+    """Describes a signal or a negative exit code. Signals but SIGABRT and SIGTERM get `kind`."""
     number = _SIGNALS.get(re.split(r"\W", how.lstrip("-"))[0])
     if how.startswith("Out Of Memory"):
         return kind, "died of SIGKILL (out of memory)"
@@ -38,14 +38,15 @@ def ending(how: str, kind: Kind) -> tuple[Kind, str]:
 class LauncherMessages:
     """Follows what the launchers say in one log."""
 
-    def __init__(self, processes: Processes) -> None:
-        self.failures: Counter[object] = Counter()  # That each torchrun saw.
-        self.summary_rank: int | None = None
+    def __init__(self, rank_map: RankMap) -> None:
+        self.failures: Counter[object] = Counter()  # How many each torchrun reported.
+        self.summary_rank: int | None = None  # Whose traceback torchrun's summary quotes.
         self._counts: Counter[object] = Counter()
-        self._processes = processes
+        self._rank_map = rank_map
         self._stopped_by: set[Kind] = set()
-        self._closed: set[tuple[int | None, int | None]] = set()
-        self._subjects: dict[int | None, Process] = {}  # Of each launcher's unfinished message.
+        self._closed: set[tuple[int | None, int | None]] = set()  # Workers that torchrun stopped.
+        # By launcher: the process that a message of several lines is about.
+        self._subjects: dict[int | None, Process] = {}
 
     @property
     def restarted(self) -> bool:
@@ -53,7 +54,7 @@ class LauncherMessages:
         runs = max(self._counts["summary"], len(self.failures))
         return self._counts["restart"] > 0 or self.failures.total() > runs
 
-    def take(self, key: object, match: re.Match[str], writer: Process) -> Iterator[Finding]:
+    def on_event(self, key: object, match: re.Match[str], writer: Process) -> Iterator[Finding]:
         fields, named = match.groupdict(), named_fields(match)
         # A line's prefix is the launcher's own, and gives only the host of the process meant.
         by_torchrun = key == "closing" or "local_rank" in named
@@ -62,13 +63,14 @@ class LauncherMessages:
             process = self._subjects.pop(writer.task, process)
             named |= {"task": writer.task} if by_torchrun else {}
         process = process._replace(**named)
-        self._processes.learn(process)
+        self._rank_map.add(process)
         worker = (process.task, process.pid)
         if process.pid and (by_torchrun or process.local_rank is not None):
             header = match.string[max(match.start() - 150, 0) : match.start()]
+            # Each torchrun is told apart by its prefix and by the pid in its log's header.
             torchrun = (writer, *re.findall(r" (\d+) \S*api\.py", header)[-1:])
             if torchrun not in self.failures and (key != "exit" or not self.failures):
-                self._processes.workers.add(worker)  # Those after a restart are no more ranks.
+                self._rank_map.workers.add(worker)  # Restarted workers must not count twice.
             if key is Kind.EXITED:
                 self.failures[torchrun] += 1
         self._counts[key] += 1
@@ -77,11 +79,13 @@ class LauncherMessages:
         elif key == "subject":
             self._subjects[writer.task], self.summary_rank = process, process.rank
         elif key == "tasks":
-            kind, message = ending(fields["message"].strip(), Kind.KILLED)
-            for task in _new_tasks(fields["tasks"], self._processes.tasks_seen):
+            kind, message = describe_exit(fields["message"].strip(), Kind.KILLED)
+            for task in _new_tasks(fields["tasks"], self._rank_map.tasks_seen):
                 yield Finding(kind, message, process._replace(task=task))
         elif how := fields.get("signal") or fields.get("code"):
-            kind, message = ending(how if "-" in how or fields.get("signal") else "", Kind.KILLED)
+            kind, message = describe_exit(
+                how if "-" in how or fields.get("signal") else "", Kind.KILLED
+            )
             kind = Kind.STOPPED if worker in self._closed else kind
             yield Finding(kind, message or f"exited with exit code {how}", process)
         elif isinstance(key, Kind):

@@ -5,25 +5,25 @@ import re
 from collections.abc import Iterable
 
 from .findings import OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
-from .launchers import LAUNCHER_EVENTS, LauncherMessages, ending
+from .launchers import LAUNCHER_EVENTS, LauncherMessages, describe_exit
 from .limits import check_log_size, check_process_count
 from .lines import clean, named_fields, split_line
 from .patterns import OTHERS, Table, classify, table
-from .processes import Processes
-from .tracebacks import Assembler
+from .rank_map import RankMap
+from .tracebacks import TracebackParser
 
 _EVENTS, _FACTS = table("events"), table("facts")
 _ALARM = re.compile("|".join(row.pattern for _, row in table("alarms")), re.MULTILINE)
 
 
 class LogReader:
-    def __init__(self, evidence: Evidence, processes: Processes) -> None:
-        self._evidence, self._processes = evidence, processes
-        self._launcher = LauncherMessages(processes)
-        self._assemblers: dict[Process, Assembler] = {}
+    def __init__(self, evidence: Evidence, rank_map: RankMap) -> None:
+        self._evidence, self._rank_map = evidence, rank_map
+        self._launcher = LauncherMessages(rank_map)
+        self._parsers: dict[Process, TracebackParser] = {}
         self._found: dict[object, Finding] = {}  # In order of appearance. Repeats share a key.
-        self._first_attempt: Evidence | None = None
-        self._survivable: dict[object, int] = {}  # With the lines of progress since.
+        self._first_attempt: Evidence | None = None  # As it stood when torchrun saw a failure.
+        self._survivable: dict[object, int] = {}  # For keys of _found: steps logged since.
 
     def read(self, chunks: Iterable[str]) -> None:
         """Takes the log in blocks of whole lines, and adds its findings to the evidence."""
@@ -37,9 +37,9 @@ class LogReader:
             facts = [row for row in _FACTS if row[1].search(text)]
             if events or facts or unfinished or _ALARM.search(text):
                 for process, part in (p for line in text.split("\n") for p in split_line(line)):
-                    self._take(process, part, events, facts)
-            check_process_count(len(self._assemblers) // 4)  # A process may have a few prefixes.
-        if any(assembler.in_traceback for assembler in self._assemblers.values()):
+                    self._on_line(process, part, events, facts)
+            check_process_count(len(self._parsers) // 4)  # A process may have a few prefixes.
+        if any(parser.in_traceback for parser in self._parsers.values()):
             self._add(Finding(Kind.UNCLEAR, "a traceback that is cut off"))
         found = list(self._found.values())
         if self._launcher.restarted and (first := self._first_attempt):
@@ -47,77 +47,77 @@ class LogReader:
             self._evidence.notes.append("torchrun restarted the ranks. This is the first failure.")
         self._evidence.findings += dict.fromkeys(found)
 
-    def _take(self, process: Process, line: str, events: Table, facts: Table) -> None:
-        self._processes.learn(process)
-        assembler = self._assemblers.get(_writer(process))
-        if assembler and assembler.take_detail(line):
+    def _on_line(self, process: Process, line: str, events: Table, facts: Table) -> None:
+        self._rank_map.add(process)
+        parser = self._parsers.get(_writer(process))
+        if parser and parser.extend(line):
             return
         for key, pattern in facts:
             for match in pattern.finditer(line):
-                self._processes.take_fact(key, match, process)
+                self._rank_map.on_fact(key, match, process)
         matches = [(key, match) for key, pattern in events for match in pattern.finditer(line)]
         end = 0
         for key, match in sorted(matches, key=lambda pair: pair[1].start()):
             if match.start() >= end:
-                self._take_event(key, match, process)
+                self._on_event(key, match, process)
                 # The rest of the line is not this rank's, or torch would have tagged it.
                 end, process = match.end(), process._replace(rank=None)
         if not matches:
-            self._take_other(line, process, assembler or Assembler(process))
+            self._on_other(line, process, parser or TracebackParser(process))
 
-    def _take_other(self, line: str, process: Process, assembler: Assembler) -> None:
+    def _on_other(self, line: str, process: Process, parser: TracebackParser) -> None:
         exception = OTHERS["exception" if process.rank is None else "tagged_exception"]
-        if assembler.in_traceback and exception.match(line):
-            self._add(assembler.take_message(line.strip()[:2000], line))
+        if parser.in_traceback and exception.match(line):
+            self._add(parser.on_message(line.strip()[:2000], line))
         elif _ALARM.search(line):
             self._add(Finding(Kind.UNCLEAR, line.strip()[:2000]))
         elif self._survivable and OTHERS["progress"].search(line):
-            self._job_went_on(1)
-        if not assembler.in_traceback:
-            assembler.earlier = None
-        if assembler.finding and assembler.finding.kind in OUR_ERRORS:
-            assembler.finding = None  # Later indented lines are not part of it.
+            self._on_progress(1)
+        if not parser.in_traceback:
+            parser.earlier = None
+        if parser.finding and parser.finding.kind in OUR_ERRORS:
+            parser.finding = None  # Later indented lines are not part of it.
 
-    def _take_event(self, key: Kind | str, match: re.Match[str], process: Process) -> None:
+    def _on_event(self, key: Kind | str, match: re.Match[str], process: Process) -> None:
         line, fields = match.string, match.groupdict()
         named = process._replace(**named_fields(match))
-        assembler = self._assemblers.setdefault(_writer(process), Assembler(process))
+        parser = self._parsers.setdefault(_writer(process), TracebackParser(process))
         if key in LAUNCHER_EVENTS:
-            for finding in self._launcher.take(key, match, process):
+            for finding in self._launcher.on_event(key, match, process):
                 self._add(finding)
             if self._launcher.failures and not self._first_attempt:
                 positions = copy.deepcopy(self._evidence.positions)
                 self._first_attempt = Evidence(list(self._found.values()), positions)
         elif key == "traceback":
-            assembler.take_header(line, named.rank if fields["rank"] else None)
+            parser.on_header(line, named.rank if fields["rank"] else None)
         elif key == "quoted":
-            assembler.take_header(line, self._launcher.summary_rank)
+            parser.on_header(line, self._launcher.summary_rank)
         elif key == "frame":
-            assembler.take_frame(match[0], line)
+            parser.on_frame(match[0], line)
         elif key == "thread":
-            assembler.take_thread(match[0])
+            parser.on_thread(match[0])
         elif key == "chain":
-            assembler.earlier = assembler.finding
+            parser.earlier = parser.finding
         elif key == "success":
-            self._job_went_on(2)
+            self._on_progress(2)
         elif key == "exception":  # The match starts inside the name of its type.
-            if not assembler.in_traceback and OTHERS["metric"].match(match[0]):
+            if not parser.in_traceback and OTHERS["metric"].match(match[0]):
                 return
             before = line[max(match.start() - 200, 0) : match.start()]
             name = re.split(r"[^\w.]", before)[-1]
-            if assembler.in_traceback or "." in name or (name and before.strip(" +") == name):
-                self._add(assembler.take_message(name + match[0].strip(), line))
+            if parser.in_traceback or "." in name or (name and before.strip(" +") == name):
+                self._add(parser.on_message(name + match[0].strip(), line))
             else:
                 self._add(Finding(Kind.UNCLEAR, name + match[0]))
         elif isinstance(key, Kind) and key in (Kind.HANDLED, Kind.UNCLEAR, Kind.EXCEPTION):
             # Such a line, as "Exception ignored in", tells the kind of the next traceback.
-            assembler.earlier = assembler.earlier or Finding(key, process=named)
+            parser.earlier = parser.earlier or Finding(key, process=named)
         elif isinstance(key, Kind):
             finding = Finding(key, (fields.get("message") or match[0]).strip())
             finding.process = named if process.rank is None else process
             if fields.get("signal"):
-                finding.kind, finding.message = ending(fields["signal"], key)
-            self._add(assembler.start(finding if key is Kind.LOGGED else classify(finding), line))
+                finding.kind, finding.message = describe_exit(fields["signal"], key)
+            self._add(parser.start(finding if key is Kind.LOGGED else classify(finding), line))
 
     def _add(self, finding: Finding) -> None:
         self._launcher.demote_if_stopped(finding)
@@ -129,8 +129,8 @@ class LogReader:
         if self._found.setdefault(key, finding) is finding and finding.kind in SURVIVABLE:
             self._survivable[key] = 0
 
-    def _job_went_on(self, steps: int) -> None:
-        """After two steps, an error was not fatal. One step may have been under way."""
+    def _on_progress(self, steps: int) -> None:
+        """Marks errors as handled after two more steps, since one may have been under way."""
         self._survivable = {key: since + steps for key, since in self._survivable.items()}
         for key in [key for key, since in self._survivable.items() if since >= 2]:
             del self._survivable[key]
@@ -139,5 +139,5 @@ class LogReader:
 
 
 def _writer(process: Process) -> Process:
-    """A rank's other prefixes may change from line to line."""
+    """Identifies a process by its rank if known, since its other prefixes may vary."""
     return process if process.rank is None else Process(process.rank)

@@ -9,7 +9,7 @@ from .limits import InputError, check_process_count
 from .lines import COLOUR
 from .logs import LogReader
 from .patterns import classify
-from .processes import Processes
+from .rank_map import RankMap
 from .tracebacks import MAX_LINES
 
 VERSION = 1
@@ -51,7 +51,7 @@ def add_latest_job(reports: list[Report], damaged: set[tuple[str, int]], to: Evi
     findings = [report.finding for report in reports if report.job == job]
     to.findings[:0], to.empty = findings, False
     to.job, to.date = job, datetime.fromtimestamp(int(time), timezone.utc).isoformat()
-    to.places |= {f.rank: f.process for f in findings if f.rank is not None}
+    to.processes |= {f.rank: f.process for f in findings if f.rank is not None}
     jobs = len({report.job for report in reports})
     latest = f" It is the latest of {jobs} jobs here." if jobs > 1 else ""
     to.notes.insert(0, f"The reports are of job {job}, which failed at {to.date}.{latest}")
@@ -73,7 +73,7 @@ def _failure(failure: dict[str, Any], rank: int) -> Finding:
             finding.blames = tuple(required(failure, "ranks", list))
     traceback = Evidence()
     title = "Fatal Python error: Aborted\n" if name == "signal" else ""
-    LogReader(traceback, Processes(traceback)).read([title + required(failure, "traceback", str)])
+    LogReader(traceback, RankMap(traceback)).read([title + required(failure, "traceback", str)])
     stacks = [found for found in traceback.findings if found.stack]
     quoted = {found.rank: found for found in stacks if found.rank in finding.blames}
     if quoted and finding.kind is Kind.BLAMED:  # A checkpoint's error quotes those that failed.

@@ -1,23 +1,23 @@
-"""Assembles one process's messages of several lines: tracebacks, crash dumps and our errors."""
+"""Parses one process's messages of several lines: tracebacks, crash dumps and our errors."""
 
 import re
 
-from .findings import COMPLAINTS, OUR_ERRORS, Finding, Kind, Process
+from .findings import COMM_ERRORS, OUR_ERRORS, Finding, Kind, Process
 from .patterns import LIBRARY_FRAME, classify
 
-MAX_LINES = 40  # That are kept of one message.
+MAX_LINES = 40  # The rest of a message is dropped.
 _MAX_FRAMES = 200
 
 
-class Assembler:
+class TracebackParser:
     def __init__(self, process: Process) -> None:
         self.finding: Finding | None = None  # The latest. A traceback has no message until it ends.
         self.earlier: Finding | None = None  # What is known of the next traceback, or its chain.
         self._process = process
-        self._headers = 0  # Tracebacks that have begun and not ended.
-        self._mixed = False  # Several processes write at once, so frames are of no use.
+        self._open_tracebacks = 0
+        self._interleaved = False  # If so, the frames may be of several processes.
         self._thread = ""  # In a crash dump: the first word of the thread's title, or "done".
-        self._margin = 0
+        self._margin = 0  # Lines that are indented further continue the finding.
 
     @property
     def in_traceback(self) -> bool:
@@ -35,14 +35,14 @@ class Assembler:
         kind = known.kind if self._process.rank is None else Kind.EXCEPTION  # Tagged if uncaught.
         return self.start(Finding(kind, process=known.process), line)
 
-    def take_header(self, line: str, quoted_rank: int | None) -> None:
-        self._mixed = self._headers > 0 and self._process.rank is None
-        self._headers += 1
+    def on_header(self, line: str, quoted_rank: int | None) -> None:
+        self._interleaved = self._open_tracebacks > 0 and self._process.rank is None
+        self._open_tracebacks += 1
         finding = self._traceback(line)
         if quoted_rank is not None:
             finding.process, finding.kind = Process(quoted_rank), Kind.EXCEPTION
 
-    def take_frame(self, frame: str, line: str) -> None:
+    def on_frame(self, frame: str, line: str) -> None:
         if self.finding and self._thread and ", in " not in frame:
             if self._thread != "done" and len(self.finding.stack) < _MAX_FRAMES:
                 self.finding.stack.insert(0, frame)
@@ -54,15 +54,15 @@ class Assembler:
             finding.kind = Kind.EXCEPTION
         finding.stack, self._margin = [*finding.stack[-_MAX_FRAMES:], frame], _indentation(line)
 
-    def take_thread(self, title: str) -> None:
+    def on_thread(self, title: str) -> None:
         """Keeps the crashed thread, or else the last one, which is the main thread."""
         if self._thread in ("Current", "done"):
             self._thread = "done"
         elif self.finding and self.finding.kind in (Kind.CRASH, Kind.SIGNAL):
             self._thread, self.finding.stack = title.split()[0], []
 
-    def take_detail(self, line: str) -> bool:
-        """Returns whether the line continues the latest finding, whatever else it looks like."""
+    def extend(self, line: str) -> bool:
+        """Adds the line to the latest finding if it continues it, and returns whether it did."""
         if (finding := self.finding) is None:
             return False
         indented = _indentation(line) > self._margin
@@ -81,20 +81,24 @@ class Assembler:
             return False
         return True
 
-    def take_message(self, message: str, line: str) -> Finding:
+    def on_message(self, message: str, line: str) -> Finding:
         """Ends a traceback, and returns the finding of its chain."""
         finding = self.start(self._traceback(line), line)
-        finding.message, finding.stack = message, [] if self._mixed else finding.stack
-        earlier, self.earlier, self._headers = self.earlier, None, max(self._headers - 1, 0)
-        self._mixed &= self._headers > 0
+        finding.message, finding.stack = message, [] if self._interleaved else finding.stack
+        earlier, self.earlier, self._open_tracebacks = (
+            self.earlier,
+            None,
+            max(self._open_tracebacks - 1, 0),
+        )
+        self._interleaved &= self._open_tracebacks > 0
         if finding.kind not in (Kind.HANDLED, Kind.UNCLEAR):
             classify(finding)
         if finding.kind is Kind.EXITED and self._process.rank is not None:
-            finding.kind = Kind.EXCEPTION  # It is no launcher's: a rank's own subprocess failed.
+            finding.kind = Kind.EXCEPTION  # Not a launcher's error: a rank's subprocess failed.
         if not earlier or not earlier.message:
             return finding
         # The last exception of a chain counts, unless it only wraps or follows a peer's fault.
-        if finding.kind is not Kind.EXITED and earlier.kind not in (*COMPLAINTS, *OUR_ERRORS):
+        if finding.kind is not Kind.EXITED and earlier.kind not in (*COMM_ERRORS, *OUR_ERRORS):
             finding.while_handling = earlier.while_handling or earlier.message
             vars(earlier).update(vars(finding))
         return self.start(earlier, line)

@@ -4,17 +4,17 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ..wording import name_ranks
-from .findings import COMPLAINTS, OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
+from .findings import COMM_ERRORS, OUR_ERRORS, SURVIVABLE, Evidence, Finding, Kind, Process
 from .hangs import explain_hang
 from .patterns import OTHERS, classify, table
 
 _NAME_A_CAUSE = (Kind.PEER, Kind.MISMATCH, Kind.TIMEOUT, Kind.BOOTSTRAP)
 _FATAL = (Kind.EXCEPTION, Kind.CRASH, Kind.KILLED)
 _OWN = (*_FATAL, Kind.PRINTED, Kind.SIGNAL)
-# A rank's own first error counts, and these only if it has none, in this order.
-_WEAKER = [Kind.BLAMED, Kind.KILLED, Kind.PRINTED, Kind.SIGNAL]
-_WEAKER += [Kind.STALL, Kind.EXITED, Kind.STOPPED]
-_ASIDES = (Kind.LOGGED, Kind.UNCLEAR, Kind.HANDLED)
+# A rank is represented by its first error. These count only if it has no other, in this order.
+_WEAK_EVIDENCE = [Kind.BLAMED, Kind.KILLED, Kind.PRINTED, Kind.SIGNAL]
+_WEAK_EVIDENCE += [Kind.STALL, Kind.EXITED, Kind.STOPPED]
+_NOT_FAILURES = (Kind.LOGGED, Kind.UNCLEAR, Kind.HANDLED)
 _VAGUE = table("vague")
 
 
@@ -29,10 +29,12 @@ class Verdict:
 
 
 def judge(evidence: Evidence) -> Verdict:
-    findings = [f for f in evidence.findings if f.kind not in _ASIDES]
+    findings = [f for f in evidence.findings if f.kind not in _NOT_FAILURES]
     _infer_ranks(findings)
     by_rank: dict[int | None, Finding] = {}
-    for f in sorted(findings, key=lambda f: _WEAKER.index(f.kind) if f.kind in _WEAKER else -1):
+    for f in sorted(
+        findings, key=lambda f: _WEAK_EVIDENCE.index(f.kind) if f.kind in _WEAK_EVIDENCE else -1
+    ):
         if f.kind in OUR_ERRORS and not f.blames:  # They may be in the lines after its first.
             classify(f)
         if f.rank is not None:
@@ -41,8 +43,8 @@ def judge(evidence: Evidence) -> Verdict:
     ours = [f for f in failures if f.kind in _NAME_A_CAUSE and (f.blames or f.kind != Kind.PEER)]
     verdict = _follow_blame(ours, by_rank) if ours else _pick_by_kind(failures, by_rank, evidence)
     if not (cause := verdict.cause):
-        asides = [f for f in evidence.findings if f.kind in (Kind.LOGGED, Kind.UNCLEAR)]
-        verdict.followed = failures + asides
+        logged = [f for f in evidence.findings if f.kind in (Kind.LOGGED, Kind.UNCLEAR)]
+        verdict.followed = failures + logged
         return verdict
     verdict.at_fault = _at_fault(cause, failures, evidence)
     verdict.clues = _clues(cause, by_rank.get(min(cause.blames, default=None)), evidence)
@@ -50,38 +52,39 @@ def judge(evidence: Evidence) -> Verdict:
     for f in (f for f in failures if f.rank not in ranks and f is not cause):
         if f.kind in _FATAL and f.message != cause.message:
             verdict.also.append(f)
-        elif f.rank is not None or f.kind in COMPLAINTS:
+        elif f.rank is not None or f.kind in COMM_ERRORS:
             verdict.followed.append(f)
     return verdict
 
 
 def _at_fault(cause: Finding, failures: list[Finding], evidence: Evidence) -> list[Process]:
     named = (match for f in failures if f.blames for match in OTHERS["place"].finditer(f.message))
-    places = evidence.places | {int(m[1]): Process(int(m[1]), m[2], int(m[3])) for m in named}
+    known = evidence.processes | {int(m[1]): Process(int(m[1]), m[2], int(m[3])) for m in named}
     if cause.blames or cause.kind in (*OUR_ERRORS, Kind.CANCELLED, Kind.EXPIRED):
-        return [places.get(rank, Process(rank)) for rank in cause.blames]
+        return [known.get(rank, Process(rank)) for rank in cause.blames]
     if cause.rank is None:
         return [cause.process]
     ranks = {f.rank for f in failures if f.message == cause.message and f.rank is not None}
-    return [places[rank] for rank in sorted({cause.rank, *ranks})]
+    return [known[rank] for rank in sorted({cause.rank, *ranks})]
 
 
 def _infer_ranks(findings: list[Finding]) -> None:
     """Gives a failure that has no prefix to the only rank that is known to have ended that way."""
-    spoke = {f.rank for f in findings if f.kind in (*COMPLAINTS, *OUR_ERRORS, Kind.EXCEPTION)}
+    reported = {f.rank for f in findings if f.kind in (*COMM_ERRORS, *OUR_ERRORS, Kind.EXCEPTION)}
     suspects: dict[object, dict[int, Process]] = {}
     for f in findings:
-        if f.rank is not None and f.rank not in spoke:
-            suspects.setdefault(_way_of_ending(f), {})[f.rank] = f.process
-    if None in {f.rank for f in findings if f.kind in COMPLAINTS}:
-        suspects.pop(Kind.EXITED, None)  # The rank that exited may be the one that complained.
+        if f.rank is not None and f.rank not in reported:
+            suspects.setdefault(_exit_cause(f), {})[f.rank] = f.process
+    if None in {f.rank for f in findings if f.kind in COMM_ERRORS}:
+        suspects.pop(Kind.EXITED, None)  # The rank that exited may have printed that error.
     for f in findings:
-        ranks = suspects.get(_way_of_ending(f), {})
+        ranks = suspects.get(_exit_cause(f), {})
         if f.process == Process() and f.kind in _OWN and len(ranks) == 1:
             (f.process,) = ranks.values()
 
 
-def _way_of_ending(finding: Finding) -> object:
+def _exit_cause(finding: Finding) -> object:
+    """Returns a key that a process's own output shares with the launcher's line about its exit."""
     if finding.kind is Kind.SIGNAL or (finding.kind is Kind.CRASH and "SIG" not in finding.message):
         return Kind.SIGNAL  # A C++ exception ends in SIGABRT.
     if finding.kind in (Kind.EXCEPTION, Kind.PRINTED, Kind.EXITED):
@@ -107,6 +110,7 @@ def _clues(cause: Finding, blamed: Finding | None, evidence: Evidence) -> list[s
 
 
 def _follow_blame(errors: list[Finding], by_rank: dict[int | None, Finding]) -> Verdict:
+    """Follows each error to the rank that it blames, until a rank blames no other."""
     steps = {error: _earlier_cause(error, by_rank) for error in errors}
     roots = [step or error for error, step in steps.items() if step not in steps]
     if not roots:
@@ -142,10 +146,12 @@ def _earlier_cause(finding: Finding, by_rank: dict[int | None, Finding]) -> Find
 def _pick_by_kind(
     failures: list[Finding], by_rank: dict[int | None, Finding], evidence: Evidence
 ) -> Verdict:
+    """For errors that blame nobody: tries the kinds of evidence from strongest to weakest."""
+
     def of(*kinds: Kind) -> list[Finding]:
         return [failure for failure in failures if failure.kind in kinds]
 
-    complaints, timeouts = of(*COMPLAINTS), of(Kind.WAITED)
+    comm_errors, timeouts = of(*COMM_ERRORS), of(Kind.WAITED)
     fatal = of(*_FATAL)
     if any(f.rank is not None for f in of(Kind.EXCEPTION)):  # Torch tags the uncaught ones.
         fatal = [f for f in fatal if f.rank is not None or f.kind is not Kind.EXCEPTION]
@@ -160,13 +166,13 @@ def _pick_by_kind(
     # What is printed after a timeout comes from the job's collapse.
     if (printed := of(Kind.PRINTED, Kind.WAITED)) and printed[0].kind is Kind.PRINTED:
         return Verdict(printed[0], "Nothing marks this as uncaught, so it may have been handled.")
-    # A rank that ended without a word may have made a complaint that has no rank.
-    if not timeouts and all(complaint.rank is not None for complaint in complaints):
+    # A communication error with no rank may come from the very rank that seems to exit silently.
+    if not timeouts and all(error.rank is not None for error in comm_errors):
         exited = [f for f in of(Kind.EXITED) if f.rank is not None]
         if ended := of(Kind.SIGNAL) or of(Kind.ABORTED) or (exited if len(exited) == 1 else []):
-            return _from_ending(ended[0], evidence)
-    if complaints:
-        return _from_complaints(complaints, evidence)
+            return _from_exit(ended[0], evidence)
+    if comm_errors:
+        return _from_comm_errors(comm_errors, evidence)
     if not of(Kind.EXITED) and (cancelled := of(Kind.CANCELLED)):
         return Verdict(cancelled[0])
     if failures or any(finding.kind in SURVIVABLE for finding in evidence.findings):
@@ -174,7 +180,7 @@ def _pick_by_kind(
     return Verdict(doubt="the log is empty" if evidence.empty else "")
 
 
-def _from_ending(ended: Finding, evidence: Evidence) -> Verdict:
+def _from_exit(ended: Finding, evidence: Evidence) -> Verdict:
     """Judges by how a process ended, when its output is missing."""
     if ended.stack or any(finding.kind is Kind.LOGGED for finding in evidence.findings):
         return Verdict(ended, "The input does not say why.")
@@ -184,17 +190,17 @@ def _from_ending(ended: Finding, evidence: Evidence) -> Verdict:
     return Verdict(ended, doubt)
 
 
-def _from_complaints(complaints: list[Finding], evidence: Evidence) -> Verdict:
+def _from_comm_errors(comm_errors: list[Finding], evidence: Evidence) -> Verdict:
     """Finds a library's own error, or the one host that the others lost."""
-    first, speakers = complaints[0], {complaint.process.host for complaint in complaints}
+    first, reporters = comm_errors[0], {error.process.host for error in comm_errors}
     if first.kind is Kind.COMMUNICATION:
         logged = next((f for f in evidence.findings if f.kind is Kind.LOGGED), first)
         process = first.process if logged.process == Process() else logged.process
         stack = first.stack if first.rank == process.rank or process.rank is None else []
         cause = Finding(first.kind, logged.message, process, stack=stack)
         return Verdict(cause, "The fault may lie with a peer, or with the network.")
-    lost = {evidence.hosts.get(f.peer, f.peer): f for f in reversed(complaints) if f.peer}
-    remote = [host for host in lost if host not in speakers and not host.startswith("127.")]
+    lost = {evidence.hosts.get(f.peer, f.peer): f for f in reversed(comm_errors) if f.peer}
+    remote = [host for host in lost if host not in reporters and not host.startswith("127.")]
     if len(remote) == 1 and first.kind is not Kind.WAITED:
         cause = Finding(Kind.LOST_CONNECTION, lost[remote[0]].message, Process(host=remote[0]))
         return Verdict(cause, "Read that host's own output: it may have followed another.")

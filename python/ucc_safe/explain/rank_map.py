@@ -7,33 +7,33 @@ from .limits import MAX_RANKS, check_process_count
 from .lines import named_fields
 
 
-class Processes:
-    """Shared by all logs of a job, since one may say who the processes of another are."""
+class RankMap:
+    """Shared by all logs of a job, since one log may give the rank of a pid in another."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.tasks_seen = bytearray(MAX_RANKS)
         self.workers: set[tuple[int | None, int | None]] = set()  # torchrun's, by task and pid.
-        self._evidence, self._places = evidence, evidence.places
-        self._size = self._highest = 0
+        self._evidence, self._processes = evidence, evidence.processes
+        self._world_size = self._highest_rank = 0
         self._by_pid: dict[int | None, dict[str | None, int]] = {}  # Pids repeat across hosts.
-        self._first_ranks: dict[int | None, set[int]] = {}  # Of each torchrun, by its task.
+        self._first_ranks: dict[int | None, set[int]] = {}  # Each torchrun's lowest, by task.
         self._tasks_are_ranks = True
 
-    def learn(self, process: Process) -> None:
+    def add(self, process: Process) -> None:
         rank, host, pid, task, local_rank = process
         if rank is None:
             return
-        known = self._places.get(rank, process)
-        self._places[rank] = Process(rank, known.host or host, known.pid or pid)
-        self._highest = max(self._highest, rank)
-        check_process_count(len(self._places))
+        known = self._processes.get(rank, process)
+        self._processes[rank] = Process(rank, known.host or host, known.pid or pid)
+        self._highest_rank = max(self._highest_rank, rank)
+        check_process_count(len(self._processes))
         self._tasks_are_ranks &= task in (None, rank)
         if pid:
             self._by_pid.setdefault(pid, {})[_short(host)] = rank
         if local_rank is not None:
             self._first_ranks.setdefault(task, set()).add(rank - local_rank)
 
-    def take_fact(self, key: object, match: re.Match[str], writer: Process) -> None:
+    def on_fact(self, key: object, match: re.Match[str], writer: Process) -> None:
         named = writer._replace(task=None, local_rank=None)._replace(**named_fields(match))
         if key == "address" and named.host:
             self._evidence.hosts[match["address"]] = named.host
@@ -44,9 +44,9 @@ class Processes:
             if rank is not None and (match["global"] or rank == named.rank):
                 group = self._evidence.positions.setdefault(match["group"], {})
                 group.setdefault(rank, Position(min(made, done + 1), made > done))
-        elif (size := int(match.groupdict().get("size") or self._size)) >= self._size:
-            self._size = min(size, MAX_RANKS)  # A smaller one is a subgroup's, with other ranks.
-            self.learn(named)
+        elif (size := int(match.groupdict().get("size") or self._world_size)) >= self._world_size:
+            self._world_size = min(size, MAX_RANKS)  # Smaller groups number their ranks anew.
+            self.add(named)
 
     def finish(self) -> None:
         """Gives ranks to the findings, and says which ranks the logs cover."""
@@ -54,10 +54,11 @@ class Processes:
             finding.process = finding.process._replace(rank=self._rank_of(finding.process))
         first = self._first_rank(None) or 0
         one_host = range(first, first + len(self.workers))
-        covered = one_host and all(rank in one_host for rank in self._places)
-        self._evidence.ranks.update(one_host if covered else range(max(self._size, len(one_host))))
+        covered = one_host and all(rank in one_host for rank in self._processes)
+        world = range(max(self._world_size, len(one_host)))
+        self._evidence.ranks.update(one_host if covered else world)
         for finding in self._evidence.findings:
-            self.learn(finding.process)
+            self.add(finding.process)
 
     def _rank_of(self, process: Process) -> int | None:
         rank, host, pid, task, local_rank = process
@@ -77,8 +78,8 @@ class Processes:
         if first_ranks := self._first_ranks.get(task):
             return min(first_ranks) if len(first_ranks) == 1 else None
         # Without a summary, only a job that shows no sign of a second host starts at rank 0.
-        count = len(self.workers) or self._size or MAX_RANKS
-        one_host = self._size <= count and self._highest < count
+        count = len(self.workers) or self._world_size or MAX_RANKS
+        one_host = self._world_size <= count and self._highest_rank < count
         return 0 if one_host and not task and not self._first_ranks else None
 
 
