@@ -1,16 +1,14 @@
 """Passes JSON between the doctor's ranks through the store, which works when no engine does."""
 
+import contextlib
 import json
 import os
-import time
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 from .. import launchers
 from .child import Deadline
-
-_POLL_SECONDS = 0.02
 
 
 class Exchange:
@@ -29,12 +27,10 @@ class Exchange:
     def collect(self, topic: str, ranks: Iterable[int], deadline: Deadline) -> dict[int, Any]:
         """Returns what these ranks have posted by the deadline."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
-        while not self.store.check(list(keys.values())):
-            if deadline.passed():
-                keys = {rank: key for rank, key in keys.items() if self.store.check([key])}
-                break
-            time.sleep(_POLL_SECONDS)
-        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items()}
+        with contextlib.suppress(RuntimeError):  # A timeout. If the store is lost, check() raises.
+            self.store.wait(list(keys.values()), timedelta(seconds=deadline.left()))
+        posted = {rank: key for rank, key in keys.items() if self.store.check([key])}
+        return {rank: json.loads(self.store.get(key)) for rank, key in posted.items()}
 
     def broadcast(self, topic: str, value: object, deadline: Deadline) -> Any:
         """Returns rank 0's value."""
