@@ -160,13 +160,16 @@ def test_communicator_can_be_borrowed(on_gpus, size):
 def test_memory_pool_can_be_registered(on_gpus):
     def body(me):
         pool = torch.cuda.MemPool(backend().mem_allocator)
-        journal = cudasim.LOADED and cudasim.Journal()
         with torch.cuda.use_mem_pool(pool):
-            x = own()  # torch 2.16 already registers it here.
-        backend().register_mem_pool(pool)
+            x = own()
+        journal = cudasim.LOADED and cudasim.Journal()
+        # torch 2.16 registers memory as it allocates it, but makes a window only for `symm`.
+        backend().register_mem_pool(pool, symm=cudasim.LOADED)
         assert not journal or journal.entries("registration")
         dist.all_reduce(x)
         expect(x, total())
         backend().deregister_mem_pool(pool)
+        with pytest.raises(RuntimeError, match="registered"):
+            backend().deregister_mem_pool(pool)
 
     on_gpus(body)
