@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "device/pair_launch.h"
 #include "tensors/interpreter.h"
 #include "tensors/staging.h"
 
@@ -17,10 +16,10 @@ at::Tensor host_buffer(const at::Tensor& bytes, bool pinned) {
 }  // namespace
 
 DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t device,
-                                 std::shared_ptr<DeviceContext> context)
+                                 ContextPtr context)
     : TensorCall({std::move(tensor_op)}),
       context_(std::move(context)),
-      flat_(ops()[0], 0, {.copies = sends() && tag == 0 && context_->engines().vendor().backend}),
+      flat_(ops()[0], 0, {.copies = sends() && tag == 0 && context_->engines().vendor()}),
       start_(current_stream(context_->device())) {
   const c10::DeviceGuard guard(context_->device());
   const at::Tensor& bytes = flat_.out[0];
@@ -33,7 +32,7 @@ DeferredMessage::DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t devi
     host_ = host_buffer(bytes, device == 0);
     envelope.data = {static_cast<std::byte*>(host_.data_ptr()), host_.nbytes()};
   } else if (device == 0) {
-    is_granted_ = true;
+    is_download_requested_ = true;
     download();
   }
   count_as_deferred(1);
@@ -63,30 +62,33 @@ void DeferredMessage::download() {
   const BelowAutograd guard;
   host_ = host_buffer(flat_.out[0], true);
   host_.copy_(flat_.out[0], /*non_blocking=*/true);
+  downloaded_.emplace(current_stream(context_->device()));
   host_data_ = static_cast<const std::byte*>(host_.const_data_ptr());
-  downloaded_ =
-      std::make_unique<StreamFlag>(current_stream(context_->device()), python::check_signals);
-  has_flag_ = true;
+}
+
+const std::byte* DeferredMessage::payload() {
+  const std::byte* const data = host_data_;
+  return data != nullptr && downloaded_->is_set() ? data : nullptr;
 }
 
 void DeferredMessage::on_granted() {
-  if (std::exchange(is_granted_, true)) {
+  if (std::exchange(is_download_requested_, true)) {
     return;
   }
-  post_to_pair(context_, CallKind::Send, envelope.peer,
-               [this, self = shared_from_this()](PairCommunicator& pair) {
-                 context_->check_may_stage(CallKind::Send);
-                 start_.block(*pair.stream);
-                 record_stream(flat_.out[0], *pair.stream);
-                 download();
-               });
+  PairCommunicator& pair = context_->pair(CallKind::Send, envelope.peer);
+  pair.post([this, self = shared_from_this(), &pair] {
+    context_->engines().check_may_stage(CallKind::Send);
+    start_.block(pair.stream());
+    record_stream(flat_.out[0], pair.stream());
+    download();
+  });
 }
 
 void DeferredMessage::launch(PairCommunicator& pair) {
-  start_.block(*pair.stream);
+  start_.block(pair.stream());
   auto work = std::make_shared<PendingWork>(*this, nullptr);
   const std::scoped_lock lock(pair.launch_mutex);
-  launch_on_pair(*context_, pair, flat_, work);
+  pair.launch(flat_.out[0], work);
   work_ = std::move(work);
 }
 
@@ -109,7 +111,7 @@ const Event& DeferredMessage::finish_recv(c10::Stream stream) {
       flat_.out[0].copy_(host_, /*non_blocking=*/true);
     }
     flat_.copy_back();
-    end_ = std::make_unique<Event>(stream);
+    end_.emplace(stream);
   });
   return *end_;
 }

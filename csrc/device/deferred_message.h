@@ -13,8 +13,7 @@ class DeferredMessage final : public TensorCall,
                               public std::enable_shared_from_this<DeferredMessage> {
  public:
   // `device` becomes Envelope::device.
-  DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t device,
-                  std::shared_ptr<DeviceContext> context);
+  DeferredMessage(TensorOp tensor_op, int tag, std::uint64_t device, ContextPtr context);
   DeferredMessage(const DeferredMessage&) = delete;
   DeferredMessage& operator=(const DeferredMessage&) = delete;
   ~DeferredMessage() override;
@@ -31,8 +30,7 @@ class DeferredMessage final : public TensorCall,
   void download();
   void count_as_deferred(int change) const;
   void on_granted() override;
-  const std::byte* payload() override { return is_downloaded() ? host_data_ : nullptr; }
-  bool is_downloaded() const { return has_flag_ && downloaded_->is_set(); }
+  const std::byte* payload() override;
   void on_completing() noexcept override;
   void prepare_thread() const noexcept override { dedicate_thread_to(context_->device()); }
   std::optional<c10::Stream> stream_for_future() const override {
@@ -41,22 +39,20 @@ class DeferredMessage final : public TensorCall,
   void raise_if_lost() const;
   const Event& finish_recv(c10::Stream stream);
 
-  const std::shared_ptr<DeviceContext> context_;
+  const ContextPtr context_;
   FlatCall flat_;
   const Event start_;
   at::Tensor host_;
 
-  // The pair's thread sets each of these once: work_ before done(), and the next two before
-  // has_flag_.
-  PendingWorkPtr work_;
-  const std::byte* host_data_ = nullptr;
-  std::unique_ptr<StreamFlag> downloaded_;
-  std::atomic<bool> has_flag_{false};
+  PendingWorkPtr work_;  // set before done(), unless the data goes through host memory
 
-  bool is_granted_ = false;  // for the driving thread
+  // For a send through host memory.
+  bool is_download_requested_ = false;  // for the driving thread
+  std::optional<StreamFlag> downloaded_;
+  std::atomic<const std::byte*> host_data_{nullptr};  // set after downloaded_
 
   std::once_flag finishing_;
-  std::unique_ptr<Event> end_;
+  std::optional<Event> end_;
 };
 
 }  // namespace ucc_safe

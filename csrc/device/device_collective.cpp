@@ -6,7 +6,6 @@
 #include "device/host_calls.h"
 #include "device/host_copy.h"
 #include "device/transfer.h"
-#include "tensors/interpreter.h"
 #include "tensors/staging.h"
 #include "tensors/validation.h"
 
@@ -37,6 +36,7 @@ class Launch {
   Launch(const ContextPtr& context, const Request& request)
       : context_(context),
         group_(context->group()),
+        engines_(context->engines()),
         state_(context->launch_state()),
         request_(request),
         stream_(current_stream(context->device())),
@@ -64,21 +64,25 @@ class Launch {
     if (is_captured_) {
       return capture(is_supported);
     }
-    const std::shared_ptr<CheckCall> checked = is_supported ? decide(ops_) : nullptr;
-    const Path path = is_supported ? context_->engines().path() : Path::Host;
-    return path == Path::Vendor ? through_vendor(checked)
-           : path == Path::Ucc  ? through_ucc()
-                                : through_host();
+    if (!is_supported) {
+      return through_host();
+    }
+    const std::shared_ptr<CheckCall> check = decide(ops_);
+    switch (engines_.path()) {
+      case Path::Vendor: return through_vendor(check);
+      case Path::Ucc: return through_ucc();
+      default: return through_host();
+    }
   }
 
   // Chooses the engines. Returns the check that this took, or null if they were already chosen.
   std::shared_ptr<CheckCall> decide(const TensorOps& ops) {
-    if (context_->engines().path() != Path::Undecided) {
+    if (engines_.path() != Path::Undecided) {
       return nullptr;
     }
     auto check = std::make_shared<CheckCall>(ops, request_.timeout);
     check->selects_engines_for = context_.get();
-    run_on_host(check);
+    context_->run(check);
     return check;
   }
 
@@ -94,15 +98,11 @@ class Launch {
   }
 
  private:
-  void run_on_host(const CallPtr& call) {
-    group_.run(call, python::check_signals);
-    raise_if_failed(*call);
-  }
-
-  static void raise_if_failed(const Call& call) {
-    if (call.done() && call.failure()) {
-      throw Error(*call.failure());
-    }
+  // The host gate.
+  std::shared_ptr<CheckCall> compare_now() {
+    auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
+    context_->run(check);
+    return check;
   }
 
   // An async call runs on our stream. Instead of using record_stream(), we hold its tensors until
@@ -148,22 +148,21 @@ class Launch {
   PendingWorkPtr launch_after(const CallPtr& call, Gate::Ticket ticket, const auto& kernels) {
     const bool is_gated = !call->done();
     raise_if_failed(*call);
-    auto work = std::make_shared<PendingWork>(*call, is_gated ? call : nullptr);
+    auto work = std::make_shared<PendingWork>(*call, call, std::move(tensors_));
     if (!request_.async) {
       work->demand();
     }
-    work->hold(std::move(tensors_));
-    context_->pending().add(work);
     try {
-      work->set_start(call, stream_);
-      if (is_gated) {
-        Gate::block(stream_, ticket);
-      }
-      kernels();
-      work->set_end(record_end(true));
+      context_->pending().launch(work, [&] {
+        work->set_start(stream_);
+        if (is_gated) {
+          Gate::block(stream_, ticket);
+        }
+        kernels();
+        work->set_end(record_end(true));
+      });
     } catch (const std::exception& error) {
       // The other ranks will launch, and wait for this one.
-      work->give_up();
       throw Error(failure_of(work->name(context_->group_info()), context_->fail(error)));
     }
     group_.hurry(*call);
@@ -175,14 +174,12 @@ class Launch {
     std::vector<FlatCall> calls = flatten_for_vendor();
     // NCCL connects when it first uses an algorithm, and blocks the host until all ranks do.
     const bool is_new = state_.algorithms_seen.insert(algorithm_key(ops_)).second;
-    if (!check) {
+    if (!check && !is_new && may_use_device_gate()) {
       check = std::make_shared<CheckCall>(ops_, request_.timeout);
-      if (!is_new && may_use_device_gate()) {
-        check->ticket = state_.gate.issue();
-        group_.submit(check, true);
-      } else {
-        run_on_host(check);
-      }
+      check->ticket = state_.gate.issue();
+      group_.submit(check, true);
+    } else if (!check) {
+      check = compare_now();
     }
     return launch_after(check, check->ticket, [&] { launch_on_vendor(calls); });
   }
@@ -192,18 +189,17 @@ class Launch {
   }
 
   void launch_on_vendor(std::vector<FlatCall>& calls) const {
-    context_->engines().vendor().backend->launch_collectives(calls);
+    engines_.vendor()->launch_collectives(calls);
     std::ranges::for_each(calls, &FlatCall::copy_back);
-    ++context_->vendor_calls;
+    ++engines_.vendor_calls;
   }
 
   PendingWorkPtr capture(bool is_supported) {
-    context_->check_may_capture(ops_.front().signature.kind);
+    engines_.check_may_capture(ops_.front().signature.kind);
     UCC_SAFE_CHECK_ARGUMENT(is_supported, call_name(ops_.front().signature.kind),
                             " cannot be captured in a graph: this call needs the host");
     std::vector<FlatCall> calls = flatten_for_vendor();
-    const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
-    run_on_host(check);
+    const auto check = compare_now();
     context_->has_untracked_kernels = true;
     launch_on_vendor(calls);
     return finish_untracked(*check);
@@ -212,7 +208,7 @@ class Launch {
   // The host launches kernels between UCC's rounds, so a gate cannot be used and the caller waits.
   PendingWorkPtr through_ucc() {
     choose_stream(false);
-    Transfer transfer(context_->engines().transport(), context_->group_info(), ops_);
+    Transfer transfer(engines_.transport(), context_->group_info(), ops_);
     const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
     check->commits_transfer = true;
     group_.submit(check, true);
@@ -228,15 +224,14 @@ class Launch {
       throw Error(failure_of(name_call(*check, context_->group_info()), context_->fail(ucc_error)));
     }
     raise_if_failed(*check);
-    ++context_->ucc_calls;
+    ++engines_.ucc_calls;
     return finish_untracked(*check);
   }
 
   // UCC may move data only while it is polled, so do not sleep during an exchange.
   void drive(Transfer& transfer, CheckCall& check) const {
     if (check.is_transferred) {
-      context_->engines()
-          .transport()
+      engines_.transport()
           ->poll_ignoring_errors();  // peers may still need this rank's last answers
     } else if (check.is_compared && !check.done()) {
       bool is_over = transfer.advance();
@@ -252,7 +247,7 @@ class Launch {
   }
 
   PendingWorkPtr through_host() {
-    context_->check_may_stage(ops_.front().signature.kind);
+    engines_.check_may_stage(ops_.front().signature.kind);
     // The size of a sparse result is not known before the call is over.
     const bool is_gated =
         request_.async && may_use_device_gate() && std::ranges::none_of(ops_, is_sparse);
@@ -270,14 +265,13 @@ class Launch {
       group_.submit(call);
       return launch_after(call, call->ticket, upload);
     }
-    run_on_host(call);
+    context_->run(call);
     upload();
     return finish_untracked(*call);
   }
 
   PendingWorkPtr copy_to_self() {
-    const auto check = std::make_shared<CheckCall>(ops_, request_.timeout);
-    run_on_host(check);
+    const auto check = compare_now();
     if (!is_captured_) {
       choose_stream(false);
     }
@@ -304,6 +298,7 @@ class Launch {
 
   const ContextPtr& context_;
   Group& group_;
+  EngineSelection& engines_;
   DeviceContext::LaunchState& state_;
   const Request& request_;
   c10::Stream stream_;

@@ -6,8 +6,6 @@
 
 namespace ucc_safe {
 
-using ContextPtr = std::shared_ptr<DeviceContext>;
-
 // These may return null for a blocking call. They raise ValueError for an unsupported call.
 WorkPtr launch_collective(const ContextPtr& context, TensorOps ops, const Request& request);
 // As on NCCL, it also waits for the current stream and for the group's collectives on the device.

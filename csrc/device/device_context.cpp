@@ -6,7 +6,6 @@
 #include "tensors/callback_executor.h"
 #include "tensors/interpreter.h"
 #include "tensors/torch_store.h"
-#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
@@ -28,6 +27,12 @@ bool keeps_gpu_in(const Group& group) {
 
 void keep_gpu_from_now_on() { always_keeps_gpu = true; }
 
+void raise_if_failed(const Call& call) {
+  if (call.done() && call.failure()) {
+    throw Error(*call.failure());
+  }
+}
+
 DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
                              const StorePtr& store, VendorOptions options)
     : group_(std::move(group)),
@@ -40,7 +45,7 @@ DeviceContext::DeviceContext(std::shared_ptr<Group> group, c10::Device device,
       store_(std::make_shared<TorchStore>(c10::make_intrusive<c10d::PrefixStore>("device", store))),
       launch_state_(has_gates_),
       pending_(group_info()),
-      engines_(group_, device, [this] { return make_group_vendor(); }) {}
+      engines_(group_, device, [this] { return make_vendor(group_info().ranks, false); }) {}
 
 std::shared_ptr<Store> DeviceContext::store() const {
   const std::scoped_lock lock(mutex_);
@@ -48,15 +53,6 @@ std::shared_ptr<Store> DeviceContext::store() const {
     throw Error(pending_.failure().value_or(group_->destroyed()));
   }
   return store_;
-}
-
-EngineSelection::Vendor DeviceContext::make_group_vendor() try {
-  const auto job = group_->job();
-  const std::uint64_t identity =
-      mix(checksum(python::identify_device(device_)), job->member(job->self()).host.id) | 1;
-  return {make_vendor(group_info().ranks, false), "", identity};
-} catch (const EngineError& error) {
-  return {nullptr, error.what(), 0};
 }
 
 std::shared_ptr<VendorBackend> DeviceContext::make_vendor(const std::vector<int>& ranks,
@@ -68,7 +64,7 @@ std::shared_ptr<VendorBackend> DeviceContext::make_vendor(const std::vector<int>
   auto vendor = std::make_shared<VendorBackend>(
       python::make_vendor_backend(checksummed, {group_info().name + suffix, rank, ranks, device_,
                                                 options_, is_pair, keeps_gpu_}),
-      checksummed);
+      checksummed, device_);
   const std::scoped_lock lock(mutex_);
   if (!store_) {
     checksummed->close();  // so that it cannot connect
@@ -80,27 +76,14 @@ PairCommunicator& DeviceContext::pair(CallKind kind, int peer) {
   const std::scoped_lock lock(mutex_);
   auto& pair = pairs_[{kind, peer}];
   if (!pair) {
-    pair = std::make_shared<PairCommunicator>();
+    pair = std::make_shared<PairCommunicator>(*this, kind, peer);
   }
   return *pair;
 }
 
-void DeviceContext::check_may_stage(CallKind call) const {
-  UCC_SAFE_CHECK_ARGUMENT(
-      engines_.may_stage(), call_name(call), ": this call on ", device_,
-      " must go through host memory, but UCC_SAFE_ENGINES names no engine for that; "
-      "add shm, ucc or gloo");
-}
-
-void DeviceContext::check_may_capture(CallKind call) const {
-  UCC_SAFE_CHECK_ARGUMENT(
-      engines_.path() != EngineSelection::Path::Undecided, call_name(call),
-      " cannot be captured in a graph: run one collective on this group and device "
-      "before the capture");
-  UCC_SAFE_CHECK_ARGUMENT(
-      engines_.vendor_is_connected(), call_name(call),
-      " cannot be captured in a graph: only NCCL can be captured, and this group "
-      "does not have it");
+void DeviceContext::run(const CallPtr& call) {
+  group_->run(call, python::check_signals);
+  raise_if_failed(*call);
 }
 
 void DeviceContext::wait_until(const std::function<bool()>& done) {
@@ -166,7 +149,7 @@ void DeviceContext::end_communicators(bool healthy) {
   const std::scoped_lock lock(mutex_);
   store_.reset();
   for (const auto& vendor : vendors_) {
-    end_in_background(vendor, device_, healthy);
+    vendor->end_in_background(healthy);
   }
 }
 
@@ -180,9 +163,7 @@ void DeviceContext::open_gates() {
   launch_state_.gate.open_all();
   const std::scoped_lock lock(mutex_);
   for (const auto& [key, pair] : pairs_) {
-    if (const auto* connection = pair->connection()) {
-      connection->gate.open_all();
-    }
+    pair->open_gate();
   }
 }
 
@@ -209,7 +190,7 @@ void DeviceContext::drain(const CancelCheck& cancel_check) {
 }
 
 void DeviceContext::close(const CancelCheck& cancel_check) {
-  if (group_->forked() || is_closed_.exchange(true)) {
+  if (is_closed_.exchange(true)) {
     return;
   }
   std::exception_ptr interrupted;

@@ -5,7 +5,6 @@
 
 #include "device/engine_selection.h"
 #include "device/pair_communicator.h"
-#include "device/pending_work.h"
 
 namespace ucc_safe {
 
@@ -16,7 +15,7 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using VendorOptions = c10::intrusive_ptr<c10d::Backend::Options>;  // NCCL's, or null
 
 // Thread-safe unless a method says otherwise. Call without the GIL.
-class DeviceContext {
+class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
  public:
   // The state for launching collectives. A thread holds `mutex` from before it submits the check
   // until it has launched, so that kernels are in the same order as their checks.
@@ -53,11 +52,8 @@ class DeviceContext {
   // first.
   std::shared_ptr<VendorBackend> make_vendor(const std::vector<int>& ranks, bool is_pair);
 
-  // These raise ValueError.
-  void check_may_stage(CallKind call) const;
-  void check_may_capture(CallKind call) const;
-
-  // Ctrl-C aborts the group.
+  // Ctrl-C aborts the group in both. run() submits the call, waits for it, and throws its failure.
+  void run(const CallPtr& call);
   void wait_until(const std::function<bool()>& done);
   // Fails the group with a device error, or with the lost rank that caused it. Returns the cause.
   Failure fail(const std::exception& error);
@@ -91,16 +87,13 @@ class DeviceContext {
   bool communicators_have_ended() const;
   void open_gates();
 
-  std::atomic<bool> has_failed{false};             // or has lost a rank; set by the watchdog
+  std::atomic<bool> has_failed{false};             // also if it lost a rank; set by the watchdog
   std::atomic<bool> has_untracked_kernels{false};  // from a graph or a borrowed communicator
   std::atomic<bool> is_watched{false};
   std::atomic<int> deferred_messages{0};       // those that may still be launched
   std::atomic<std::uint64_t> last_awaited{0};  // a stream waits for the collectives up to this one
-  std::atomic<std::uint64_t> vendor_calls{0};
-  std::atomic<std::uint64_t> ucc_calls{0};
 
  private:
-  EngineSelection::Vendor make_group_vendor();
   bool has_only_unneeded_messages() const;
   void drain(const CancelCheck& cancel_check);
 
@@ -124,5 +117,10 @@ class DeviceContext {
   PendingQueue pending_;
   EngineSelection engines_;
 };
+
+using ContextPtr = std::shared_ptr<DeviceContext>;
+
+// Does nothing if the call is still running.
+void raise_if_failed(const Call& call);
 
 }  // namespace ucc_safe

@@ -5,18 +5,11 @@
 #include "common/doorbell.h"
 #include "device/deferred_message.h"
 #include "device/device_work.h"
-#include "device/pair_launch.h"
-#include "tensors/interpreter.h"
 #include "tensors/profiler.h"
 #include "tensors/staging.h"
 
 namespace ucc_safe {
 namespace {
-
-std::uint64_t identity_for_messages(DeviceContext& context) {
-  const EngineSelection& engines = context.engines();
-  return engines.vendor_takes_messages() ? engines.vendor().identity : 0;
-}
 
 // Stands for a launched message in the P2PMatcher. Like a CheckCall, it holds no tensor.
 class MessageCheck final : public Call {
@@ -35,48 +28,29 @@ class MessageCheck final : public Call {
   void on_matched() override { ticket.open(); }
 };
 
-// Blocks briefly: the sender's DeviceWatchdog answers, whatever the sender is doing. That is worth
-// it, because only a recv that is launched at once is covered by every kind of synchronisation.
-void request_connection(DeviceContext& context, const TensorOp& recv, std::uint64_t device,
-                        Seconds timeout) {
-  const auto request = std::make_shared<MessageCheck>(recv, device, timeout);
-  request->envelope.connects = true;
-  context.group().run(request, python::check_signals);
-  if (request->failure()) {
-    throw Error(*request->failure());
-  }
-}
-
-// Null if the message has to be deferred.
+// Null if the message has to be deferred. The pair must be connected.
 PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair,
                               const TensorOp& tensor_op, std::uint64_t device, Seconds timeout) {
-  PairCommunicator::Connection* const connection = pair.connection();
-  if (connection == nullptr) {
-    return nullptr;
-  }
   const bool sends = tensor_op.signature.kind == CallKind::Send;
-  FlatCall flat(tensor_op, 0, {});
+  const FlatCall flat(tensor_op, 0, {});
   const auto check = std::make_shared<MessageCheck>(tensor_op, device, timeout);
   check->envelope.launched = true;
 
   const std::scoped_lock lock(pair.launch_mutex);
-  check->ticket = connection->gate.next();
+  check->ticket = pair.issue_ticket();
   if (!context.group().submit_launched(check)) {
     return nullptr;
   }
-  connection->gate.issue();
   const bool is_gated = !sends && !check->done();
-  if (check->done() && check->failure()) {
-    throw Error(*check->failure());
-  }
+  raise_if_failed(*check);
   auto work = std::make_shared<PendingWork>(*check, check);
   try {
     const c10::Stream current = current_stream(context.device());
     if (is_gated) {
-      Event(current).block(*pair.stream);
+      Event(current).block(pair.stream());
     }
-    const c10::StreamGuard guard(is_gated ? c10::Stream(*pair.stream) : current);
-    launch_on_pair(context, pair, std::move(flat), work, is_gated ? check->ticket : Gate::Ticket());
+    const c10::StreamGuard guard(is_gated ? pair.stream() : current);
+    pair.launch(flat.out[0], work, is_gated ? check->ticket : Gate::Ticket());
   } catch (const std::exception& error) {
     throw Error(failure_of(work->name(context.group_info()), context.fail(error)));
   }
@@ -88,20 +62,19 @@ PendingWorkPtr launch_at_once(DeviceContext& context, PairCommunicator& pair,
 
 // The peer has launched its end on a GPU, so this end's CPU tensor must go through the GPU too.
 void relay(DeviceContext& context, PairCommunicator& pair, Call& message) {
-  const CallKind kind = message.signature.kind;
   std::vector<std::byte>& data = message.envelope.relay;
   const at::Tensor host = at::from_blob(data.data(), {std::ssize(data)}, at::kByte);
   const at::Tensor bytes = host.to(context.device());
   const auto work = std::make_shared<PendingWork>(message, nullptr);
   {
     const std::scoped_lock lock(pair.launch_mutex);
-    launch_on_pair(context, pair, FlatCall(kind, bytes, 0), work);
+    pair.launch(bytes, work);
   }
   poll_until([&] { return message.done() || work->has_finished_on_device(); }, [] {});
   if (const auto failure = work->failure()) {
     throw Error(*failure);
   }
-  if (kind == CallKind::Recv && !message.done()) {
+  if (message.signature.kind == CallKind::Recv && !message.done()) {
     host.copy_(bytes);
   }
 }
@@ -114,20 +87,25 @@ WorkPtr launch_message(const ContextPtr& context, TensorOp tensor_op, const Requ
   const bool has_peer = tensor_op.signature.rank != Signature::kNoRank;
   const bool is_direct = request.tag == 0 && tensor.numel() > 0 &&
                          (!has_peer || tensor_op.root != context->group_info().rank);
-  const std::uint64_t device = is_direct ? identity_for_messages(*context) : 0;
+  const std::uint64_t device = is_direct ? context->engines().identity_for_messages() : 0;
   if (device == 0) {
-    context->check_may_stage(kind);
+    context->engines().check_may_stage(kind);
   } else if (kind == CallKind::Send || (has_peer && is_plain(tensor) && context->has_gates())) {
     PairCommunicator& pair = context->pair(kind, tensor_op.root);
     const bool is_first = kind == CallKind::Recv && !pair.was_requested.exchange(true);
-    if (is_first && pair.connection() == nullptr) {
-      request_connection(*context, tensor_op, device, request.timeout);
+    if (is_first && !pair.is_connected()) {
+      // Blocks briefly: the sender's DeviceWatchdog answers, whatever the sender is doing. Without
+      // it the recv would be deferred, and torch.cuda.synchronize() would not cover it.
+      const auto handshake = std::make_shared<MessageCheck>(tensor_op, device, request.timeout);
+      handshake->envelope.connects = true;
+      context->run(handshake);
     }
-    if (pair.connection() != nullptr) {
+    if (pair.is_connected()) {
       const ProfiledLaunch profiled({tensor_op});
       if (auto work = launch_at_once(*context, pair, tensor_op, device, request.timeout)) {
         // A first message is the most likely to mismatch, so its wait() also waits for the check.
-        return c10::make_intrusive<DeviceWork>(context, std::move(work), Tensors{tensor}, is_first);
+        return c10::make_intrusive<DeviceWork>(context, std::move(work), Tensors{tensor},
+                                               tensor_op.root, is_first);
       }
     }
   }
@@ -147,42 +125,35 @@ WorkPtr capture_messages(const ContextPtr& context, const TensorOps& ops) {
   {
     const std::scoped_lock lock(context->launch_state().mutex);
     context->has_untracked_kernels = true;
-    context->engines().vendor().backend->launch_messages(calls)->synchronize();
+    context->engines().vendor()->launch_together(calls)->synchronize();
   }
   std::ranges::for_each(calls, &FlatCall::copy_back);
-  context->vendor_calls += calls.size();
+  context->engines().vendor_calls += calls.size();
   const auto work = std::make_shared<PendingWork>(MessageCheck(ops[0], 0, kForever), nullptr);
   work->set_end(std::make_shared<const Event>(current_stream(context->device())));
-  return c10::make_intrusive<DeviceWork>(context, work, outputs_of(ops));
+  return c10::make_intrusive<DeviceWork>(context, work, outputs_of(ops), ops[0].root);
 }
 
-std::uint64_t DeviceDirectPath::device() const { return identity_for_messages(*context_); }
-
 void DeviceDirectPath::accept(int receiver) {
-  post_to_pair(context_, CallKind::Send, receiver,
-               [context = context_.get(), receiver](PairCommunicator& pair) {
-                 connect_pair(*context, pair, CallKind::Send, receiver);
-               });
+  PairCommunicator& pair = context_->pair(CallKind::Send, receiver);
+  pair.post([&pair] { pair.connect(); });
 }
 
 void DeviceDirectPath::carry(CallPtr message) {
-  const CallKind kind = message->signature.kind;
-  const int peer = message->envelope.peer;
-  post_to_pair(
-      context_, kind, peer,
-      [context = context_.get(), message = std::move(message), kind, peer](PairCommunicator& pair) {
-        connect_pair(*context, pair, kind, peer);
-        if (message->done()) {
-          return;
-        }
-        if (auto* deferred = dynamic_cast<DeferredMessage*>(message.get())) {
-          deferred->launch(pair);
-        } else if (!message->envelope.connects) {
-          relay(*context, pair, *message);
-        }
-        message->awaits_launch = false;
-        Doorbell::own().ring();
-      });
+  PairCommunicator& pair = context_->pair(message->signature.kind, message->envelope.peer);
+  pair.post([&context = *context_, &pair, message = std::move(message)] {
+    pair.connect();
+    if (message->done()) {
+      return;
+    }
+    if (auto* deferred = dynamic_cast<DeferredMessage*>(message.get())) {
+      deferred->launch(pair);
+    } else if (!message->envelope.connects) {
+      relay(context, pair, *message);
+    }
+    message->awaits_launch = false;
+    Doorbell::own().ring();
+  });
 }
 
 }  // namespace ucc_safe

@@ -1,7 +1,8 @@
 // Sends and recvs of device tensors.
 #pragma once
 
-#include "device/device_collective.h"
+#include "device/device_context.h"
+#include "tensors/work.h"
 
 namespace ucc_safe {
 
@@ -21,7 +22,7 @@ class DeviceDirectPath final : public DirectPath {
  public:
   explicit DeviceDirectPath(ContextPtr context) : context_(std::move(context)) {}
 
-  std::uint64_t device() const override;
+  std::uint64_t device() const override { return context_->engines().identity_for_messages(); }
   void accept(int receiver) override;
   void carry(CallPtr message) override;
 

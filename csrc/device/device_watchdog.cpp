@@ -10,7 +10,7 @@
 namespace ucc_safe {
 namespace {
 
-using Contexts = std::vector<std::shared_ptr<DeviceContext>>;
+using Contexts = std::vector<ContextPtr>;
 
 constexpr auto kTick = 10ms;
 constexpr Seconds kTimeToStop = 5s;
@@ -26,7 +26,7 @@ void sleep_until(const std::function<bool()>& done, Seconds limit) {
 }
 
 // Dropping a group's calls may take the GIL, which a stuck caller can be holding.
-void fail_in_background(const std::shared_ptr<DeviceContext>& context, const Failure& cause) {
+void fail_in_background(const ContextPtr& context, const Failure& cause) {
   run_in_pool([context, cause] {
     dedicate_thread_to(context->device());
     context->group().fail(cause);
@@ -90,7 +90,7 @@ std::optional<Failure> DeviceWatchdog::stop_of(c10::Device device) {
   return devices_[device].stop;
 }
 
-void DeviceWatchdog::add(const std::shared_ptr<DeviceContext>& context) {
+void DeviceWatchdog::add(const ContextPtr& context) {
   std::call_once(poller_started_,
                  [&] { start_thread("ucc_safe:device", [this] { poll_devices(); }).detach(); });
   std::call_once(timer_started_,
@@ -166,7 +166,7 @@ void DeviceWatchdog::run_watchdog() {
   }
 }
 
-void DeviceWatchdog::handle(const std::shared_ptr<DeviceContext>& context, const Failure& cause) {
+void DeviceWatchdog::handle(const ContextPtr& context, const Failure& cause) {
   context->pending().fail(cause);
   if (!context->may_have_kernels()) {
     // After a loss, CPU messages between the other ranks may go on.

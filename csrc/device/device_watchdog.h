@@ -26,7 +26,7 @@ class DeviceWatchdog {
   // Why the device was stopped, if it was.
   std::optional<Failure> stop_of(c10::Device device);
   // Watches `context` until it is closed or has failed.
-  void add(const std::shared_ptr<DeviceContext>& context);
+  void add(const ContextPtr& context);
 
   // For Ctrl-C while torch itself is waiting.
   void interrupt_busy_groups();
@@ -34,7 +34,7 @@ class DeviceWatchdog {
   void close_all(const CancelCheck& cancel_check);
 
  private:
-  using Contexts = std::vector<std::shared_ptr<DeviceContext>>;
+  using Contexts = std::vector<ContextPtr>;
 
   struct Device {
     std::shared_ptr<const DeviceAssert> device_assert;
@@ -47,7 +47,7 @@ class DeviceWatchdog {
   Contexts take(const std::function<bool(const DeviceContext&)>& matches);
   void poll_devices();
   void run_watchdog();
-  void handle(const std::shared_ptr<DeviceContext>& context, const Failure& cause);
+  void handle(const ContextPtr& context, const Failure& cause);
   void stop_device(const Contexts& contexts, const Failure& cause);
 
   std::mutex mutex_;

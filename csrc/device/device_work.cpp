@@ -5,13 +5,14 @@
 
 namespace ucc_safe {
 
-DeviceWork::DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
+DeviceWork::DeviceWork(ContextPtr context, PendingWorkPtr work, Tensors outputs, int peer,
                        bool waits_for_check)
     : WorkBase(context->group_info().rank,
                label_of({.kind = work->kind(), .rank = 0, .dtype = {}}).type),
       context_(std::move(context)),
       work_(std::move(work)),
       outputs_(std::move(outputs)),
+      peer_(peer),
       waits_for_check_(waits_for_check) {}
 
 void DeviceWork::raise_if_failed() const {
@@ -44,7 +45,7 @@ std::exception_ptr DeviceWork::exception() const {
 
 int DeviceWork::sourceRank() const {
   TORCH_CHECK(work_->kind() == CallKind::Recv, "only a recv has a source");
-  return work_->check()->envelope.peer;
+  return peer_;
 }
 
 std::vector<at::Tensor> DeviceWork::result() {

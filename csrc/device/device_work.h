@@ -10,8 +10,9 @@ namespace ucc_safe {
 // is complete from the start. Thread-safe.
 class DeviceWork final : public WorkBase {
  public:
-  // With `waits_for_check`, wait() also blocks the host until the peer has made a matching call.
-  DeviceWork(std::shared_ptr<DeviceContext> context, PendingWorkPtr work, Tensors outputs,
+  // `peer` is a message's. With `waits_for_check`, wait() also blocks the host until the peer has
+  // made a matching call.
+  DeviceWork(ContextPtr context, PendingWorkPtr work, Tensors outputs, int peer = 0,
              bool waits_for_check = false);
 
   bool isCompleted() override;
@@ -34,9 +35,10 @@ class DeviceWork final : public WorkBase {
   bool has_finished_on_device() const;
   void wait_on_host(Seconds limit) const;
 
-  const std::shared_ptr<DeviceContext> context_;
+  const ContextPtr context_;
   const PendingWorkPtr work_;
   const Tensors outputs_;
+  const int peer_;
   const bool waits_for_check_;
   std::once_flag making_future_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;

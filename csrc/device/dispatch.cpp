@@ -2,6 +2,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 
+#include "device/device_collective.h"
 #include "device/device_watchdog.h"
 #include "tensors/batch_work.h"
 #include "tensors/interpreter.h"
@@ -97,7 +98,7 @@ WorkPtr DeviceDispatch::launch(const ContextPtr& context, TensorOps ops, const R
   if (!is_capturing()) {
     return launch_message(context, std::move(ops.front()), request);
   }
-  context->check_may_capture(signature.kind);
+  context->engines().check_may_capture(signature.kind);
   UCC_SAFE_CHECK_ARGUMENT(
       request.tag == 0 && signature.rank != Signature::kNoRank, call_name(signature.kind),
       " cannot be captured in a graph: there, a message needs its peer and has no tag");
@@ -124,7 +125,8 @@ c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, 
                                                     at::accelerator::getDeviceIndex());
   const ContextPtr& context = open(device, "NCCL");
   if (connects) {
-    connect(device, timeout);
+    refuse_after_failure(device, TensorOps(1));
+    ucc_safe::connect(context, timeout);
   }
   if (group_->group_info().size() == 1) {
     const std::scoped_lock lock(mutex_);
@@ -136,15 +138,15 @@ c10::intrusive_ptr<c10d::Backend> DeviceDispatch::vendor_backend(bool connects, 
     return own_vendor_->torch_backend();
   }
   const EngineSelection& engines = context->engines();
-  UCC_SAFE_CHECK_ARGUMENT(engines.vendor_takes_messages(), "group \"", group_->group_info().name,
+  UCC_SAFE_CHECK_ARGUMENT(engines.may_use_vendor(), "group \"", group_->group_info().name,
                           "\" does not use NCCL on ", device, "; see ucc_safe.status()");
-  return engines.vendor().backend->torch_backend();
+  return engines.vendor()->torch_backend();
 }
 
 c10::intrusive_ptr<c10d::Backend> DeviceDispatch::connected_backend(c10::DeviceIndex index) const {
   const bool has_it =
       is_open() && context_->device().index() == index && context_->engines().vendor_is_connected();
-  return has_it ? context_->engines().vendor().backend->torch_backend() : nullptr;
+  return has_it ? context_->engines().vendor()->torch_backend() : nullptr;
 }
 
 bool DeviceDispatch::is_capturing() const {
@@ -168,24 +170,8 @@ std::optional<DeviceDispatch::Status> DeviceDispatch::describe(Group::Status& st
   if (!is_open_) {
     return std::nullopt;
   }
-  const EngineSelection& selection = context_->engines();
-  const std::string type = c10::DeviceTypeName(context_->device().type(), true);
-  const std::string ucc = "ucc on " + type;  // UCC may serve the CPU as well
-  std::vector<std::string> engines =
-      selection.may_stage() ? status.engines : std::vector<std::string>();
-  if (selection.vendor_is_connected() || context_->vendor_calls > 0) {
-    engines.insert(engines.begin(), selection.vendor_name());
-    status.calls[selection.vendor_name()] = context_->vendor_calls;
-  }
-  if (selection.path() == EngineSelection::Path::Ucc) {
-    std::erase(engines, "ucc");
-    engines.emplace(engines.begin(), "ucc");
-    status.calls[ucc] = context_->ucc_calls;
-  }
-  for (const auto& [name, reason] : selection.refusals()) {
-    status.declined[name == "ucc" ? ucc : name] = reason;
-  }
-  return Status{type, engines};
+  return Status{c10::DeviceTypeName(context_->device().type(), true),
+                context_->engines().describe(status)};
 }
 
 void DeviceDispatch::close(const CancelCheck& cancel_check) {

@@ -3,6 +3,8 @@
 #include "device/transfer.h"
 #include "engines/ucc/ucc_engine.h"
 #include "tensors/cpu_engines.h"
+#include "tensors/interpreter.h"
+#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
@@ -12,8 +14,10 @@ constexpr std::string_view kUccName = "ucc";
 }  // namespace
 
 EngineSelection::EngineSelection(std::shared_ptr<Group> group, c10::Device device,
-                                 const std::function<Vendor()>& make_vendor)
-    : group_(std::move(group)), device_(device) {
+                                 const std::function<std::shared_ptr<VendorBackend>()>& make_vendor)
+    : group_(std::move(group)),
+      device_(device),
+      device_type_(c10::DeviceTypeName(device.type(), true)) {
   const std::shared_ptr<Job> job = group_->job();
   if (!job) {
     return;
@@ -24,24 +28,30 @@ EngineSelection::EngineSelection(std::shared_ptr<Group> group, c10::Device devic
     path_ = Path::Undecided;
     if (candidate.name != kUccName && !candidate.refusal) {
       vendor_name_ = candidate.name;
-      vendor_ = make_vendor();
+      try {
+        identity_ =
+            mix(checksum(python::identify_device(device)), job->member(job->self()).host.id) | 1;
+        vendor_ = make_vendor();
+      } catch (const EngineError& error) {
+        vendor_error_ = error.what();
+      }
     }
   }
 }
 
 // Ranks exchanged their lists of device engines when the job started.
 void EngineSelection::list_candidates(const Job& job) {
-  const std::string type = c10::DeviceTypeName(device_.type(), true);
   for (const std::string& name : job.settings().engines) {
     std::vector<std::string> reasons;
     bool is_for_this_type = false;
     for (const int job_rank : group_->job_ranks()) {
       const auto& engines = job.device_engines_of(job_rank);
       const auto found = std::ranges::find_if(engines, [&](const DeviceEngine& engine) {
-        return engine.device_type == type && engine.name == name;
+        return engine.device_type == device_type_ && engine.name == name;
       });
       is_for_this_type |= found != engines.end();
-      reasons.push_back(found != engines.end() ? found->missing : cat("its torch has no ", type));
+      reasons.push_back(found != engines.end() ? found->missing
+                                               : cat("its torch has no ", device_type_));
     }
     if (is_for_this_type) {
       candidates_.push_back({name, EngineVote::refusal_among(group_->group_info(), reasons)});
@@ -104,27 +114,25 @@ Task EngineSelection::try_ucc(EngineVote& vote, const std::shared_ptr<Store>& st
 }
 
 Task EngineSelection::try_vendor(EngineVote& vote, Seconds timeout) {
-  co_await vote.compare_devices(vendor_.identity, vendor_.error);
+  co_await vote.compare_devices(identity_, vendor_error_);
   if (!vote.refusal()) {
-    const EngineVote::SelfTest test = [backend = vendor_.backend,
-                                       device = device_](const CancelCheck&) {
-      backend->connect_for_collectives(device);
+    const EngineVote::SelfTest test = [vendor = vendor_](const CancelCheck&) {
+      vendor->connect_for_collectives();
     };
     co_await vote.run(device_, test, timeout);
   }
   vendor_is_connected_ = !vote.refusal();
-  if (vote.refusal() && vendor_.backend) {
-    end_in_background(vendor_.backend, device_, false);  // its test may still hold the device
+  if (vote.refusal() && vendor_) {
+    vendor_->end_in_background(false);  // its test may still hold the device
   }
 }
 
 void EngineSelection::announce(Path path) {
-  const std::string type = c10::DeviceTypeName(device_.type(), true);
-  const std::string outcome = path == Path::Vendor ? cat(type, " tensors go through ", vendor_name_)
-                              : path == Path::Host
-                                  ? cat(type, " tensors go through host memory")
-                                  : cat(type, " collectives go through ucc and messages through ",
-                                        vendor_is_connected_ ? vendor_name_ : "host memory");
+  const std::string other_path = vendor_is_connected_ ? vendor_name_ : "host memory";
+  const std::string outcome =
+      path == Path::Ucc
+          ? cat(device_type_, " collectives go through ucc and messages through ", other_path)
+          : cat(device_type_, " tensors go through ", other_path);
   std::vector<int> ranks;
   std::vector<std::string> causes;
   for (const auto& [name, refusal] : candidates_) {
@@ -147,16 +155,44 @@ void EngineSelection::announce(Path path) {
   log(Level::Info, cat("in group \"", group_info.name, "\", ", outcome));
 }
 
-std::map<std::string, std::string> EngineSelection::refusals() const {
-  std::map<std::string, std::string> refusals;
+void EngineSelection::check_may_stage(CallKind call) const {
+  UCC_SAFE_CHECK_ARGUMENT(
+      may_stage_, call_name(call), ": this call on ", device_,
+      " must go through host memory, but UCC_SAFE_ENGINES names no engine for that; "
+      "add shm, ucc or gloo");
+}
+
+void EngineSelection::check_may_capture(CallKind call) const {
+  UCC_SAFE_CHECK_ARGUMENT(
+      path_ != Path::Undecided, call_name(call),
+      " cannot be captured in a graph: run one collective on this group and device "
+      "before the capture");
+  UCC_SAFE_CHECK_ARGUMENT(
+      vendor_is_connected_, call_name(call),
+      " cannot be captured in a graph: only NCCL can be captured, and this group "
+      "does not have it");
+}
+
+std::vector<std::string> EngineSelection::describe(Group::Status& status) const {
+  const std::string ucc = "ucc on " + device_type_;  // UCC may serve the CPU as well
+  std::vector<std::string> engines = may_stage_ ? status.engines : std::vector<std::string>();
+  if (vendor_is_connected_ || vendor_calls > 0) {
+    engines.insert(engines.begin(), vendor_name_);
+    status.calls[vendor_name_] = vendor_calls;
+  }
+  if (path_ == Path::Ucc) {
+    std::erase(engines, kUccName);
+    engines.emplace(engines.begin(), kUccName);
+    status.calls[ucc] = ucc_calls;
+  }
   if (path_ != Path::Undecided) {
     for (const auto& [name, refusal] : candidates_) {
       if (refusal) {
-        refusals[name] = refusal->reason;
+        status.declined[name == kUccName ? ucc : name] = refusal->reason;
       }
     }
   }
-  return refusals;
+  return engines;
 }
 
 }  // namespace ucc_safe

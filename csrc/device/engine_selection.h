@@ -13,35 +13,36 @@ class EngineSelection {
  public:
   enum class Path : std::uint8_t { Undecided, Vendor, Ucc, Host };
 
-  // This rank's NCCL or XCCL, not yet connected.
-  struct Vendor {
-    std::shared_ptr<VendorBackend> backend;  // null if it could not be made
-    std::string error;                       // why it could not
-    std::uint64_t identity = 0;              // of the physical device
-  };
-
   // Calls `make_vendor` at once, unless a rank is known to lack that library.
   EngineSelection(std::shared_ptr<Group> group, c10::Device device,
-                  const std::function<Vendor()>& make_vendor);
+                  const std::function<std::shared_ptr<VendorBackend>()>& make_vendor);
 
   // Call only from the body of a collective.
   Task decide(Guard& guard, const std::shared_ptr<Store>& store, Seconds timeout);
 
   Path path() const { return path_; }
-  bool may_stage() const { return may_stage_; }
   // Null unless the path is Ucc.
   const std::shared_ptr<Transport>& transport() const { return transport_; }
 
-  const std::string& vendor_name() const { return vendor_name_; }
-  const Vendor& vendor() const { return vendor_; }
+  // This rank's NCCL or XCCL, or null if it could not be made.
+  const std::shared_ptr<VendorBackend>& vendor() const { return vendor_; }
   // Even when UCC runs the collectives, the vendor's library carries messages and captured calls.
   bool vendor_is_connected() const { return vendor_is_connected_; }
-  bool vendor_takes_messages() const {
-    return vendor_.backend && (path_ == Path::Undecided || vendor_is_connected_);
+  bool may_use_vendor() const {
+    return vendor_ && (path_ == Path::Undecided || vendor_is_connected_);
   }
+  // For DirectPath::device().
+  std::uint64_t identity_for_messages() const { return may_use_vendor() ? identity_ : 0; }
 
-  // The engines that were declined, and why.
-  std::map<std::string, std::string> refusals() const;
+  // These raise ValueError.
+  void check_may_stage(CallKind call) const;
+  void check_may_capture(CallKind call) const;
+
+  // Adds the counts and the declined engines to `status`. Returns the engines in use, best first.
+  std::vector<std::string> describe(Group::Status& status) const;
+
+  std::atomic<std::uint64_t> vendor_calls{0};
+  std::atomic<std::uint64_t> ucc_calls{0};
 
  private:
   struct Candidate {
@@ -56,12 +57,15 @@ class EngineSelection {
 
   const std::shared_ptr<Group> group_;
   const c10::Device device_;
+  const std::string device_type_;
 
   // Set by the constructor.
   bool may_stage_ = true;
   bool nobody_has_ucc_ = false;
   std::string vendor_name_;
-  Vendor vendor_;
+  std::shared_ptr<VendorBackend> vendor_;
+  std::string vendor_error_;    // why it could not be made
+  std::uint64_t identity_ = 0;  // of the physical device
 
   // Only the driving thread uses these until the path is decided.
   std::vector<Candidate> candidates_;

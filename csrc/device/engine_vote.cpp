@@ -16,7 +16,7 @@ constexpr int kVotesAfterRefusal = 10;
 
 void EngineVote::Ballot::decline(Kind how, std::string_view why) {
   kind = how;
-  (why.empty() ? "it failed" : why).copy(text.data(), text.size());
+  (why.empty() ? "it failed" : why).copy(text.data(), text.size() - 1);
 }
 
 EngineVote::EngineVote(Guard& guard, const GroupInfo& group_info, std::string engine)
@@ -51,7 +51,6 @@ Task EngineVote::compare_devices(std::uint64_t identity, const std::string& erro
                          cat("it shares its device with rank ", group_info_.ranks[first->second]));
     }
   }
-  count();
 }
 
 EngineVote::Ballot EngineVote::run_self_test(c10::Device device, const SelfTest& test,
@@ -110,7 +109,6 @@ Task EngineVote::run(c10::Device device, const SelfTest& test, Seconds timeout) 
     }
     votes_left -= worst() > Ballot::Kind::Overdue ? 1 : 0;
   } while (votes_left > 0 && !ranks_still_running().empty());
-  count();
 }
 
 Task EngineVote::vote() {
@@ -139,16 +137,15 @@ std::vector<int> EngineVote::ranks_still_running() const {
   return ranks;
 }
 
-void EngineVote::count() {
+std::optional<EngineVote::Refusal> EngineVote::refusal() const {
   const Ballot::Kind worst_kind = worst();
-  std::vector<std::string> reasons;
-  reasons.reserve(all_.size());
-  for (const Ballot& ballot : all_) {
-    reasons.emplace_back(ballot.text.begin(), ballot.kind == worst_kind
-                                                  ? std::ranges::find(ballot.text, '\0')
-                                                  : ballot.text.begin());
+  std::vector<std::string> reasons(all_.size());
+  for (int rank = 0; rank < group_info_.size(); ++rank) {
+    if (all_[rank].kind == worst_kind) {
+      reasons[rank] = all_[rank].text.data();
+    }
   }
-  refusal_ = refusal_among(group_info_, reasons);
+  return refusal_among(group_info_, reasons);
 }
 
 }  // namespace ucc_safe

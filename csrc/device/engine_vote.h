@@ -31,7 +31,7 @@ class EngineVote {
   // Runs `test` on a pool thread. A slow test is not a refusal: at `timeout` the call fails.
   Task run(c10::Device device, const SelfTest& test, Seconds timeout);
 
-  const std::optional<Refusal>& refusal() const { return refusal_; }
+  std::optional<Refusal> refusal() const;
 
  private:
   struct Ballot {
@@ -42,7 +42,7 @@ class EngineVote {
 
     std::uint64_t identity = 0;
     Kind kind = Kind::Yes;
-    std::array<char, 247> text{};
+    std::array<char, 247> text{};  // ends with a zero
   };
 
   static Ballot run_self_test(c10::Device device, const SelfTest& test,
@@ -50,14 +50,12 @@ class EngineVote {
   Task vote();
   Ballot::Kind worst() const;
   std::vector<int> ranks_still_running() const;
-  void count();
 
   Guard& guard_;
   const GroupInfo& group_info_;
   const std::string engine_;
   Ballot own_;
   std::vector<Ballot> all_;
-  std::optional<Refusal> refusal_;
 };
 
 }  // namespace ucc_safe

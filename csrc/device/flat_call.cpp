@@ -81,33 +81,31 @@ bool FlatCall::can_express(const TensorOp& tensor_op) {
   }
 }
 
-FlatCall::FlatCall(CallKind kind, const at::Tensor& tensor, int peer)
-    : kind(kind), root(peer), out{as_bytes(as_flat(tensor))} {}
-
 FlatCall::FlatCall(const TensorOp& tensor_op, int rank, Options options)
-    : kind(tensor_op.signature.kind),
-      root(tensor_op.root),
-      op(operator_for(tensor_op.reduction)),
-      copies_(options.copies),
-      factor_(tensor_op.factor) {
+    : kind(tensor_op.signature.kind), root(tensor_op.root), op(operator_for(tensor_op.reduction)) {
   const BelowAutograd guard;
   const Scalar scalar = tensor_op.reduction.scalar;
+  double factor = tensor_op.factor;  // applied to a copy, unless the engine applies it
   if (options.premultiplies && tensor_op.reduction.op == Operator::PremulSum &&
       (scalar == Scalar::Float32 || scalar == Scalar::Float64)) {
     op.op_ = c10d::ReduceOp::PREMUL_SUM;
-    op.supplement_ = c10::make_intrusive<PremulSupplement>(std::exchange(factor_, 1));
+    op.supplement_ = c10::make_intrusive<PremulSupplement>(std::exchange(factor, 1));
   }
-  copies_ = copies_ || factor_ != 1;
+  copies_ = options.copies || factor != 1;
+  const Access in_place{tensor_op.reads_out, tensor_op.writes_out};
   switch (kind) {
     case CallKind::AllReduce:
-    case CallKind::Reduce: flatten_reduce(tensor_op); break;
-    case CallKind::ReduceScatter: flatten_reduce_scatter(tensor_op, rank); break;
+    case CallKind::Reduce:
+      out = {as_numbers(flat(tensor_op.out.tensors[0], in_place))};
+      if (factor != 1) {
+        out[0].mul_(factor);
+      }
+      break;
+    case CallKind::ReduceScatter: flatten_reduce_scatter(tensor_op, rank, factor); break;
     case CallKind::AllGather: flatten_all_gather(tensor_op, rank); break;
     case CallKind::Broadcast:
     case CallKind::Send:
-    case CallKind::Recv:
-      out = {as_bytes(flat(tensor_op.out.tensors[0], tensor_op.reads_out, tensor_op.writes_out))};
-      break;
+    case CallKind::Recv: out = {as_bytes(flat(tensor_op.out.tensors[0], in_place))}; break;
     default: flatten_all_to_all(tensor_op);
   }
 }
@@ -119,26 +117,20 @@ void FlatCall::copy_back() const {
   }
 }
 
-void FlatCall::flatten_reduce(const TensorOp& tensor_op) {
-  out = {as_numbers(flat(tensor_op.out.tensors[0], tensor_op.reads_out, tensor_op.writes_out))};
-  if (factor_ != 1) {
-    out[0].mul_(factor_);
-  }
-}
-
-void FlatCall::flatten_reduce_scatter(const TensorOp& tensor_op, int rank) {
-  in = {as_numbers(joined(tensor_op.in, false))};
-  out = {as_numbers(padded(tensor_op.out.tensors[0], std::ranges::max(tensor_op.in.counts), true))};
-  if (factor_ != 1) {
-    in[0].mul_(factor_);
+void FlatCall::flatten_reduce_scatter(const TensorOp& tensor_op, int rank, double factor) {
+  in = {as_numbers(joined(tensor_op.in, kInput))};
+  out = {
+      as_numbers(flat(tensor_op.out.tensors[0], kOutput, std::ranges::max(tensor_op.in.counts)))};
+  if (factor != 1) {
+    in[0].mul_(factor);
   } else if (collide(out[0], in[0], rank)) {
     in[0] = in[0].clone();
   }
 }
 
 void FlatCall::flatten_all_gather(const TensorOp& tensor_op, int rank) {
-  out = {as_bytes(joined(tensor_op.out, true))};
-  in = {as_bytes(padded(tensor_op.in.tensors[0], std::ranges::max(tensor_op.out.counts), false))};
+  out = {as_bytes(joined(tensor_op.out, kOutput))};
+  in = {as_bytes(flat(tensor_op.in.tensors[0], kInput, std::ranges::max(tensor_op.out.counts)))};
   if (collide(in[0], out[0], rank)) {
     in[0] = in[0].clone();
   }
@@ -148,8 +140,8 @@ void FlatCall::flatten_all_gather(const TensorOp& tensor_op, int rank) {
 void FlatCall::flatten_all_to_all(const TensorOp& tensor_op) {
   const auto options =
       (tensor_op.in.tensors.empty() ? tensor_op.out : tensor_op.in).tensors[0].options();
-  in = parts(tensor_op.in, false, options);
-  out = parts(tensor_op.out, true, options);
+  in = parts(tensor_op.in, kInput, options);
+  out = parts(tensor_op.out, kOutput, options);
   for (at::Tensor& input : in) {
     const auto overlaps = [&](const at::Tensor& output) { return overlap(input, output); };
     input = as_bytes(std::ranges::any_of(out, overlaps) ? input.clone() : input);
@@ -157,26 +149,21 @@ void FlatCall::flatten_all_to_all(const TensorOp& tensor_op) {
   std::ranges::transform(out, out.begin(), as_bytes);
 }
 
-// A view, or a copy where strides or conjugation need one.
-at::Tensor FlatCall::flat(const at::Tensor& tensor, bool reads, bool writes) {
-  if (is_plain(tensor) && !copies_) {
+// A view, or a copy where strides, conjugation or padding need one.
+at::Tensor FlatCall::flat(const at::Tensor& tensor, Access access, std::int64_t padded_length) {
+  if (is_plain(tensor) && !copies_ && tensor.numel() >= padded_length) {
     return as_flat(tensor);
   }
-  const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
-  if (reads) {
-    copy.copy_(tensor);
-  }
-  if (writes) {
-    outputs_.emplace_back(tensor, copy);
-  }
-  return as_flat(copy);
+  at::Tensor copy = at::empty({std::max(tensor.numel(), padded_length)}, tensor.options());
+  stage(tensor, access, copy);
+  return copy;
 }
 
 // One for each rank.
-Tensors FlatCall::parts(const TensorArgs& args, bool is_output, const at::TensorOptions& options) {
+Tensors FlatCall::parts(const TensorArgs& args, Access access, const at::TensorOptions& options) {
   Tensors parts;
   for (const at::Tensor& tensor : args.tensors) {
-    parts.push_back(flat(tensor, !is_output, is_output));
+    parts.push_back(flat(tensor, access));
   }
   if (parts.size() == args.counts.size()) {
     return parts;
@@ -185,34 +172,27 @@ Tensors FlatCall::parts(const TensorArgs& args, bool is_output, const at::Tensor
 }
 
 // Equal parts in one tensor. Uneven ones are padded.
-at::Tensor FlatCall::joined(const TensorArgs& args, bool is_output) {
+at::Tensor FlatCall::joined(const TensorArgs& args, Access access) {
   if (args.tensors.size() == 1) {
-    return flat(args.tensors[0], !is_output, is_output);
+    return flat(args.tensors[0], access);
   }
   const std::int64_t most = std::ranges::max(args.counts);
   at::Tensor whole = at::empty({most * std::ssize(args.counts)}, args.tensors[0].options());
   for (std::int64_t rank = 0; rank < std::ssize(args.counts); ++rank) {
-    stage_in(args.tensors[rank], whole.narrow(0, rank * most, most), is_output);
+    stage(args.tensors[rank], access, whole.narrow(0, rank * most, most));
   }
   return whole;
 }
 
-// This rank's part, as long as the longest.
-at::Tensor FlatCall::padded(const at::Tensor& tensor, std::int64_t length, bool is_output) {
-  return tensor.numel() == length
-             ? flat(tensor, !is_output, is_output)
-             : stage_in(tensor, at::empty({length}, tensor.options()), is_output);
-}
-
-// Stages `tensor` at the start of `buffer`.
-at::Tensor FlatCall::stage_in(const at::Tensor& tensor, at::Tensor buffer, bool is_output) {
-  const at::Tensor staged = buffer.narrow(0, 0, tensor.numel()).view(tensor.sizes());
-  if (is_output) {
-    outputs_.emplace_back(tensor, staged);
-  } else {
+// Uses the start of the flat tensor `copy` in place of `tensor`.
+void FlatCall::stage(const at::Tensor& tensor, Access access, const at::Tensor& copy) {
+  const at::Tensor staged = copy.narrow(0, 0, tensor.numel()).view(tensor.sizes());
+  if (access.reads) {
     staged.copy_(tensor);
   }
-  return buffer;
+  if (access.writes) {
+    outputs_.emplace_back(tensor, staged);
+  }
 }
 
 std::vector<FlatCall> flatten(const TensorOps& ops, int rank, bool premultiplies) {

@@ -21,8 +21,8 @@ class FlatCall {
   };
 
   FlatCall(const TensorOp& tensor_op, int rank, Options options);
-  // For a send or recv of a contiguous tensor.
-  FlatCall(CallKind kind, const at::Tensor& tensor, int peer);
+  // For a send or recv of a tensor that is already flat.
+  FlatCall(CallKind kind, const at::Tensor& bytes, int peer) : kind(kind), root(peer), out{bytes} {}
   // Call after the engine's work is enqueued.
   void copy_back() const;
 
@@ -35,19 +35,23 @@ class FlatCall {
   Tensors out;
 
  private:
-  void flatten_reduce(const TensorOp& tensor_op);
-  void flatten_reduce_scatter(const TensorOp& tensor_op, int rank);
+  struct Access {
+    bool reads;
+    bool writes;
+  };
+  static constexpr Access kInput{true, false};
+  static constexpr Access kOutput{false, true};
+
+  void flatten_reduce_scatter(const TensorOp& tensor_op, int rank, double factor);
   void flatten_all_gather(const TensorOp& tensor_op, int rank);
   void flatten_all_to_all(const TensorOp& tensor_op);
 
-  at::Tensor flat(const at::Tensor& tensor, bool reads, bool writes);
-  Tensors parts(const TensorArgs& args, bool is_output, const at::TensorOptions& options);
-  at::Tensor joined(const TensorArgs& args, bool is_output);
-  at::Tensor padded(const at::Tensor& tensor, std::int64_t length, bool is_output);
-  at::Tensor stage_in(const at::Tensor& tensor, at::Tensor buffer, bool is_output);
+  at::Tensor flat(const at::Tensor& tensor, Access access, std::int64_t padded_length = 0);
+  Tensors parts(const TensorArgs& args, Access access, const at::TensorOptions& options);
+  at::Tensor joined(const TensorArgs& args, Access access);
+  void stage(const at::Tensor& tensor, Access access, const at::Tensor& copy);
 
   bool copies_ = false;
-  double factor_ = 1;                                       // applied here, not by the engine
   std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;  // each output and its copy
 };
 

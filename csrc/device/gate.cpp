@@ -6,6 +6,7 @@
 #include "common/process.h"
 #include "device/cuda_driver.h"
 #include "device/streams.h"
+#include "tensors/interpreter.h"
 #include "tensors/staging.h"
 
 namespace ucc_safe {
@@ -95,7 +96,7 @@ void Gate::open_all() const {
   }
 }
 
-StreamFlag::StreamFlag(c10::Stream stream, const std::function<void()>& cancel_check) {
+StreamFlag::StreamFlag(c10::Stream stream) {
   if (CudaDriver::of(stream.device()) != nullptr) {
     const c10::DeviceGuard guard(stream.device());
     word_ = WordPool::instance().take();
@@ -105,7 +106,7 @@ StreamFlag::StreamFlag(c10::Stream stream, const std::function<void()>& cancel_c
     WordPool::instance().give_back(std::exchange(word_, nullptr));
   }
   const Event event(stream);
-  poll_until([&] { return event.query(); }, cancel_check);
+  poll_until([&] { return event.query(); }, python::check_signals);
 }
 
 StreamFlag::~StreamFlag() {

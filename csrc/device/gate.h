@@ -6,12 +6,12 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 
 namespace ucc_safe {
 
 // Blocks a stream until the host opens it. The work behind a gate can be delayed, but not
-// cancelled. The owner issues tickets under its own lock, and they are opened in that order.
+// cancelled. The owner issues tickets under its own lock, and they are opened in that order. One
+// that no stream waits for may be skipped.
 class Gate {
  public:
   // It stays valid for the life of the process. Any thread may open it.
@@ -28,7 +28,6 @@ class Gate {
   // Without `supported`, its tickets do nothing.
   explicit Gate(bool supported);
 
-  Ticket next() const { return {word_, issued_ + 1}; }
   Ticket issue() { return {word_, ++issued_}; }
   static void block(c10::Stream stream, Ticket ticket);
   // For an abort. Any thread may call.
@@ -42,8 +41,8 @@ class Gate {
 // Set once a stream has finished the work enqueued before construction. Thread-safe.
 class StreamFlag {
  public:
-  // On a device without gates, this waits for the stream, and calls `cancel_check` meanwhile.
-  StreamFlag(c10::Stream stream, const std::function<void()>& cancel_check);
+  // On a device without gates, this waits for the stream, and may throw Interrupted.
+  explicit StreamFlag(c10::Stream stream);
   StreamFlag(const StreamFlag&) = delete;
   StreamFlag& operator=(const StreamFlag&) = delete;
   ~StreamFlag();

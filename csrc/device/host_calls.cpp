@@ -1,7 +1,6 @@
 #include "device/host_calls.h"
 
 #include "tensors/callback_executor.h"
-#include "tensors/interpreter.h"
 #include "tensors/sparse.h"
 #include "tensors/staging.h"
 
@@ -44,7 +43,7 @@ StagedCall::StagedCall(TensorOps host_ops, const DeviceContext& context, c10::St
       rank_(context.group_info().rank),
       size_(context.group_info().size()),
       device_(context.device()),
-      downloaded_(stream, python::check_signals) {
+      downloaded_(stream) {
   signature = ops_.front().signature;
   bytes = total_bytes(ops_);
   timeout = limit;
@@ -75,8 +74,7 @@ void StagedCall::on_completed(std::shared_ptr<Call> self) noexcept {
   }
 }
 
-DeviceBarrier::DeviceBarrier(c10::Stream stream)
-    : TensorCall(TensorOps(1)), drained_(stream, python::check_signals) {
+DeviceBarrier::DeviceBarrier(c10::Stream stream) : TensorCall(TensorOps(1)), drained_(stream) {
   polls = true;
 }
 

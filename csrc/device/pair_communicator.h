@@ -5,45 +5,60 @@
 
 #include "common/process.h"
 #include "device/gate.h"
-#include "device/streams.h"
-#include "device/vendor_backend.h"
+#include "device/pending_work.h"
 
 namespace ucc_safe {
+
+class DeviceContext;
 
 // NCCL runs a communicator's kernels in order, and a large send finishes only when it is received.
 // So each direction between two ranks has its own communicator, and sends and recvs may be issued
 // in any order. The sender is its rank 0.
 class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
  public:
-  // What exists once it is connected.
-  struct Connection {
-    std::shared_ptr<VendorBackend> vendor;
-    Gate gate;
-  };
+  // `kind` is this end's, Send or Recv. The context owns the pair.
+  PairCommunicator(DeviceContext& context, CallKind kind, int peer)
+      : context_(context), kind_(kind), peer_(peer) {}
 
-  // Runs `job` after earlier jobs, on a pool thread ("the pair's thread"). It is for work that
-  // cannot be done when the call is issued. Thread-safe, and never blocks.
+  // Runs `job` after earlier jobs, on a pool thread ("the pair's thread") with stream() current. An
+  // error in it fails the group. Thread-safe, and never blocks.
   void post(std::function<void()> job);
   bool is_idle() const;
   // Counts, for the whole process, the pairs with running jobs and the deferred sends.
   static std::atomic<int>& pending_launches() { return per_process<std::atomic<int>>(); }
 
-  // Null until a job sets it. Thread-safe.
-  Connection* connection() { return is_connected_ ? connection_.get() : nullptr; }
-  void set_connection(std::shared_ptr<VendorBackend> vendor, Gate gate);
+  // Call from a job. Blocks until the peer has called it too. Later calls do nothing.
+  void connect();
+  bool is_connected() const { return is_connected_; }
+  // In a job, or once connected.
+  c10::Stream stream() const { return *stream_; }
 
-  std::unique_ptr<PrivateStream> stream;   // the first job sets it
-  std::mutex launch_mutex;                 // for the connection's vendor and tickets
+  // These need the connection and launch_mutex. launch() enqueues the message after the current
+  // stream's work, and behind the gate if it has a `ticket`.
+  Gate::Ticket issue_ticket() { return gate_->issue(); }
+  void launch(const at::Tensor& bytes, const PendingWorkPtr& work, Gate::Ticket ticket = {});
+  // For an abort. Thread-safe.
+  void open_gate() const;
+
+  std::mutex launch_mutex;
   std::atomic<bool> was_requested{false};  // the receiver asks to connect only once
 
  private:
   void run_jobs();
+  void run(const std::function<void()>& job);
+
+  DeviceContext& context_;
+  const CallKind kind_;
+  const int peer_;
 
   mutable std::mutex jobs_mutex_;
   std::deque<std::function<void()>> jobs_;
   bool is_running_ = false;
 
-  std::unique_ptr<Connection> connection_;
+  // The pair's thread sets these before is_connected_.
+  std::optional<PrivateStream> stream_;
+  std::shared_ptr<VendorBackend> vendor_;
+  std::optional<Gate> gate_;
   std::atomic<bool> is_connected_{false};
 };
 

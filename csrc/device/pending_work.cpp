@@ -1,33 +1,21 @@
 #include "device/pending_work.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace ucc_safe {
 
-PendingWork::PendingWork(const Call& call, CallPtr unfinished_check)
+PendingWork::PendingWork(const Call& call, CallPtr check, std::unique_ptr<StorageGuard> tensors)
     : kind_(call.signature.kind),
       number_(call.number()),
       timeout_(call.timeout),
-      check_(std::move(unfinished_check)) {}
-
-void PendingWork::set_start(CallPtr call, c10::Stream stream) {
-  call_ = std::move(call);
-  start_.emplace(stream, true);
-}
+      check_(std::move(check)),
+      tensors_(std::move(tensors)) {}
 
 void PendingWork::demand() {
   is_awaited = true;
   if (check_) {
     check_->demand();
   }
-}
-
-void PendingWork::set_end(std::shared_ptr<const Event> event) {
-  event_ = std::move(event);
-  is_launched_ = true;
-}
-
-void PendingWork::set_end(VendorBackend::WorkPtr work) {
-  work_ = std::move(work);
-  is_launched_ = true;
 }
 
 bool PendingWork::has_finished_on_device() const {
@@ -41,11 +29,6 @@ void PendingWork::block(c10::Stream stream) const {
   } else {
     event_->block(stream);
   }
-}
-
-void PendingWork::hold(std::unique_ptr<StorageGuard> tensors) {
-  const std::scoped_lock lock(mutex_);
-  tensors_ = std::move(tensors);
 }
 
 void PendingWork::check_unmodified() const {
@@ -76,8 +59,8 @@ std::optional<Failure> PendingWork::failure() const {
   return failure_;
 }
 
-void PendingQueue::add(const PendingWorkPtr& work) {
-  const std::scoped_lock lock(mutex_);
+void PendingQueue::launch(const PendingWorkPtr& work, c10::function_ref<void()> enqueue) {
+  std::unique_lock lock(mutex_);
   if (failure_) {
     throw Error(failure_of(work->name(group_info_), *failure_));
   }
@@ -85,6 +68,9 @@ void PendingQueue::add(const PendingWorkPtr& work) {
     since_progress_ = {};
   }
   works_.push_back(work);
+  lock.unlock();
+  const auto mark_launched = c10::make_scope_exit([&] { work->is_launched_ = true; });
+  enqueue();
 }
 
 std::vector<PendingWorkPtr> PendingQueue::retire() {
@@ -112,13 +98,9 @@ std::vector<PendingWorkPtr> PendingQueue::retire() {
   since_progress_ = {};
   for (const PendingWorkPtr& work : finished) {
     work->result.set(std::nullopt);
+    work->is_retired_ = true;
   }
-  auto next = finished.begin();
-  works_.remove_if([&](const PendingWorkPtr& work) {
-    const bool is_finished = next != finished.end() && *next == work;
-    next += is_finished ? 1 : 0;
-    return is_finished;
-  });
+  std::erase_if(works_, [](const auto& work) { return work->is_retired_; });
   return finished;
 }
 
@@ -127,7 +109,7 @@ void PendingQueue::report_to(Group& group) {
   for (const PendingWorkPtr& work : contents()) {
     if (work->is_launched_ && work->start_) {
       if (oldest.call.expired()) {
-        oldest = {work->call_, work->started_, false};
+        oldest = {work->check_, work->started_, false};
       }
       oldest.is_awaited |= work->is_awaited;
     }
@@ -137,7 +119,7 @@ void PendingQueue::report_to(Group& group) {
 
 std::vector<PendingWorkPtr> PendingQueue::contents() const {
   const std::scoped_lock lock(mutex_);
-  return {works_.begin(), works_.end()};
+  return works_;
 }
 
 bool PendingQueue::empty() const {

@@ -1,7 +1,7 @@
 // Calls that are enqueued on a stream, and that the device has not finished.
 #pragma once
 
-#include <list>
+#include <c10/util/FunctionRef.h>
 
 #include "device/streams.h"
 #include "device/vendor_backend.h"
@@ -11,30 +11,28 @@
 
 namespace ucc_safe {
 
-// One such call. Thread-safe.
+// A call from its launch until the device has finished it. Thread-safe.
 class PendingWork {
  public:
-  // `unfinished_check` is null, or the host call that must succeed before this one counts as
-  // finished.
-  PendingWork(const Call& call, CallPtr unfinished_check);
+  // `check` is null, or the host call that must succeed before this one counts as finished.
+  PendingWork(const Call& call, CallPtr check, std::unique_ptr<StorageGuard> tensors = nullptr);
 
   // Before the launch of a collective, on its stream. Its end must then be a timed event.
-  void set_start(CallPtr call, c10::Stream stream);
-  // Every launch ends with one of these three. block() and has_finished_on_device() need set_end().
-  void set_end(std::shared_ptr<const Event> event);
-  void set_end(VendorBackend::WorkPtr work);
-  void give_up() { is_launched_ = true; }  // the launch failed, perhaps halfway
+  void set_start(c10::Stream stream) { start_.emplace(stream, true); }
+  // block() and has_finished_on_device() need one of these.
+  void set_end(std::shared_ptr<const Event> event) { event_ = std::move(event); }
+  void set_end(VendorBackend::WorkPtr work) { work_ = std::move(work); }
 
   // These two call the device. The first throws if the device or the communicator has failed.
   bool has_finished_on_device() const;
   void block(c10::Stream stream) const;
 
-  // Holds the tensors of a call on one of our streams, until the caller's stream waits for it.
-  void hold(std::unique_ptr<StorageGuard> tensors);
   // Remembers a message's tensor, which torch has recorded on a stream, to leak it after a failure.
   void remember_storage(const at::Tensor& tensor) {
     recorded_ = tensor.storage().getWeakStorageImpl();
   }
+
+  // A call on one of our streams holds its `tensors` until the caller's stream waits for it.
   void check_unmodified() const;  // see StorageGuard
   void allow_resizing();
   void release_tensors();  // may take the GIL
@@ -62,13 +60,16 @@ class PendingWork {
   const Seconds timeout_;
   const CallPtr check_;
 
+  // Set by the launching thread, before is_launched_.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> recorded_;
-  CallPtr call_;
   std::optional<Event> start_;
-  std::optional<Clock::time_point> started_;  // for the thread that calls retire()
   std::shared_ptr<const Event> event_;
   VendorBackend::WorkPtr work_;
-  std::atomic<bool> is_launched_{false};
+  std::atomic<bool> is_launched_{false};  // also after a launch that failed
+
+  // For the thread that calls retire().
+  std::optional<Clock::time_point> started_;
+  bool is_retired_ = false;
 
   mutable std::mutex mutex_;
   std::unique_ptr<StorageGuard> tensors_;
@@ -82,8 +83,9 @@ class PendingQueue {
  public:
   explicit PendingQueue(const GroupInfo& group_info) : group_info_(group_info) {}
 
-  // Call before the launch. Throws Error once the queue has failed.
-  void add(const PendingWorkPtr& work);
+  // Adds `work`, and then runs `enqueue`, which launches it and sets its end. If that throws, the
+  // work stays, since it may be on the device. Throws Error once the queue has failed.
+  void launch(const PendingWorkPtr& work, c10::function_ref<void()> enqueue);
   // Removes and returns the finished calls. Throws what has_finished_on_device() throws.
   std::vector<PendingWorkPtr> retire();
   // Tells the group what retire() has seen. For the same thread.
@@ -106,7 +108,7 @@ class PendingQueue {
   Seconds waited_{};  // for the thread that calls retire()
 
   mutable std::mutex mutex_;
-  std::list<PendingWorkPtr> works_;
+  std::vector<PendingWorkPtr> works_;
   Stopwatch since_progress_;
   std::optional<Failure> failure_;
 };

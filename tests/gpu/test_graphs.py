@@ -43,6 +43,19 @@ def test_a_batch_of_messages_is_replayed(on_gpus):
     on_gpus(body)
 
 
+def test_a_captured_recv_knows_its_source(on_gpus):
+    def body(me):
+        x, graph = own(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work = dist.irecv(x, 1) if me.rank == 0 else dist.isend(x, 0)
+            work.wait()
+        graph.replay()
+        expect(x, data(1))
+        assert me.rank == 1 or work._source_rank() == 1
+
+    on_gpus(body)
+
+
 def test_what_needs_the_host_is_refused(on_gpus):
     def body(me):
         x, short, fresh = own(), torch.ones(1).short().cuda(), dist.new_group()
