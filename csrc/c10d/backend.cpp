@@ -8,9 +8,7 @@
 #include "c10d/live_groups.h"
 #include "tensors/batch_work.h"
 #include "tensors/cpu_calls.h"
-#include "tensors/cpu_engines.h"
 #include "tensors/interpreter.h"
-#include "tensors/mapped_memory.h"
 #include "tensors/nonfinite.h"
 #include "tensors/param_comms.h"
 #include "tensors/profiler.h"
@@ -19,8 +17,8 @@
 namespace ucc_safe {
 namespace {
 
-constexpr int kShrinkAbort = 1;               // dist.SHRINK_ABORT
-constexpr Seconds kLongestWaitForTurn = 60s;  // the earlier callback may be waiting for this one
+constexpr int kShrinkAbort = 1;           // dist.SHRINK_ABORT
+constexpr Seconds kMaxWaitForTurn = 60s;  // the earlier callback may be waiting for this one
 
 // As for Gloo, a group's timeout of zero means none.
 Seconds seconds_of(std::chrono::milliseconds timeout) {
@@ -54,10 +52,28 @@ std::shared_ptr<Group> open_group_on(const StorePtr& store, GroupOptions group_o
   }
 }
 
+// Programs match on Gloo's message for this failure, so it is appended to ours.
+std::string gloo_message(const Failure& failure, const GroupInfo& group_info, bool wait_all_ranks) {
+  if (group_info.rank != 0) {
+    return cat("Rank ", group_info.rank,
+               " successfully reached monitoredBarrier, but received errors "
+               "while waiting for send/recv from rank 0");
+  }
+  std::vector<std::string> culprits;
+  for (int rank = 1; rank < group_info.size() && (wait_all_ranks || culprits.empty()); ++rank) {
+    if (contains(failure.ranks, group_info.ranks[rank])) {
+      culprits.push_back(std::to_string(rank));
+    }
+  }
+  return culprits.empty() ? "Rank 0 failed to pass monitoredBarrier"
+                          : cat(wait_all_ranks ? "Ranks " : "Rank ", join(culprits, ", "),
+                                " failed to pass monitoredBarrier");
+}
+
 }  // namespace
 
 Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options)
-    : BackendBase(group_options.group_info.rank, group_options.group_info.size()),
+    : Collectives(group_options.group_info),
       settings_(group_options.job ? group_options.job->settings() : read_settings()),
       is_world_(group_options.is_world),
       is_side_(group_options.is_side),
@@ -66,9 +82,6 @@ Backend::Backend(StorePtr store, GroupOptions group_options, VendorOptions vendo
       group_(open_group_on(store, std::move(group_options), timeout_)),
       device_(group_, store, std::move(vendor_options)),
       store_(std::move(store)) {
-  if (const auto job = group_->job()) {
-    carries_cpu_tensors_ = names_cpu_engine(job->settings());
-  }
   init();
 }
 
@@ -104,52 +117,29 @@ void Backend::abort() {
   group_->abort(python::exception_remark());
 }
 
-// Also names the group, since torch sets the description only after creating it.
-Request Backend::request_for(Timing timing, int tag) {
+// Returns the call's timeout. The first call also names the group, because torch sets the
+// description only after creating it.
+Seconds Backend::begin_call(Seconds timeout) {
   std::call_once(named_, [&] {
     if (!getGroupDesc().empty() && getGroupDesc() != "undefined") {
       group_->rename(getGroupDesc());
     }
   });
-  return {seconds_of(timing.timeout > 0ms ? timing.timeout : timeout_.load()),
-          timing.async || coalescing_, tag};
+  return timeout > 0s ? timeout : seconds_of(timeout_);
 }
 
-WorkPtr Backend::post(TensorOp tensor_op, Timing timing, int tag) {
-  UCC_SAFE_CHECK_ARGUMENT(tag >= 0, Argument{tensor_op.signature.kind, "tag"}, " is ", tag,
-                          ", but must not be negative");
-  TensorOps ops;
-  ops.push_back(std::move(tensor_op));
-  return post(std::move(ops), timing, tag);
-}
-
-WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
-  const Request request = request_for(timing, tag);
+WorkPtr Backend::submit(TensorOps&& ops, Request request) {
+  request.timeout = begin_call(request.timeout);
+  request.async = request.async || coalescing_;
+  if (Signature& signature = ops.front().signature; signature.rank != Signature::kNoRank) {
+    signature.rank = group_->group_info().ranks.at(signature.rank);
+  }
   const TensorOps profiled = is_profiled() ? ops : TensorOps();
   const std::uint64_t launches = vendor_launches;
-  WorkPtr work = python::translate_errors([&] {
-    if (PendingFutures::depth() > 0 && !is_message(ops.front().signature.kind)) {
-      await_turn(request.timeout);
-    }
-    // Alone, a rank's tensor stays as it is.
-    if (size_ > 1 || !ops.front().reads_out || ops.front().factor != 1) {
-      bump_versions(ops, group_.get());
-    }
-    if (ops.front().signature.kind == CallKind::Barrier && device_.is_open()) {
-      return device_.post_barrier(request);
-    }
-    const auto on_cpu = [](const TensorOp& tensor_op) {
-      return tensor_op.signature.device == DeviceKind::Cpu;
-    };
-    return std::ranges::all_of(ops, on_cpu) ? post_on_cpu(std::move(ops), request)
-                                            : post_on_device(std::move(ops), request);
-  });
+  WorkPtr work = python::translate_errors([&] { return dispatch(std::move(ops), request); });
   if (!profiled.empty() && vendor_launches == launches) {
     record_param_comms(profiled, group_->group_info(), getGroupUid(), getGroupDesc(),
                        work ? work->getSequencenumber() : group_->calls_made());
-  }
-  if (work) {
-    report_completion_of(*work);
   }
   if (coalescing_ && work) {
     const std::scoped_lock lock(mutex_);
@@ -158,9 +148,39 @@ WorkPtr Backend::post(TensorOps ops, Timing timing, int tag) {
   return work;
 }
 
+WorkPtr Backend::dispatch(TensorOps&& ops, const Request& request) {
+  const CallKind kind = ops.front().signature.kind;
+  if (PendingFutures::depth() > 0 && !is_message(kind)) {
+    await_turn(request.timeout);
+  }
+  // In a group of one, an in-place call leaves its tensor unchanged.
+  if (size_ > 1 || !ops.front().reads_out || ops.front().factor != 1) {
+    bump_versions(ops, group_.get());
+  }
+  if (kind == CallKind::Barrier && device_.is_open()) {
+    return device_.post_barrier(request);
+  }
+  const bool checks_finite =
+      settings_.refuses_nonfinite && kind != CallKind::Barrier && !is_message(kind);
+  const auto on_cpu = [](const TensorOp& tensor_op) {
+    return tensor_op.signature.device == DeviceKind::Cpu;
+  };
+  if (std::ranges::all_of(ops, on_cpu)) {
+    UCC_SAFE_CHECK_ARGUMENT(
+        carries_cpu_tensors_ || kind == CallKind::Barrier, call_name(kind),
+        ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
+    return start_call(group_, make_cpu_call(std::move(ops), *group_, request, checks_finite),
+                      request);
+  }
+  if (checks_finite && !device_.is_capturing() && !group_->status().failure) {
+    check_finite_on_device(*group_, ops, request.timeout);
+  }
+  return device_.post(std::move(ops), request);
+}
+
 // Other ranks may run their callbacks in order, and would pair this call with another.
 void Backend::await_turn(Seconds timeout) {
-  const Seconds limit = std::min(timeout, kLongestWaitForTurn);
+  const Seconds limit = std::min(timeout, kMaxWaitForTurn);
   if (!PendingFutures::await_turn(limit, python::check_signals)) {
     const int self = group_->group_info().own_global_rank();
     const Failure cause{
@@ -174,37 +194,25 @@ void Backend::await_turn(Seconds timeout) {
   }
 }
 
-WorkPtr Backend::post_on_device(TensorOps ops, const Request& request) {
-  if (settings_.refuses_nonfinite && !is_message(ops.front().signature.kind) &&
-      !device_.is_capturing() && !group_->status().failure) {
-    const CallPtr check = make_nonfinite_check(ops, group_->group_info(), request.timeout);
-    group_->run(check, python::check_signals);
-    if (check->failure()) {
-      throw Error(*check->failure());
+// Our ordinary barrier already names the missing ranks.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
+  python::translate_errors([&] {
+    if (options.timeout == 0ms) {
+      throw Error(Failure::Kind::Timeout, {},
+                  cat("Rank ", rank_, " timed out in monitoredBarrier after 0 ms"));
     }
-  }
-  return device_.post(std::move(ops), request);
+    const Request request{begin_call(options.timeout)};
+    const TensorCallPtr call = make_cpu_call(TensorOps(1), *group_, request, false);
+    start_call(group_, call, request);
+    group_->wait(*call, kForever, python::check_signals);
+    if (auto failure = call->failure()) {
+      failure->message += "\n" + gloo_message(*failure, group_->group_info(), wait_all_ranks);
+      throw Error(*failure);
+    }
+  });
 }
 
-WorkPtr Backend::post_on_cpu(TensorOps ops, const Request& request) {
-  const CallKind kind = ops.front().signature.kind;
-  UCC_SAFE_CHECK_ARGUMENT(
-      carries_cpu_tensors_ || kind == CallKind::Barrier, call_name(kind),
-      ": UCC_SAFE_ENGINES names no engine for CPU tensors; add shm, ucc or gloo");
-  for (TensorOp& tensor_op : ops) {
-    tensor_op.shared = size_ > 1 ? shared_memory_of(tensor_op) : SharedMemory();
-  }
-  auto storage_guard = request.async ? std::make_unique<StorageGuard>(ops, group_.get()) : nullptr;
-  const TensorCallPtr call =
-      is_message(kind)
-          ? make_cpu_message(std::move(ops.front()), request.tag)
-          : make_cpu_collective(std::move(ops), group_->group_info(),
-                                settings_.refuses_nonfinite && kind != CallKind::Barrier);
-  call->set_storage_guard(std::move(storage_guard));
-  return start_call(group_, call, request);
-}
-
-// Posting a call never waits for another call, so a batch only collects their Works.
+// Submitting a call never waits for another call, so a batch only collects their Works.
 void Backend::startCoalescing() {
   coalescing_ = true;
   device_.start_batch();
@@ -219,17 +227,16 @@ WorkPtr Backend::endCoalescing() {
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
   eager_device_ = device;
-  python::translate_errors([&] { device_.connect(device, request_for({}, 0).timeout); });
+  python::translate_errors([&] { device_.connect(device, begin_call()); });
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::vendor_backend() {
-  return python::translate_errors(
-      [&] { return device_.vendor_backend(true, request_for({}, 0).timeout); });
+  return python::translate_errors([&] { return device_.vendor_backend(true, begin_call()); });
 }
 
 std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
   return python::translate_errors(
-      [&] { return device_.vendor_backend(false, request_for({}, 0).timeout)->getMemAllocator(); });
+      [&] { return device_.vendor_backend(false, begin_call())->getMemAllocator(); });
 }
 
 bool Backend::supportsTensorAlloc(c10::DeviceIndex index) {

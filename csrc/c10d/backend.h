@@ -1,20 +1,17 @@
 // The c10d::Backend.
 #pragma once
 
+#include "c10d/collectives.h"
 #include "c10d/failure_hooks.h"
 #include "device/dispatch.h"
 #include "runtime/group_builder.h"
-#include "tensors/compat.h"
-#include "tensors/lowering.h"
-#include "tensors/work.h"
+#include "tensors/cpu_engines.h"
 
 namespace ucc_safe {
 
-// Every call is lowered to TensorOps and goes through post(). Thread-safe; call without the GIL.
-class Backend final : public BackendBase {
+// Thread-safe; call without the GIL.
+class Backend final : public Collectives {
  public:
-  using TensorLists = std::vector<Tensors>;
-
   // Collective over the group's ranks. `store` replaces `group_options.store`.
   Backend(StorePtr store, GroupOptions group_options, VendorOptions vendor_options);
   ~Backend() override;
@@ -24,51 +21,15 @@ class Backend final : public BackendBase {
   // The underlying NCCL or XCCL backend. Connects it first.
   c10::intrusive_ptr<c10d::Backend> vendor_backend();
 
-  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
-  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
-  WorkPtr allreduce_coalesced(Tensors& tensors,
-                              const c10d::AllreduceCoalescedOptions& options) override;
-  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
-  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
-  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
-                    const c10d::AllgatherOptions& options) override;
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
-                          const c10d::AllgatherOptions& options) override;
-  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
-                              const c10d::AllgatherOptions& options) override;
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::AllgatherOptions& options) override;
-  WorkPtr gather(TensorLists& outputs, Tensors& inputs,
-                 const c10d::GatherOptions& options) override;
-  WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
-                  const c10d::ScatterOptions& options) override;
-  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
-                         const c10d::ReduceScatterOptions& options) override;
-  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                               const c10d::ReduceScatterOptions& options) override;
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::ReduceScatterOptions& options) override;
-  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
-                   const c10d::AllToAllOptions& options) override;
-  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
-                        std::vector<std::int64_t>& output_splits,
-                        std::vector<std::int64_t>& input_splits,
-                        const c10d::AllToAllOptions& options) override;
-  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  WorkPtr submit(TensorOps&& ops, Request request) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
-  WorkPtr send(Tensors& tensors, int peer, int tag) override;
-  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
-  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
   bool supportsCoalescing() const override { return device_.is_capturing(); }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
-  // NOLINTNEXTLINE(readability-const-return-type): c10d declares it so
-  const std::string getBackendName() const override { return "ucc_safe"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override;
-  void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return group_->calls_made(); }
   c10d::ErrorType getError() override;
   void shutdown() override;
@@ -86,29 +47,21 @@ class Backend final : public BackendBase {
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<std::int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& options) override;
 
- private:
-  // A timeout of zero or less means the group's timeout.
-  struct Timing {
-    std::chrono::milliseconds timeout{};
-    bool async = true;
-  };
-
-  static Timing timing(const auto& options) { return {options.timeout, options.asyncOp}; }
-
-  WorkPtr gather_flat(at::Tensor& output, at::Tensor& input,
-                      const c10d::GatherOptions& options) override;
-
-  void set_abort_hook(std::int64_t id, std::function<void()> hook) override {
+#if UCC_SAFE_TORCH_AT_LEAST(2, 14)
+  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override {
     failure_hooks_->set(id, std::move(hook));
   }
+  void unregisterAbortHook(std::int64_t id) override { failure_hooks_->set(id, nullptr); }
+#endif
+#if UCC_SAFE_TORCH_AT_LEAST(2, 15)
+  bool supportsAbortHooks() const override { return offers_abort_hooks; }
+#endif
+  bool offers_abort_hooks = true;  // cleared only while torch sets the group up; see _compat.py
 
-  Lowering lower() const { return Lowering(group_->group_info()); }
-  Request request_for(Timing timing, int tag);
+ private:
+  Seconds begin_call(Seconds timeout = 0s);
   void await_turn(Seconds timeout);
-  WorkPtr post_on_device(TensorOps ops, const Request& request);
-  WorkPtr post_on_cpu(TensorOps ops, const Request& request);
-  WorkPtr post(TensorOp tensor_op, Timing timing, int tag = 0);
-  WorkPtr post(TensorOps ops, Timing timing, int tag = 0);
+  WorkPtr dispatch(TensorOps&& ops, const Request& request);
   GroupOptions options_for(const std::vector<int>& ranks, const Options* options) const;
   c10::intrusive_ptr<Backend> make_child(const StorePtr& store, GroupOptions group_options,
                                          const c10::intrusive_ptr<Options>& options);
@@ -120,7 +73,7 @@ class Backend final : public BackendBase {
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::shared_ptr<Group> group_;
   const std::shared_ptr<FailureHooks> failure_hooks_ = FailureHooks::watch(group_);
-  bool carries_cpu_tensors_ = true;
+  const bool carries_cpu_tensors_ = size_ == 1 || names_cpu_engine(settings_);
   DeviceDispatch device_;
   std::once_flag named_;
   std::atomic<bool> coalescing_{false};

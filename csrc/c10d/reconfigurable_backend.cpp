@@ -25,7 +25,7 @@ std::vector<std::string> in_rank_order(const c10d::ReconfigureOptions& options) 
 
 ReconfigurableBackend::ReconfigurableBackend(StorePtr store, GroupOptions group_options,
                                              VendorOptions vendor_options)
-    : c10d::Backend(group_options.group_info.rank, group_options.group_info.size()),
+    : Collectives(group_options.group_info),
       store_(std::move(store)),
       group_options_(std::move(group_options)),
       vendor_options_(std::move(vendor_options)),
@@ -48,6 +48,7 @@ WorkPtr ReconfigurableBackend::reconfigure(const c10d::ReconfigureOptions& optio
   std::iota(next.group_info.ranks.begin(), next.group_info.ranks.end(), 0);
   next.world_size = next.group_info.size();
   next.timeout = options.timeout.value_or(timeout_);
+  lower_ = Lowering(next.group_info.rank, next.group_info.size());
   // Ranks that were given different members must not meet.
   const std::string prefix =
       cat("reconfigure/", options.uuid, "/", hex(checksum(join(handles, " "))));

@@ -14,7 +14,7 @@
 
 namespace ucc_safe {
 
-// It attaches its Flight Recorder to every backend.
+// Whether torch attaches its Flight Recorder to every backend.
 inline constexpr bool kTorchRecordsOurCalls = UCC_SAFE_TORCH_AT_LEAST(2, 15);
 
 // torchfrtrace refuses a call of a backend that it does not know.
@@ -60,8 +60,8 @@ class WorkBase : public c10d::Work {
   const std::uint64_t completion_key = ++completion_keys;
 #endif
 
-  // The recorder follows either of those with one more question, which is no sign of a waiting
-  // user.
+  // After either of those, the recorder calls isCompleted() or getFutureResult() once. That call
+  // must not count as the program waiting for the Work.
   void expect_recorder() const { recorder_asks_next_ = true; }
   bool is_asked_by_recorder() { return recorder_asks_next_ && recorder_asks_next_.exchange(false); }
 
@@ -69,27 +69,10 @@ class WorkBase : public c10d::Work {
   mutable std::atomic<bool> recorder_asks_next_{false};
 };
 
-// 2.14 renames several virtuals and forwards between the names, so we override the old ones. This
-// base adds those that are new.
+// torch 2.15, and only that version, learns of finished calls through hooks on the backend.
 class BackendBase : public c10d::Backend {
  public:
   using Backend::Backend;
-
-  bool offers_abort_hooks = true;  // cleared only while torch sets the group up; see _compat.py
-
-#if UCC_SAFE_TORCH_AT_LEAST(2, 14)
-  c10::intrusive_ptr<c10d::Work> gather_single(at::Tensor& output, at::Tensor& input,
-                                               const c10d::GatherOptions& options) override {
-    return gather_flat(output, input, options);
-  }
-  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override {
-    set_abort_hook(id, std::move(hook));
-  }
-  void unregisterAbortHook(std::int64_t id) override { set_abort_hook(id, nullptr); }
-#endif
-#if UCC_SAFE_TORCH_AT_LEAST(2, 15)
-  bool supportsAbortHooks() const override { return offers_abort_hooks; }
-#endif
 
 #if UCC_SAFE_TORCH_AT_LEAST(2, 15) && !UCC_SAFE_TORCH_AT_LEAST(2, 16)
   bool supportsCompletionHooks() const override { return true; }
@@ -129,11 +112,6 @@ class BackendBase : public c10d::Backend {
  protected:
   static void report_completion_of(c10d::Work& /*work*/) {}
 #endif
-
- protected:
-  virtual c10::intrusive_ptr<c10d::Work> gather_flat(at::Tensor& output, at::Tensor& input,
-                                                     const c10d::GatherOptions& options) = 0;
-  virtual void set_abort_hook(std::int64_t id, std::function<void()> hook) = 0;  // null removes it
 };
 
 }  // namespace ucc_safe

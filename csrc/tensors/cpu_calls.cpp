@@ -3,6 +3,7 @@
 #include <map>
 
 #include "collectives/guard.h"
+#include "tensors/mapped_memory.h"
 #include "tensors/nonfinite.h"
 #include "tensors/sparse.h"
 #include "tensors/staging.h"
@@ -12,19 +13,17 @@ namespace {
 
 class CpuCollective final : public TensorCall {
  public:
-  CpuCollective(TensorOps ops, const GroupInfo& group_info, bool refuses_nonfinite)
-      : TensorCall(std::move(ops)),
-        group_info_(group_info),
-        refuses_nonfinite_(refuses_nonfinite) {}
+  CpuCollective(TensorOps&& ops, const GroupInfo& group_info, bool checks_finite)
+      : TensorCall(std::move(ops)), group_info_(group_info), checks_finite_(checks_finite) {}
 
  private:
-  // Before more is sent, so that no other rank succeeds with the modified values.
+  // Checks before each step, so that no other rank succeeds with the modified values.
   void before_step() override { check_unmodified(); }
 
   // Inputs are staged only here, after earlier calls have written them.
   Task run(Guard& guard) override {
-    if (refuses_nonfinite_) {
-      co_await refuse_nonfinite(guard, ops(), group_info_, find_nonfinite(ops()));
+    if (checks_finite_) {
+      co_await refuse_nonfinite(guard, ops(), group_info_);
     } else if (ops().size() > 1) {  // no tensor may be written before all have been compared
       for (const TensorOp& tensor_op : ops()) {
         const Op sizes = sizes_only(tensor_op);
@@ -54,15 +53,14 @@ class CpuCollective final : public TensorCall {
   }
 
   const GroupInfo& group_info_;
-  const bool refuses_nonfinite_;
+  const bool checks_finite_;
   // Not in the coroutine, which an error unwinds while an RDMA card may still use this memory.
   std::optional<Staging> staging_;
 };
 
 class CpuMessage final : public TensorCall {
  public:
-  CpuMessage(TensorOp tensor_op, int tag)
-      : TensorCall({std::move(tensor_op)}), staging_(ops()[0], 0) {
+  CpuMessage(TensorOps&& message, int tag) : TensorCall(std::move(message)), staging_(ops()[0], 0) {
     envelope = {signature.rank == Signature::kNoRank ? kAnyPeer : ops()[0].root, tag,
                 staging_.op().out[0]};
   }
@@ -87,13 +85,20 @@ class CpuMessage final : public TensorCall {
 
 }  // namespace
 
-TensorCallPtr make_cpu_collective(TensorOps ops, const GroupInfo& group_info,
-                                  bool refuses_nonfinite) {
-  return std::make_shared<CpuCollective>(std::move(ops), group_info, refuses_nonfinite);
-}
-
-TensorCallPtr make_cpu_message(TensorOp tensor_op, int tag) {
-  return std::make_shared<CpuMessage>(std::move(tensor_op), tag);
+TensorCallPtr make_cpu_call(TensorOps&& ops, const Group& group, const Request& request,
+                            bool checks_finite) {
+  for (TensorOp& tensor_op : ops) {
+    tensor_op.shared = group.group_info().size() > 1 ? shared_memory_of(tensor_op) : SharedMemory();
+  }
+  auto storage_guard = request.async ? std::make_unique<StorageGuard>(ops, &group) : nullptr;
+  TensorCallPtr call;
+  if (is_message(ops.front().signature.kind)) {
+    call = std::make_shared<CpuMessage>(std::move(ops), request.tag);
+  } else {
+    call = std::make_shared<CpuCollective>(std::move(ops), group.group_info(), checks_finite);
+  }
+  call->set_storage_guard(std::move(storage_guard));
+  return call;
 }
 
 }  // namespace ucc_safe

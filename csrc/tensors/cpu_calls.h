@@ -1,14 +1,12 @@
 // Calls on CPU tensors.
 #pragma once
 
-#include "bootstrap/store_client.h"
-#include "tensors/tensor_call.h"
+#include "tensors/work.h"
 
 namespace ucc_safe {
 
-// `group_info` must live until the call is done.
-TensorCallPtr make_cpu_collective(TensorOps ops, const GroupInfo& group_info,
-                                  bool refuses_nonfinite = false);
-TensorCallPtr make_cpu_message(TensorOp tensor_op, int tag);
+// The call is for start_call(). With `checks_finite`, it refuses NaNs and infinities.
+TensorCallPtr make_cpu_call(TensorOps&& ops, const Group& group, const Request& request,
+                            bool checks_finite);
 
 }  // namespace ucc_safe

@@ -115,10 +115,7 @@ TensorOp make_op(const at::Tensor& model, Argument argument) {
   return make_op(argument.call, model);
 }
 
-}  // namespace
-
-TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
-                            bool writes) const {
+TensorOp in_place(CallKind kind, const at::Tensor& tensor, bool reads, bool writes) {
   TensorOp tensor_op = make_op(tensor, {kind, "tensor"});
   tensor_op.signature.shape = shape_of(tensor);
   tensor_op.out.tensors = {tensor};
@@ -130,36 +127,42 @@ TensorOp Lowering::in_place(CallKind kind, const at::Tensor& tensor, bool reads,
   return tensor_op;
 }
 
+}  // namespace
+
 TensorArgs Lowering::split_by_rank(SplitArg split_arg, Argument argument,
                                    const at::Tensor& model) const {
   TensorArgs args{{split_arg.tensors.begin(), split_arg.tensors.end()}, {}};
   if (split_arg.is_list) {
-    check_length(args.tensors.size(), argument, group_info_.size(), "rank");
+    check_length(args.tensors.size(), argument, size_, "rank");
+    for (const at::Tensor& tensor : args.tensors) {
+      check_alike(tensor, argument, model);
+      args.counts.push_back(tensor.numel());
+    }
+    return args;
   }
-  for (const at::Tensor& tensor : args.tensors) {
-    check_alike(tensor, argument, model);
-    args.counts.push_back(tensor.numel());
-  }
+  const at::Tensor& whole = args.tensors[0];
+  check_alike(whole, argument, model);
   if (split_arg.splits != nullptr) {
     const bool is_input = std::string_view(argument.name) == "input";
-    args.counts = split_counts(
-        args.tensors[0], *split_arg.splits,
-        {argument.call, is_input ? "input_split_sizes" : "output_split_sizes"}, group_info_.size());
-  } else if (!split_arg.is_list) {
-    check_joined(args.tensors[0], argument, model, group_info_.size());
-    args.counts.assign(group_info_.size(), model.numel());
+    args.counts =
+        split_counts(whole, *split_arg.splits,
+                     {argument.call, is_input ? "input_split_sizes" : "output_split_sizes"}, size_);
+  } else {
+    check_joined(whole, argument, model, size_);
+    args.counts.assign(size_, model.numel());
   }
   return args;
 }
 
 TensorArgs Lowering::only_for(std::int64_t rank, const at::Tensor& tensor) const {
-  TensorArgs args{{tensor}, std::vector<std::int64_t>(group_info_.size())};
+  TensorArgs args{{tensor}, std::vector<std::int64_t>(size_)};
   args.counts[rank] = tensor.numel();
   return args;
 }
 
+// If the parts are uneven, the signature holds their total and a digest of their sizes.
 void Lowering::set_parts(TensorOp& tensor_op, const TensorArgs& args) const {
-  if (std::ranges::count(args.counts, args.counts[0]) < group_info_.size()) {
+  if (std::ranges::count(args.counts, args.counts[0]) < size_) {
     tensor_op.signature.count = c10::sum_integers(args.counts);
     tensor_op.signature.layout = digest(args.counts);
   }
@@ -174,18 +177,18 @@ void Lowering::set_shapes(TensorOp& tensor_op, SplitArg output, SplitArg input) 
   }
   const auto own_of = [&](SplitArg split_arg, SplitArg other) -> const at::Tensor& {
     const auto tensors = split_arg.tensors.empty() ? other.tensors : split_arg.tensors;
-    return tensors[tensors.size() == 1 ? 0 : group_info_.rank];
+    return tensors[tensors.size() == 1 ? 0 : rank_];
   };
   const at::Tensor& in = own_of(input, output);
   const at::Tensor& out = own_of(output, input);
   if (input.splits != nullptr || (input.is_list && output.is_list)) {
     const bool by_rows = input.splits != nullptr;
-    const Fit fit = fit_of(in.sizes(), out.sizes(),
-                           by_rows ? tensor_op.in.counts[group_info_.rank] : in.numel());
+    const Fit fit =
+        fit_of(in.sizes(), out.sizes(), by_rows ? tensor_op.in.counts[rank_] : in.numel());
     UCC_SAFE_CHECK_ARGUMENT(fit != Fit::Scrambled, Argument{tensor_op.signature.kind, "the input"},
                             " has shape ", in.sizes(),
                             ", which would be scrambled in an output of shape ", out.sizes());
-    // A program that reshapes its own part on the way means the same for the others'.
+    // If the call reshapes this rank's own part, assume that it reshapes all, and compare none.
     if (by_rows ? !in.sizes().slice(in.dim() > 0).equals(out.sizes().slice(out.dim() > 0))
                 : fit == Fit::Merged) {
       return;
@@ -196,9 +199,8 @@ void Lowering::set_shapes(TensorOp& tensor_op, SplitArg output, SplitArg input) 
 }
 
 void Lowering::set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const {
-  check_rank(root, {tensor_op.signature.kind, name}, group_info_.size());
-  tensor_op.root = static_cast<int>(root);
-  tensor_op.signature.rank = group_info_.ranks[root];
+  check_rank(root, {tensor_op.signature.kind, name}, size_);
+  tensor_op.root = tensor_op.signature.rank = static_cast<int>(root);
 }
 
 void Lowering::set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) const {
@@ -214,7 +216,7 @@ void Lowering::set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) cons
       Argument{call, "op"}, " is ", operator_name(ours), ", which is not defined for dtype ",
       tensor_op.signature.dtype.view());
   tensor_op.signature.op = ours;
-  tensor_op.reduction = {*scalar, ours, group_info_.size()};
+  tensor_op.reduction = {*scalar, ours, size_};
   tensor_op.factor = ours == Operator::PremulSum ? factor_of(op, call) : 1;
 }
 
@@ -244,15 +246,14 @@ TensorOp Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::Reduc
 
 TensorOp Lowering::reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
                           std::int64_t root) const {
-  TensorOp tensor_op = in_place(CallKind::Reduce, tensor, true, root == group_info_.rank);
+  TensorOp tensor_op = in_place(CallKind::Reduce, tensor, true, root == rank_);
   set_root(tensor_op, root, "the root (dst)");
   set_reduction(tensor_op, op);
   return tensor_op;
 }
 
 TensorOp Lowering::broadcast(const at::Tensor& tensor, std::int64_t root) const {
-  TensorOp tensor_op =
-      in_place(CallKind::Broadcast, tensor, root == group_info_.rank, root != group_info_.rank);
+  TensorOp tensor_op = in_place(CallKind::Broadcast, tensor, root == rank_, root != rank_);
   set_root(tensor_op, root, "the root (src)");
   return tensor_op;
 }
@@ -263,7 +264,7 @@ TensorOp Lowering::reduce_scatter(const at::Tensor& output, SplitArg input,
   TensorOp tensor_op = make_op(output, {kCall, "output"});
   tensor_op.in = split_by_rank(input, {kCall, input.is_list ? "input_list" : "input"}, output);
   tensor_op.out.tensors = {output};
-  check_count(output, {kCall, "output"}, tensor_op.in.counts[group_info_.rank]);
+  check_count(output, {kCall, "output"}, tensor_op.in.counts[rank_]);
   check_writable(output, {kCall, "output"});
   set_parts(tensor_op, tensor_op.in);
   set_shapes(tensor_op, SplitArg::whole(output), input);
@@ -277,7 +278,7 @@ TensorOp Lowering::all_gather(SplitArg output, const at::Tensor& input) const {
   TensorOp tensor_op = make_op(input, {kCall, "the input tensor"});
   tensor_op.in.tensors = {input};
   tensor_op.out = split_by_rank(output, outputs, input);
-  check_count(input, {kCall, "the input tensor"}, tensor_op.out.counts[group_info_.rank]);
+  check_count(input, {kCall, "the input tensor"}, tensor_op.out.counts[rank_]);
   check_writable(output.tensors, outputs);
   set_parts(tensor_op, tensor_op.out);
   set_shapes(tensor_op, output, SplitArg::whole(input));
@@ -289,15 +290,14 @@ TensorOp Lowering::gather(SplitArg output, const at::Tensor& input, std::int64_t
   TensorOp tensor_op = make_op(input, {kCall, "tensor"});
   set_root(tensor_op, root, "the root (dst)");
   tensor_op.in = only_for(root, input);
-  tensor_op.out.counts.resize(group_info_.size());
-  if (root == group_info_.rank) {
+  tensor_op.out.counts.resize(size_);
+  if (root == rank_) {
     const Argument outputs{kCall, output.is_list ? "gather_list" : "output"};
     tensor_op.out = split_by_rank(output, outputs, input);
     check_count(input, {kCall, "tensor"}, tensor_op.out.counts[root]);
     check_writable(output.tensors, outputs);
   }
-  set_shapes(tensor_op, root == group_info_.rank ? output : SplitArg::list({}),
-             SplitArg::whole(input));
+  set_shapes(tensor_op, root == rank_ ? output : SplitArg::list({}), SplitArg::whole(input));
   return tensor_op;
 }
 
@@ -305,15 +305,14 @@ TensorOp Lowering::scatter(const at::Tensor& output, SplitArg input, std::int64_
   constexpr CallKind kCall = CallKind::Scatter;
   TensorOp tensor_op = make_op(output, {kCall, "tensor"});
   set_root(tensor_op, root, "the root (src)");
-  tensor_op.in.counts.resize(group_info_.size());
+  tensor_op.in.counts.resize(size_);
   tensor_op.out = only_for(root, output);
   check_writable(output, {kCall, "tensor"});
-  if (root == group_info_.rank) {
+  if (root == rank_) {
     tensor_op.in = split_by_rank(input, {kCall, "scatter_list"}, output);
     check_count(output, {kCall, "tensor"}, tensor_op.in.counts[root]);
   }
-  set_shapes(tensor_op, SplitArg::whole(output),
-             root == group_info_.rank ? input : SplitArg::list({}));
+  set_shapes(tensor_op, SplitArg::whole(output), root == rank_ ? input : SplitArg::list({}));
   return tensor_op;
 }
 
@@ -322,7 +321,7 @@ TensorOp Lowering::all_to_all(SplitArg output, SplitArg input) const {
   const Argument inputs{kCall, input.is_list ? "input_tensor_list" : "input"};
   const Argument outputs{kCall, output.is_list ? "output_tensor_list" : "output"};
   if (input.is_list) {
-    check_length(input.tensors.size(), inputs, group_info_.size(), "rank");
+    check_length(input.tensors.size(), inputs, size_, "rank");
   }
   const at::Tensor& model = input.tensors[0];
   TensorOp tensor_op = make_op(model, inputs);
@@ -330,11 +329,10 @@ TensorOp Lowering::all_to_all(SplitArg output, SplitArg input) const {
   tensor_op.out = split_by_rank(output, outputs, model);
   tensor_op.signature.count = c10::sum_integers(tensor_op.in.counts);
   check_writable(output.tensors, outputs);
-  const int self = group_info_.rank;
-  UCC_SAFE_CHECK_ARGUMENT(tensor_op.in.counts[self] == tensor_op.out.counts[self], outputs, " has ",
-                          tensor_op.out.counts[self],
+  UCC_SAFE_CHECK_ARGUMENT(tensor_op.in.counts[rank_] == tensor_op.out.counts[rank_], outputs,
+                          " has ", tensor_op.out.counts[rank_],
                           " elements for what this rank sends to itself, but ", inputs.name,
-                          " has ", tensor_op.in.counts[self], "; check the split sizes");
+                          " has ", tensor_op.in.counts[rank_], "; check the split sizes");
   set_shapes(tensor_op, output, input);
   return tensor_op;
 }

@@ -3,7 +3,6 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "bootstrap/store_client.h"
 #include "tensors/validation.h"
 
 namespace ucc_safe {
@@ -24,10 +23,11 @@ struct SplitArg {
   bool is_list = false;
 };
 
-// Each method raises ValueError on a bad argument.
+// Each method raises ValueError on a bad argument. All ranks here are group ranks, including the
+// one in the signature, which Backend replaces with the global rank.
 class Lowering {
  public:
-  explicit Lowering(const GroupInfo& group_info) : group_info_(group_info) {}
+  Lowering(int rank, int size) : rank_(rank), size_(size) {}
 
   TensorOp all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
   TensorOp reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::int64_t root) const;
@@ -42,7 +42,6 @@ class Lowering {
 
  private:
   TensorOp sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
-  TensorOp in_place(CallKind kind, const at::Tensor& tensor, bool reads, bool writes) const;
   TensorArgs split_by_rank(SplitArg split_arg, Argument argument, const at::Tensor& model) const;
   TensorArgs only_for(std::int64_t rank, const at::Tensor& tensor) const;
   void set_parts(TensorOp& tensor_op, const TensorArgs& args) const;
@@ -50,7 +49,8 @@ class Lowering {
   void set_root(TensorOp& tensor_op, std::int64_t root, const char* name) const;
   void set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) const;
 
-  const GroupInfo& group_info_;
+  int rank_;
+  int size_;
 };
 
 }  // namespace ucc_safe

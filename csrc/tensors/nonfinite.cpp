@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "tensors/interpreter.h"
 #include "tensors/staging.h"
 
 namespace ucc_safe {
@@ -11,6 +12,13 @@ namespace {
 
 constexpr std::int64_t kElementsAtOnce = 1 << 20;
 constexpr std::size_t kNonfiniteRanksShown = 8;
+
+// The first value in a rank's inputs that is not finite.
+struct Nonfinite {
+  double value = 0;          // 0 if there is none
+  std::int64_t index = 0;    // in row-major order
+  std::int64_t tensor = -1;  // which input, if there are several
+};
 
 Nonfinite scan(const at::Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
@@ -29,39 +37,16 @@ Nonfinite scan(const at::Tensor& tensor) {
     if (bad.defined() && bad.numel() > 0) {
       const auto index = bad[0].item<std::int64_t>();
       const c10::complex<double> value = part[index].item().toComplexDouble();
-      const double culprit = std::isfinite(value.real()) ? value.imag() : value.real();
-      return {std::isnan(culprit) ? Nonfinite::Value::Nan
-              : culprit > 0       ? Nonfinite::Value::Infinity
-                                  : Nonfinite::Value::MinusInfinity,
-              start + index};
+      return {std::isfinite(value.real()) ? value.imag() : value.real(), start + index};
     }
   }
   return {};
 }
 
 std::string describe_nonfinite(const Nonfinite& found) {
-  return cat(found.value == Nonfinite::Value::Nan        ? "NaN"
-             : found.value == Nonfinite::Value::Infinity ? "inf"
-                                                         : "-inf",
-             " at index ", found.index, found.tensor < 0 ? "" : cat(" of tensor ", found.tensor));
+  return cat(std::isnan(found.value) ? "NaN" : cat(found.value), " at index ", found.index,
+             found.tensor < 0 ? "" : cat(" of tensor ", found.tensor));
 }
-
-class NonfiniteCheck final : public Call {
- public:
-  NonfiniteCheck(const TensorOps& ops, const GroupInfo& group_info)
-      : ops_(ops), group_info_(group_info), own_(find_nonfinite(ops)) {
-    signature = ops.front().signature;
-  }
-
- private:
-  Task run(Guard& guard) override { return refuse_nonfinite(guard, ops_, group_info_, own_); }
-
-  const TensorOps& ops_;
-  const GroupInfo& group_info_;
-  const Nonfinite own_;
-};
-
-}  // namespace
 
 Nonfinite find_nonfinite(const TensorOps& ops) {
   const BelowAutograd guard;
@@ -72,7 +57,7 @@ Nonfinite find_nonfinite(const TensorOps& ops) {
     }
   }
   for (std::int64_t i = 0; i < std::ssize(inputs); ++i) {
-    if (Nonfinite found = scan(*inputs[i]); found.value != Nonfinite::Value::None) {
+    if (Nonfinite found = scan(*inputs[i]); !std::isfinite(found.value)) {
       found.tensor = inputs.size() > 1 ? i : -1;
       return found;
     }
@@ -80,8 +65,8 @@ Nonfinite find_nonfinite(const TensorOps& ops) {
   return {};
 }
 
-Task refuse_nonfinite(Guard& guard, const TensorOps& ops, const GroupInfo& group_info,
-                      Nonfinite own) {
+Task share_findings(Guard& guard, const TensorOps& ops, const GroupInfo& group_info,
+                    Nonfinite own) {
   for (const TensorOp& tensor_op : ops) {
     const Op sizes = sizes_only(tensor_op);
     co_await guard.compare(sizes);
@@ -98,7 +83,7 @@ Task refuse_nonfinite(Guard& guard, const TensorOps& ops, const GroupInfo& group
 
   Failure failure;
   for (int rank = 0; rank < group_info.size(); ++rank) {
-    if (all[rank].value != Nonfinite::Value::None) {
+    if (!std::isfinite(all[rank].value)) {
       failure.ranks.push_back(group_info.ranks[rank]);
       if (failure.ranks.size() <= kNonfiniteRanksShown) {
         failure.message +=
@@ -114,10 +99,35 @@ Task refuse_nonfinite(Guard& guard, const TensorOps& ops, const GroupInfo& group
   }
 }
 
-CallPtr make_nonfinite_check(const TensorOps& ops, const GroupInfo& group_info, Seconds timeout) {
-  auto call = std::make_shared<NonfiniteCheck>(ops, group_info);
+// Scans on the calling thread, since the progress thread must not call a device.
+class NonfiniteCheck final : public Call {
+ public:
+  NonfiniteCheck(const TensorOps& ops, const GroupInfo& group_info)
+      : ops_(ops), group_info_(group_info), own_(find_nonfinite(ops)) {
+    signature = ops.front().signature;
+  }
+
+ private:
+  Task run(Guard& guard) override { return share_findings(guard, ops_, group_info_, own_); }
+
+  const TensorOps& ops_;
+  const GroupInfo& group_info_;
+  const Nonfinite own_;
+};
+
+}  // namespace
+
+Task refuse_nonfinite(Guard& guard, const TensorOps& ops, const GroupInfo& group_info) {
+  return share_findings(guard, ops, group_info, find_nonfinite(ops));
+}
+
+void check_finite_on_device(Group& group, const TensorOps& ops, Seconds timeout) {
+  const auto call = std::make_shared<NonfiniteCheck>(ops, group.group_info());
   call->timeout = timeout;
-  return call;
+  group.run(call, python::check_signals);
+  if (call->failure()) {
+    throw Error(*call->failure());
+  }
 }
 
 }  // namespace ucc_safe
