@@ -5,6 +5,7 @@
 
 #include "c10d/backend.h"
 #include "python/stacks.h"
+#include "tensors/callback_executor.h"
 #include "tensors/interpreter.h"
 
 namespace py = pybind11;
@@ -37,15 +38,16 @@ py::dict status_of(Backend& backend) {
 
 std::string find_other_actor(const std::vector<pthread_t>& blocked) {
   // A callback may start a thread, and a thread may add a callback, so look before and after.
-  const bool had_futures = TensorCall::has_open_futures();
+  const bool had_futures = !CallbackExecutor::instance().is_idle();
   const auto ask = [blocked] {
     return py::module_::import("ucc_safe._deadlocks")
         .attr("find_other_actor")(blocked)
         .cast<std::string>();
   };
   const auto actor = try_with_gil(ask, 200ms);
-  return had_futures || TensorCall::has_open_futures() ? "has a future that may run a callback"
-                                                       : actor.value_or("has a busy thread");
+  return had_futures || !CallbackExecutor::instance().is_idle()
+             ? "has a future that may run a callback"
+             : actor.value_or("has a busy thread");
 }
 
 }  // namespace

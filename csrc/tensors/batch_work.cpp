@@ -34,9 +34,8 @@ bool BatchWork::wait(std::chrono::milliseconds timeout) {
   return true;
 }
 
-c10::intrusive_ptr<Future> BatchWork::getFuture() {
-  c10::List<c10::intrusive_ptr<Future>> futures(
-      c10::FutureType::create(c10::ListType::ofTensors()));
+FuturePtr BatchWork::getFuture() {
+  c10::List<FuturePtr> futures(c10::FutureType::create(c10::ListType::ofTensors()));
   std::vector<c10::Device> devices;
   for (const WorkPtr& work : works_) {
     const auto future = work->getFuture();
@@ -50,7 +49,7 @@ c10::intrusive_ptr<Future> BatchWork::getFuture() {
       return;
     }
     std::vector<at::Tensor> results;
-    for (const c10::intrusive_ptr<Future>& future : futures.vec()) {
+    for (const FuturePtr& future : futures.vec()) {
       future->wait();  // orders the current stream, on which `whole` records its event
       std::ranges::move(future->value().toTensorVector(), std::back_inserter(results));
     }

@@ -22,7 +22,7 @@ class BatchWork final : public WorkBase {
   void synchronize() override { std::ranges::for_each(works_, &Work::synchronize); }
   void blockCurrentStream() override { std::ranges::for_each(works_, &Work::blockCurrentStream); }
   void abort() override { std::ranges::for_each(works_, &Work::abort); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  FuturePtr getFuture() override;
   FuturePtr getFutureResult() override;
   std::uint64_t getSequencenumber() const override {
     return works_.empty() ? 0 : works_.back()->getSequencenumber();

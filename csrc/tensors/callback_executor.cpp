@@ -38,7 +38,7 @@ void CallbackExecutor::post(Job job) {
 
 bool CallbackExecutor::is_idle() {
   const std::scoped_lock lock(mutex_);
-  return jobs_.empty() && running_.empty();
+  return open_futures == 0 && jobs_.empty() && running_.empty();
 }
 
 void CallbackExecutor::start() {

@@ -1,6 +1,7 @@
 // The threads on which futures complete.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -30,12 +31,16 @@ class CallbackExecutor {
   // Does nothing if the thread is running. Throws std::system_error.
   void start();
   void post(Job job);
+  // False if a future is still to run its callbacks, or is running them.
   bool is_idle();
   // At exit: waits for the jobs. Gives up on one that outlasts its timeout, or on all after
   // `limit`.
   void drain(Seconds limit, const CancelCheck& cancel_check);
   // Starts no more jobs, so that none takes the GIL after the interpreter is gone.
   void stop();
+
+  // The futures that the program holds and that have not completed, or not yet been posted.
+  std::atomic<std::size_t> open_futures{0};
 
  private:
   void work(bool is_permanent);

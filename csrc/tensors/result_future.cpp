@@ -13,7 +13,6 @@ constexpr Seconds kCallbackAtExit = 30s;
 struct RunningResults {
   PendingFutures futures;
   std::atomic<std::uint64_t> count{0};
-  std::atomic<std::size_t> awaited{0};  // by the program, and not yet with the executor
 };
 
 void complete(c10::ivalue::Future& future, c10d::WorkResult result) {
@@ -43,11 +42,9 @@ void ResultFuture::set(const std::optional<Failure>& failure) {
     CallbackExecutor::instance().post(
         {[future = std::move(future_), result = *result_] { complete(*future, result); }, 0,
          &per_process<RunningResults>(), kCallbackAtExit});
-    per_process<RunningResults>().awaited -= is_for_program_ ? 1 : 0;
+    CallbackExecutor::instance().open_futures -= is_for_program_ ? 1 : 0;
   }
 }
-
-bool ResultFuture::program_awaits_any() { return per_process<RunningResults>().awaited > 0; }
 
 FuturePtr ResultFuture::get(bool is_for_program) {
   const std::scoped_lock lock(mutex_);
@@ -60,7 +57,7 @@ FuturePtr ResultFuture::get(bool is_for_program) {
   }
   CallbackExecutor::instance().start();  // a world of one has no job that did
   if (is_for_program && !std::exchange(is_for_program_, true)) {
-    ++per_process<RunningResults>().awaited;
+    ++CallbackExecutor::instance().open_futures;
   }
   return future_;
 }

@@ -21,7 +21,6 @@ class ResultFuture {
   void set(const std::optional<Failure>& failure);
   // Made on demand. `is_for_program` unless torch's recorder asks, whose callback makes no call.
   FuturePtr get(bool is_for_program = false);
-  static bool program_awaits_any();
 
  private:
   std::mutex mutex_;

@@ -115,8 +115,8 @@ StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
         }
         const c10::VariableVersion version = tensor.unsafeGetTensorImpl()->version_counter();
         Use& use = uses_.emplace_back(
-            Use{tensor.storage(), {}, tensor.unsafeGetTensorImpl(), tensor.dim()});
-        tensor = tensor.tensor_data();
+            Use{tensor.storage(), tensor.tensor_data(), tensor.unsafeGetTensorImpl()});
+        tensor = use.view;
         const std::scoped_lock lock(all.mutex);
         GuardedStorage& guarded = all.by_storage[use.storage.unsafeGetStorageImpl()];
         all.any = true;
@@ -149,8 +149,7 @@ void StorageGuard::check_unmodified() const {
     // A version may also be set back, or count a write to new `.data`, or a change of shape.
     if (guarded != nullptr &&
         static_cast<std::int32_t>(guarded->foreign_writes() - *use.writes) > 0 &&
-        use.given->unsafe_storage().is_alias_of(use.storage) &&
-        use.given->dim() == use.dimensions) {
+        use.is_still_given() && use.given->dim() == use.view.dim()) {
       throw std::runtime_error(cat("a tensor of its ", call_name(given_[0].signature.kind),
                                    " was modified in place while the call was using it; wait() for "
                                    "the call first"));
@@ -158,19 +157,12 @@ void StorageGuard::check_unmodified() const {
   }
 }
 
-void StorageGuard::restore_shapes(const TensorOps& ops) const {
-  for (std::size_t op = 0; op < ops.size(); ++op) {
-    for (const auto args : {&TensorOp::in, &TensorOp::out}) {
-      for (const auto i : c10::irange((ops[op].*args).tensors.size())) {
-        const at::Tensor& view = (ops[op].*args).tensors[i];
-        const at::Tensor& given = (given_[op].*args).tensors[i];
-        if (given.numel() > view.numel() && view.has_storage() && given.is_alias_of(view) &&
-            (given.storage_offset() + given.numel()) * given.itemsize() >
-                given.storage().nbytes() &&
-            given.is_contiguous()) {
-          given.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
-        }
-      }
+void StorageGuard::restore_shapes() const {
+  for (const Use& use : uses_) {
+    c10::TensorImpl& given = *use.given;
+    if (given.numel() > use.view.numel() && use.is_still_given() && given.is_contiguous() &&
+        (given.storage_offset() + given.numel()) * given.itemsize() > use.storage.nbytes()) {
+      given.set_sizes_and_strides(use.view.sizes(), use.view.strides());
     }
   }
 }

@@ -25,8 +25,8 @@ class StorageGuard {
   void check_unmodified() const;
 
   // An operator whose `out=` cannot be resized raises only after it has set the new sizes, which
-  // reach past the memory. This gives such a tensor the sizes of its view in `ops` again.
-  void restore_shapes(const TensorOps& ops) const;
+  // reach past the memory. This gives such a tensor the sizes of its view again.
+  void restore_shapes() const;
 
   // Allows resizing again. It releases no tensor, so it never takes the GIL.
   void end() noexcept;
@@ -37,10 +37,12 @@ class StorageGuard {
 
  private:
   struct Use {
+    bool is_still_given() const { return given->unsafe_storage().is_alias_of(storage); }
+
     c10::Storage storage;
-    std::optional<std::uint32_t> writes;  // by others, before the call; set if they are watched
-    const c10::TensorImpl* given = nullptr;
-    std::int64_t dimensions = 0;
+    at::Tensor view;
+    c10::TensorImpl* given = nullptr;       // the caller's tensor, which given_ keeps alive
+    std::optional<std::uint32_t> writes{};  // by others, before the call; set if they are watched
   };
 
   const TensorOps given_;

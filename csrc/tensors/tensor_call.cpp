@@ -7,18 +7,6 @@
 #include "tensors/interpreter.h"
 
 namespace ucc_safe {
-namespace {
-
-struct OpenFutures {
-  std::atomic<std::size_t> count{0};
-};
-
-}  // namespace
-
-bool TensorCall::has_open_futures() {
-  return per_process<OpenFutures>().count > 0 || ResultFuture::program_awaits_any() ||
-         !CallbackExecutor::instance().is_idle();
-}
 
 TensorCall::TensorCall(TensorOps ops)
     : ops_(std::move(ops)), callback_depth_(PendingFutures::depth()) {
@@ -37,18 +25,18 @@ void TensorCall::on_completing() noexcept {
   }
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> TensorCall::future(std::shared_ptr<TensorCall> self) {
+FuturePtr TensorCall::future(std::shared_ptr<TensorCall> self) {
   demand();
   if (!done() || !futures->empty()) {
     CallbackExecutor::instance().start();  // a world of one has no job that did
   }
-  c10::intrusive_ptr<c10::ivalue::Future> future;
+  FuturePtr future;
   bool was_published = false;
   {
     const std::scoped_lock lock(mutex_);
     if (!future_) {
       future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices());
-      ++per_process<OpenFutures>().count;
+      ++CallbackExecutor::instance().open_futures;
       if (!is_message()) {
         futures->add(number(), callback_depth_);
       }
@@ -104,7 +92,7 @@ void TensorCall::publish() {
   }
   const PendingFutures::CallbackScope scope(*futures, is_message() ? 0 : number(), callback_depth_);
   raised ? future->setError(raised) : future->markCompleted(std::move(value));
-  --per_process<OpenFutures>().count;
+  --CallbackExecutor::instance().open_futures;
 }
 
 void TensorCall::publish_later(std::shared_ptr<Call> self) {

@@ -20,9 +20,7 @@ class TensorCall : public Call {
   Tensors results() const;
 
   // Made on demand, since most calls never need one.
-  c10::intrusive_ptr<c10::ivalue::Future> future(std::shared_ptr<TensorCall> self);
-  // Whether any future of this process is still to run its callbacks, or is running them.
-  static bool has_open_futures();
+  FuturePtr future(std::shared_ptr<TensorCall> self);
   // Call these two before submitting.
   void set_storage_guard(std::unique_ptr<StorageGuard> storage_guard) {
     storage_guard_ = std::move(storage_guard);
@@ -31,7 +29,7 @@ class TensorCall : public Call {
 
   void restore_shapes() const {
     if (storage_guard_) {
-      storage_guard_->restore_shapes(ops_);
+      storage_guard_->restore_shapes();
     }
   }
 
@@ -68,7 +66,7 @@ class TensorCall : public Call {
   std::unique_ptr<StorageGuard> storage_guard_;  // null if the caller waits
 
   std::mutex mutex_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  FuturePtr future_;
   bool future_claimed_ = false;
   bool is_published_ = false;
   std::function<void()> profiler_end_;
