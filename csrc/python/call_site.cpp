@@ -1,17 +1,13 @@
 // Finds the line of the user's program that is making a call.
-#include <pybind11/stl.h>
+#include "common/hash.h"
+#include "python/internal.h"
 // After pybind11, which includes Python.h.
 #include <frameobject.h>
-
-#include "common/hash.h"
-#include "tensors/interpreter.h"
-
-namespace py = pybind11;
 
 namespace ucc_safe::python {
 namespace {
 
-constexpr int kMostFrames = 40;
+constexpr int kMaxFrames = 40;
 
 py::object frames_module() { return py::module_::import("ucc_safe._frames"); }
 
@@ -37,7 +33,7 @@ int distance_from_user(std::string_view file) {
   return found == paths.end() ? 0 : found->second;
 }
 
-py::object own(auto* object) {
+py::object steal(auto* object) {
   return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
 }
 
@@ -47,7 +43,7 @@ PyFrameObject* as_frame(const py::object& frame) {
 
 // A frame keeps its code alive.
 const PyCodeObject& code_of(const py::object& frame) {
-  return *reinterpret_cast<PyCodeObject*>(own(PyFrame_GetCode(as_frame(frame))).ptr());
+  return *reinterpret_cast<PyCodeObject*>(steal(PyFrame_GetCode(as_frame(frame))).ptr());
 }
 
 }  // namespace
@@ -61,8 +57,8 @@ void locate_caller(CallOrigin& origin) {
   py::object nearest;
   int least_distance = INT_MAX;
   std::uint64_t stack = 0;
-  py::object frame = own(PyThreadState_GetFrame(thread));
-  for (int depth = 0; frame && depth < kMostFrames; ++depth) {
+  py::object frame = steal(PyThreadState_GetFrame(thread));
+  for (int depth = 0; frame && depth < kMaxFrames; ++depth) {
     const PyCodeObject& code = code_of(frame);
     stack = mix(mix(stack, code.co_firstlineno), view_of(code.co_name).size());
     if (least_distance == 0) {  // one more frame tells the callers of a helper apart
@@ -73,7 +69,7 @@ void locate_caller(CallOrigin& origin) {
       least_distance = distance;
       nearest = frame;
     }
-    frame = own(PyFrame_GetBack(as_frame(frame)));
+    frame = steal(PyFrame_GetBack(as_frame(frame)));
   }
   if (!nearest) {
     return;
@@ -101,7 +97,7 @@ std::string exception_remark() {
   PyObject* value = nullptr;
   PyObject* traceback = nullptr;
   PyErr_GetExcInfo(&type, &value, &traceback);
-  const std::array owned{own(type), own(value), own(traceback)};
+  const std::array owned{steal(type), steal(value), steal(traceback)};
   return value == nullptr || value == Py_None ? "" : remark_on(value);
 }
 

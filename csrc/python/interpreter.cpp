@@ -1,6 +1,4 @@
-#include "tensors/interpreter.h"
-
-#include <pybind11/stl.h>
+// Errors, signals, the GIL and torch's other backends, as tensors/interpreter.h declares them.
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
@@ -9,9 +7,7 @@
 #include "common/process.h"
 #include "common/weak_registry.h"
 #include "engines/gloo/gloo_engine.h"
-#include "python/stacks.h"
-
-namespace py = pybind11;
+#include "python/internal.h"
 
 namespace ucc_safe::python {
 namespace {
@@ -35,7 +31,7 @@ py::object new_error(const Failure& failure) {
 }
 
 // The threads in try_with_gil(). Python would end them in the middle of our code if it shut down.
-struct GilBorrowers {
+struct GilUsers {
   std::atomic<int> count{0};
 };
 
@@ -71,6 +67,7 @@ Result ask_delegates(const char* function, const auto&... arguments) {
 
 }  // namespace
 
+// Makes a pending KeyboardInterrupt replace the error that it caused.
 void register_error_translator() {
   error_from_native =
       py::object(py::module_::import("ucc_safe.errors").attr("from_native")).release();
@@ -112,15 +109,6 @@ void check_signals() {
       throw Interrupted{take_python_error(), std::move(remark)};
     }
   }
-}
-
-bool sigint_raises() {
-  if (retired()) {
-    return false;
-  }
-  const py::gil_scoped_acquire gil;
-  const auto signal = py::module_::import("signal");
-  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
 }
 
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
@@ -167,9 +155,9 @@ void raise_in_callers(const Failure& failure) {
 }
 
 std::optional<std::string> try_with_gil(std::function<std::string()> ask, Seconds limit) try {
-  const auto borrow = [ask = std::move(ask)] {
+  const auto task = [ask = std::move(ask)] {
     std::optional<std::string> answer;
-    ++per_process<GilBorrowers>().count;
+    ++per_process<GilUsers>().count;
     if (!retired()) {
       const py::gil_scoped_acquire gil;
       try {
@@ -177,11 +165,11 @@ std::optional<std::string> try_with_gil(std::function<std::string()> ask, Second
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no answer
       }
     }
-    --per_process<GilBorrowers>().count;
+    --per_process<GilUsers>().count;
     return answer;
   };
   Stopwatch waited;
-  return run_blocking(borrow, [&] {
+  return run_blocking(task, [&] {
     if (waited.elapsed() > limit) {
       throw std::runtime_error("the GIL is held");
     }
@@ -192,7 +180,7 @@ std::optional<std::string> try_with_gil(std::function<std::string()> ask, Second
 
 void retire() {
   has_retired = true;
-  for (Stopwatch waited; per_process<GilBorrowers>().count > 0 && waited.elapsed() < 1s;) {
+  for (Stopwatch waited; per_process<GilUsers>().count > 0 && waited.elapsed() < 1s;) {
     std::this_thread::sleep_for(1ms);
   }
 }

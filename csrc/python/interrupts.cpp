@@ -1,14 +1,12 @@
-#include "python/interrupts.h"
-
-#include <Python.h>
+// Ctrl-C while the main thread waits on a future, as in DDP's backward pass. torch's futures do not
+// check for signals. So we wrap Python's SIGINT handler, and abort the busy groups if the main
+// thread stays asleep while a KeyboardInterrupt is pending.
 #include <poll.h>
 #include <semaphore.h>
 #include <unistd.h>
 
-#include <csignal>
-
 #include "c10d/live_groups.h"
-#include "tensors/interpreter.h"
+#include "python/internal.h"
 
 namespace ucc_safe::python {
 namespace {
@@ -38,27 +36,21 @@ int note_main_thread(void* /*unused*/) {
   return 0;
 }
 
-// Whether to wrap this handler. Any other native handler is left alone, since it may call ours.
-bool is_unchained(const struct sigaction& action) {
+// Only Python's handler is wrapped. Any other native handler is left alone, since it may call ours.
+bool should_wrap(const struct sigaction& action) {
   const auto handler = action.sa_handler;
   return (action.sa_flags & SA_SIGINFO) == 0 && handler != SIG_DFL && handler != SIG_IGN &&
          (pythons_handler == nullptr || pythons_handler == handler);
 }
 
-struct sigaction current_action() {
-  struct sigaction action{};
-  sigaction(SIGINT, nullptr, &action);
-  return action;
-}
-
-// signal.signal() replaces our handler. Holding the GIL keeps it from doing so during this
-// function.
-void chain_handler() {
-  if (!is_unchained(current_action())) {
+// signal.signal() replaces our handler, and CPython has no hook for that, so this is repeated on a
+// timer. Holding the GIL keeps signal.signal() from running in between.
+void wrap_handler() {
+  if (!should_wrap(action_of(SIGINT))) {
     return;
   }
   const PyGILState_STATE gil = PyGILState_Ensure();
-  if (struct sigaction action = current_action(); is_unchained(action)) {
+  if (struct sigaction action = action_of(SIGINT); should_wrap(action)) {
     pythons_handler = std::exchange(action.sa_handler, on_interrupt);
     sigaction(SIGINT, &action, nullptr);
   }
@@ -86,10 +78,20 @@ bool main_thread_is_stuck() {
   return false;
 }
 
+// Whether Ctrl-C raises KeyboardInterrupt, rather than calling a handler of the user's.
+bool sigint_raises() {
+  if (retired()) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  const auto signal = py::module_::import("signal");
+  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
+}
+
 void await_interrupts() {
   for (bool interrupted = false; !retired(); interrupted = await_interrupt()) {
     if (!interrupted) {
-      chain_handler();
+      wrap_handler();
       continue;
     }
     main_thread_ran = false;
@@ -111,7 +113,7 @@ struct Watcher {
 void watch_for_interrupts() {
   std::call_once(per_process<Watcher>().started, [] {
     sem_init(&interrupts, 0, 0);
-    chain_handler();
+    wrap_handler();
     start_thread("ucc_safe:sigint", await_interrupts).detach();
   });
 }

@@ -1,38 +1,25 @@
 // The Python bindings.
 #include <pybind11/chrono.h>
-#include <pybind11/stl.h>
-#include <sys/mman.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
-
-#include <csignal>
 
 #include "c10d/backend.h"
 #include "c10d/live_groups.h"
 #include "c10d/reconfigurable_backend.h"
 #include "diagnostics/report.h"
 #include "engines/ucc/ucc_engine.h"
-#include "python/interrupts.h"
-#include "python/stacks.h"
-#include "python/status.h"
-#include "python/termination.h"
-#include "python/uncaught.h"
-#include "tensors/interpreter.h"
+#include "python/internal.h"
 #include "tensors/torch_store.h"
 
-namespace py = pybind11;
 using namespace pybind11::literals;
 
-namespace ucc_safe {
+namespace ucc_safe::python {
 namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 py::object vendor_of(Backend& backend) {
-  return py::cast([&] {
-    const py::gil_scoped_release release;
-    return backend.vendor_backend();
-  }());
+  return py::cast(without_gil([&] { return backend.vendor_backend(); }));
 }
 
 auto forward_to_vendor(const char* method) {
@@ -50,18 +37,13 @@ void bind_backend(py::module_& module) {
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
-      .def_property_readonly("job",
-                             [](Backend& self) {
-                               return python::translate_errors([&] { return self.group().job(); });
-                             })
+      .def_property_readonly(
+          "job", [](Backend& self) { return translate_errors([&] { return self.group().job(); }); })
       .def_property_readonly("calls_made", &Backend::getSequenceNumberForGroup)
       .def_readwrite("offers_abort_hooks", &Backend::offers_abort_hooks)
       .def("get_error",
            [](Backend& self) {
-             const c10d::ErrorType error = [&] {
-               const py::gil_scoped_release release;
-               return self.getError();
-             }();
+             const c10d::ErrorType error = without_gil([&] { return self.getError(); });
              // A CPU build of torch does not bind that enum.
              const py::object type = py::getattr(py::module_::import("torch._C._distributed_c10d"),
                                                  "ErrorType", py::type::of(py::int_()));
@@ -143,9 +125,8 @@ void bind_job(py::module_& module) {
              constexpr std::array kKinds{"present", "unreachable", "died", "left", "failed"};
              py::dict states;
              for (const auto& [job_rank, state] : job.view().peer_states()) {
-               states[py::int_(job_rank)] =
-                   py::make_tuple(kKinds.at(static_cast<std::size_t>(state.value.kind)),
-                                  python::text(state.value.detail));
+               states[py::int_(job_rank)] = py::make_tuple(
+                   kKinds.at(static_cast<std::size_t>(state.value.kind)), text(state.value.detail));
              }
              return states;
            })
@@ -160,8 +141,7 @@ void bind_job(py::module_& module) {
       .def("fail_groups", fail_groups, WithoutGil());
   module.def("keep_gpu_from_now_on", keep_gpu_from_now_on);
 
-  // For the listener of a TCPStore. `is_for_new_job` lets anyone in until the job's hosts are
-  // known.
+  // For the listener of a TCPStore; see common/admission.h.
   module.def("guard_store", [](int listener) {
     hook_torch_sockets();
     guard_listener(listener);
@@ -175,23 +155,7 @@ void bind_job(py::module_& module) {
 }
 
 void bind_exit_hooks(py::module_& module) {
-  // signal.getsignal() misses handlers that native code has set.
-  module.def("is_signal_unused", [](int signal) {
-    struct sigaction action{};
-    return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
-  });
-  // conda-forge's Python has no os.memfd_create.
-  module.def("create_memory_file", [](const char* name) {
-    return check_system(memfd_create(name, MFD_CLOEXEC), "memfd_create");
-  });
-  module.def("take_stack_printer", [](int all_threads, int own_thread, int fd) {
-    struct sigaction action{};
-    const struct sigaction none{};
-    sigaction(all_threads, &none, &action);
-    sigaction(own_thread, &none, nullptr);
-    python::set_stack_printer(action.sa_handler, {all_threads, own_thread, fd});
-  });
-  module.def("on_uncaught_exception", python::on_uncaught_exception);
+  module.def("on_uncaught_exception", on_uncaught_exception);
   module.def(
       "report_exception",
       [](const std::string& kind, const std::string& reason, const std::string& message,
@@ -200,8 +164,8 @@ void bind_exit_hooks(py::module_& module) {
         report({kind, message, traceback, ranks, true});
       },
       WithoutGil());
-  module.def("watch_for_interrupts", python::watch_for_interrupts);
-  module.def("delay_sigterm_after_a_loss", python::delay_sigterm_after_a_loss);
+  module.def("watch_for_interrupts", watch_for_interrupts);
+  module.def("delay_sigterm_after_a_loss", delay_sigterm_after_a_loss);
   module.def("close_all_groups", close_all_groups, WithoutGil());
 }
 
@@ -212,7 +176,7 @@ void bind_diagnostics(py::module_& module) {
   module.def("settings", [] {
     py::list rows;
     for (const Settings::Row& row : read_settings().rows) {
-      rows.append(py::dict("name"_a = row.name, "value"_a = python::text(row.value),
+      rows.append(py::dict("name"_a = row.name, "value"_a = text(row.value),
                            "default"_a = row.fallback, "must_match"_a = row.must_match));
     }
     return rows;
@@ -225,36 +189,35 @@ void bind_diagnostics(py::module_& module) {
     }
     return all;
   });
+}
 
-  // Runs one allgather per payload, through the store alone.
-  module.def(
-      "allgather",
-      [](StorePtr store, int rank, int size, const std::vector<std::string>& payloads,
-         double timeout) {
-        const auto rounds = python::translate_errors([&] {
-          const py::gil_scoped_release release;
-          return allgather_all(std::make_shared<TorchStore>(std::move(store)), rank, size, payloads,
-                               Seconds(timeout), python::check_signals);
-        });
-        std::vector<std::vector<py::bytes>> results;
-        results.reserve(rounds.size());
-        for (const auto& round : rounds) {
-          results.emplace_back(round.begin(), round.end());
-        }
-        return results;
-      },
-      "store"_a, "rank"_a, "size"_a, "payloads"_a, "timeout"_a);
+// For the tests of the rendezvous. Runs one allgather per payload, through the store alone.
+auto allgather(StorePtr store, int rank, int size, const std::vector<std::string>& payloads,
+               double timeout) {
+  const auto rounds = without_gil([&] {
+    return allgather_all(std::make_shared<TorchStore>(std::move(store)), rank, size, payloads,
+                         Seconds(timeout), check_signals);
+  });
+  std::vector<std::vector<py::bytes>> results;
+  results.reserve(rounds.size());
+  for (const auto& round : rounds) {
+    results.emplace_back(round.begin(), round.end());
+  }
+  return results;
 }
 
 }  // namespace
-}  // namespace ucc_safe
+}  // namespace ucc_safe::python
 
 PYBIND11_MODULE(_C, module) {
-  py::module_::import("torch.distributed");
-  ucc_safe::python::register_error_translator();
-  ucc_safe::bind_job(module);
-  ucc_safe::bind_backend(module);
-  ucc_safe::python::bind_status(module);
-  ucc_safe::bind_exit_hooks(module);
-  ucc_safe::bind_diagnostics(module);
+  using namespace ucc_safe::python;
+  pybind11::module_::import("torch.distributed");
+  register_error_translator();
+  bind_job(module);
+  bind_backend(module);
+  bind_status(module);
+  bind_stack_printer(module);
+  bind_exit_hooks(module);
+  bind_diagnostics(module);
+  module.def("allgather", allgather);
 }

@@ -1,11 +1,9 @@
-#include "python/stacks.h"
-
-#include <pybind11/pybind11.h>
+// The Python stacks of all threads, even from a signal handler.
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -13,7 +11,7 @@
 #include "common/bytes.h"
 #include "common/log.h"
 #include "common/text.h"
-#include "tensors/interpreter.h"
+#include "python/internal.h"
 
 namespace ucc_safe::python {
 namespace {
@@ -23,8 +21,12 @@ constexpr std::size_t kMainFrames = 24;
 constexpr std::size_t kOtherFrames = 6;
 constexpr std::size_t kOtherThreads = 4;
 
+// faulthandler's C signal handler, which is CPython's only public way to print stacks without the
+// GIL and without allocating. The three values are set before it.
 std::atomic<void (*)(int)> printer{nullptr};
-StackPrinter printer_settings;  // set before `printer`
+int all_threads_signal = 0;  // the signals that faulthandler.register() has been given
+int own_thread_signal = 0;
+int dump_fd = -1;  // the memory file that it writes to
 
 using Frames = std::vector<std::string>;
 
@@ -45,17 +47,15 @@ std::vector<Frames> parse(const std::string& dump) {
 }
 
 bool clear_dump() {
-  const int fd = printer_settings.fd;
-  return printer != nullptr && Py_IsInitialized() != 0 && ftruncate(fd, 0) == 0 &&
-         lseek(fd, 0, SEEK_SET) == 0;
+  return printer != nullptr && Py_IsInitialized() != 0 && ftruncate(dump_fd, 0) == 0 &&
+         lseek(dump_fd, 0, SEEK_SET) == 0;
 }
 
 // If the dump does not fit, keeps its end, which has the main thread.
 std::string_view read_dump(std::span<char> buffer) {
-  const int fd = printer_settings.fd;
-  const off_t start = std::max<off_t>(lseek(fd, 0, SEEK_CUR) - std::ssize(buffer), 0);
-  return {buffer.data(), static_cast<std::size_t>(
-                             std::max<ssize_t>(pread(fd, buffer.data(), buffer.size(), start), 0))};
+  const off_t start = std::max<off_t>(lseek(dump_fd, 0, SEEK_CUR) - std::ssize(buffer), 0);
+  return {buffer.data(), static_cast<std::size_t>(std::max<ssize_t>(
+                             pread(dump_fd, buffer.data(), buffer.size(), start), 0))};
 }
 
 // Reading the frames of a running thread can crash, so a copy of the process reads them. It runs no
@@ -68,7 +68,7 @@ std::string dump_without_gil() {
     for (const int fault : {SIGSEGV, SIGBUS, SIGABRT}) {
       std::ignore = std::signal(fault, _exit);
     }
-    printer.load()(printer_settings.all_threads);
+    printer.load()(all_threads_signal);
     _exit(0);
   }
   if (child < 0) {
@@ -82,26 +82,41 @@ std::string dump_without_gil() {
 }
 
 std::string all_stacks() {
-  return pybind11::module_::import("ucc_safe._frames").attr("all_stacks")().cast<std::string>();
+  return py::module_::import("ucc_safe._frames").attr("all_stacks")().cast<std::string>();
 }
 
 }  // namespace
 
-void set_stack_printer(void (*handler)(int), StackPrinter settings) {
-  printer_settings = settings;
-  printer = handler;
+// See _set_up_stack_dumps() in _exit_hooks.py.
+void bind_stack_printer(py::module_& module) {
+  // signal.getsignal() misses handlers that native code has set.
+  module.def("is_signal_unused", [](int signal) {
+    struct sigaction action{};
+    return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+  });
+  // conda-forge's Python has no os.memfd_create.
+  module.def("create_memory_file", [](const char* name) {
+    return check_system(memfd_create(name, MFD_CLOEXEC), "memfd_create");
+  });
+  module.def("take_stack_printer", [](int all_threads, int own_thread, int fd) {
+    all_threads_signal = all_threads;
+    own_thread_signal = own_thread;
+    dump_fd = fd;
+    printer = std::signal(all_threads, SIG_DFL);
+    std::ignore = std::signal(own_thread, SIG_DFL);
+  });
 }
 
 std::string_view dump_stacks(std::span<char> buffer) {
   if (!clear_dump()) {
     return {};
   }
-  printer.load()(printer_settings.all_threads);
+  printer.load()(all_threads_signal);
   // That shows only the newest 100 threads.
   if (read_dump(buffer).find("Current thread") == std::string_view::npos &&
       PyGILState_GetThisThreadState() != nullptr) {
-    write_all(printer_settings.fd, "\nCurrent thread: ");
-    printer.load()(printer_settings.own_thread);
+    write_all(dump_fd, "\nCurrent thread: ");
+    printer.load()(own_thread_signal);
   }
   return read_dump(buffer);
 }

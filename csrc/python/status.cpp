@@ -1,24 +1,17 @@
-#include "python/status.h"
-
-#include <pybind11/stl.h>
+// What Python can ask about the state of a group.
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/backend.h"
-#include "python/stacks.h"
+#include "python/internal.h"
 #include "tensors/callback_executor.h"
-#include "tensors/interpreter.h"
 
-namespace py = pybind11;
 using namespace pybind11::literals;
 
 namespace ucc_safe::python {
 namespace {
 
 py::dict status_of(Backend& backend) {
-  Group::Status status = translate_errors([&] {
-    const py::gil_scoped_release release;
-    return backend.group().status();
-  });
+  Group::Status status = without_gil([&] { return backend.group().status(); });
   py::dict engines("cpu"_a = status.engines);
   if (const auto device = backend.device().describe(status)) {
     engines[py::str(device->device_type)] = device->engines;
@@ -36,6 +29,7 @@ py::dict status_of(Backend& backend) {
                   "slow"_a = status.slow);
 }
 
+// For deadlock detection: says why the program may still make a call, or is empty if it cannot.
 std::string find_other_actor(const std::vector<pthread_t>& blocked) {
   // A callback may start a thread, and a thread may add a callback, so look before and after.
   const bool had_futures = !CallbackExecutor::instance().is_idle();

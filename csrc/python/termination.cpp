@@ -1,29 +1,21 @@
-#include "python/termination.h"
-
+// torchrun sends SIGTERM within 0.1 s of a rank's death, before the survivors' calls have raised.
 #include <semaphore.h>
 #include <unistd.h>
-
-#include <csignal>
 
 #include "c10d/live_groups.h"
 #include "common/log.h"
 #include "diagnostics/report.h"
+#include "python/internal.h"
 
 namespace ucc_safe::python {
 namespace {
 
-constexpr auto kTimeToHearOfLoss = 50ms;
-constexpr auto kSkewOfSignals = 150ms;
+constexpr auto kTimeToDetectLoss = 50ms;
+constexpr auto kSignalSkew = 150ms;  // between the ranks' SIGTERMs
 constexpr auto kTimeToRaise = 2s;
 
 sem_t terminations;
 std::atomic<pid_t> delaying_process{0};
-
-auto sigterm_handler() {
-  struct sigaction action{};
-  sigaction(SIGTERM, nullptr, &action);
-  return action.sa_handler;
-}
 
 void die_of_sigterm() {
   std::ignore = std::signal(SIGTERM, SIG_DFL);
@@ -31,7 +23,7 @@ void die_of_sigterm() {
 }
 
 void on_sigterm(int /*number*/) {
-  if (sigterm_handler() != on_sigterm) {
+  if (action_of(SIGTERM).sa_handler != on_sigterm) {
     return;  // a later handler has called this one, and decides what happens
   }
   if (delaying_process == getpid()) {
@@ -44,10 +36,10 @@ void on_sigterm(int /*number*/) {
 void await_sigterm() {
   while (sem_wait(&terminations) != 0) {
   }
-  std::this_thread::sleep_for(kTimeToHearOfLoss);
+  std::this_thread::sleep_for(kTimeToDetectLoss);
   if (!first_known_loss()) {
-    // All ranks are being stopped. The others must not take this one's end for the reason.
-    std::this_thread::sleep_for(kSkewOfSignals);
+    // All ranks are being stopped. Wait, so that the others do not blame this rank's exit.
+    std::this_thread::sleep_for(kSignalSkew);
     die_of_sigterm();
     return;
   }
@@ -62,8 +54,10 @@ void await_sigterm() {
 
 }  // namespace
 
+// If a peer is lost, SIGTERM then ends this process only after it has had time to raise the error.
+// Does nothing if the application handles or ignores SIGTERM.
 void delay_sigterm_after_a_loss() {
-  const auto handler = sigterm_handler();
+  const auto handler = action_of(SIGTERM).sa_handler;
   if (delaying_process == getpid() || (handler != SIG_DFL && handler != on_sigterm)) {
     return;
   }

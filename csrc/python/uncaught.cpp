@@ -1,4 +1,5 @@
-#include "python/uncaught.h"
+// Sees the exception that ends the program, whatever hooks the program has installed.
+#include "python/internal.h"
 
 namespace ucc_safe::python {
 namespace {
@@ -28,7 +29,8 @@ PyObject* get_attribute_of_exit(PyObject* exception, PyObject* name) {
 
 }  // namespace
 
-void on_uncaught_exception(pybind11::function report) {
+// Call it once, with the GIL. `report` gets the exception, and what it raises is dropped.
+void on_uncaught_exception(py::function report) {
   reporter = report.release().ptr();
   PySys_AddAuditHook(audit, nullptr);
   reinterpret_cast<PyTypeObject*>(PyExc_SystemExit)->tp_getattro = get_attribute_of_exit;

@@ -15,9 +15,6 @@ namespace ucc_safe::python {
 // Our Python exception, in a form that passes unchanged through torch's C++ code and its futures.
 std::exception_ptr make_error(const Failure& failure);
 
-// Makes a pending KeyboardInterrupt replace the error that it caused.
-void register_error_translator();
-
 // Turns an Error or Interrupted from `body` into the Python exception.
 template <typename Body>
 auto translate_errors(Body body) {
@@ -33,13 +30,8 @@ auto translate_errors(Body body) {
 // A CancelCheck. On the main thread it runs Python's signal handlers.
 void check_signals();
 
-// Whether Ctrl-C raises KeyboardInterrupt, rather than calling a handler of the user's.
-bool sigint_raises();
-
 // " while handling ...", if this thread is handling an exception; else empty.
 std::string exception_remark();
-// The same for `exception`. Needs the GIL.
-std::string remark_on(PyObject* exception);
 
 // Sets the place, stack and remark from this thread's Python frames, if it has any.
 void locate_caller(CallOrigin& origin);
