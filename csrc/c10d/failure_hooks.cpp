@@ -11,7 +11,7 @@ namespace {
 
 struct AllHooks {
   WeakRegistry<FailureHooks> registry;
-  std::atomic<bool> has_news{false};
+  std::atomic<bool> has_new_failure{false};
   std::recursive_mutex running;  // a hook may destroy a group
   bool is_finished = false;
 };
@@ -24,8 +24,8 @@ void warn_if_it_throws(const char* what, const std::function<void()>& function) 
 
 // One pool thread serves a burst of failures, such as a notice from each of many ranks.
 void on_failure() {
-  if (!per_process<AllHooks>().has_news.exchange(true)) {
-    try_run_in_pool(FailureHooks::run_due);
+  if (!per_process<AllHooks>().has_new_failure.exchange(true)) {
+    try_run_in_pool([] { warn_if_it_throws("handling a failed group", FailureHooks::run_due); });
   }
 }
 
@@ -42,13 +42,13 @@ std::shared_ptr<FailureHooks> FailureHooks::watch(const std::shared_ptr<Group>& 
 void FailureHooks::run_due() {
   auto& all = per_process<AllHooks>();
   const std::scoped_lock lock(all.running);
-  if (all.is_finished || !all.has_news.exchange(false)) {
+  if (all.is_finished || !all.has_new_failure.exchange(false)) {
     return;
   }
   std::vector<std::shared_ptr<FailureHooks>> due;
   std::vector<std::shared_ptr<Group>> groups;
   for (const auto& hooks : all.registry.newest_first()) {
-    if (auto group = hooks->is_over_ ? nullptr : hooks->group_.lock()) {
+    if (auto group = hooks->is_stopped_ ? nullptr : hooks->group_.lock()) {
       groups.push_back(std::move(group));
       if (groups.back()->status().failure && !std::exchange(hooks->has_run_, true)) {
         due.push_back(hooks);

@@ -20,13 +20,13 @@ class FailureHooks {
 
   void set(std::int64_t id, std::function<void()> hook);  // null removes it
   // A group that its user destroys has not failed.
-  void stop_watching() { is_over_ = true; }
+  void stop_watching() { is_stopped_ = true; }
 
  private:
   void run();
 
   std::weak_ptr<Group> group_;
-  std::atomic<bool> is_over_{false};
+  std::atomic<bool> is_stopped_{false};
   bool has_run_ = false;  // only run_due() may touch it
   std::mutex mutex_;
   std::map<std::int64_t, std::function<void()>> hooks_;
