@@ -51,23 +51,20 @@ class ViewKernel final : public c10::OperatorKernel {
 }  // namespace
 
 void pass_lazy_views_through() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    auto& dispatcher = c10::Dispatcher::singleton();
-    const auto library = std::make_shared<torch::Library>(torch::Library::IMPL, "c10d",
-                                                          std::nullopt, __FILE__, __LINE__);
-    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-      const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
-      for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
-        if (op && !op->hasKernelForDispatchKey(key)) {
-          auto kernel =
-              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ViewKernel>(*op, key));
-          library->impl(c10::toString(name).c_str(), torch::dispatch(key, std::move(kernel)));
-        }
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const auto library = std::make_shared<torch::Library>(torch::Library::IMPL, "c10d", std::nullopt,
+                                                        __FILE__, __LINE__);
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
+    for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
+      if (op && !op->hasKernelForDispatchKey(key)) {
+        auto kernel =
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ViewKernel>(*op, key));
+        library->impl(c10::toString(name).c_str(), torch::dispatch(key, std::move(kernel)));
       }
     }
-    leak(library);
-  });
+  }
+  leak(library);
 }
 
 }  // namespace ucc_safe

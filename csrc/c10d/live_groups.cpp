@@ -32,8 +32,11 @@ std::shared_ptr<Group> open_group(GroupOptions group_options) {
                            make_local_engine,
                            [] { CallbackExecutor::instance().start(); },
                            {read_label, python::locate_caller}};
-  follow_labels();
-  pass_lazy_views_through();
+  static std::once_flag torch_is_hooked;
+  std::call_once(torch_is_hooked, [] {
+    follow_labels();
+    pass_lazy_views_through();
+  });
   const bool is_default = group_options.is_world && !group_options.is_side;
   auto group =
       python::translate_errors([&] { return build_group(std::move(group_options), host); });

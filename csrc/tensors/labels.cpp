@@ -2,8 +2,6 @@
 
 #include <ATen/record_function.h>
 
-#include <mutex>
-
 #include "common/hash.h"
 
 namespace ucc_safe {
@@ -44,11 +42,8 @@ void end_scope(const at::RecordFunction& /*record*/, at::ObserverContext* contex
 }  // namespace
 
 void follow_labels() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    at::addGlobalCallback(
-        at::RecordFunctionCallback(begin_scope, end_scope).scopes({at::RecordScope::USER_SCOPE}));
-  });
+  at::addGlobalCallback(
+      at::RecordFunctionCallback(begin_scope, end_scope).scopes({at::RecordScope::USER_SCOPE}));
 }
 
 void read_label(CallOrigin& origin) {

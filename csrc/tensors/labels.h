@@ -5,7 +5,7 @@
 
 namespace ucc_safe {
 
-// Starts to follow the scopes of all threads. Later calls do nothing.
+// Starts to follow the scopes of all threads. Call it once.
 void follow_labels();
 // Sets the label and the layer from this thread's innermost scope.
 void read_label(CallOrigin& origin);

@@ -69,7 +69,7 @@ Shape shape_of(at::IntArrayRef sizes) {
   return sizes.size() < 2 ? Shape() : Shape({sizes.data(), sizes.size()});
 }
 
-// torch passes a complex tensor as pairs of reals, which must not give a flat one a shape.
+// torch passes a complex tensor as pairs of reals. A flat one must still count as flat.
 Shape shape_of(const at::Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes();
   const bool is_pairs =

@@ -64,7 +64,7 @@ ProfiledLaunch::ProfiledLaunch(const TensorOps& ops) {
   }
 }
 
-std::function<void()> outliving_its_profile(std::function<void()> end) {
+std::function<void()> guard_profiler_end(std::function<void()> end) {
   if (!end) {
     return nullptr;
   }

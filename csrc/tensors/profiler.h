@@ -32,6 +32,6 @@ class ProfiledLaunch {
 // A profile frees its events when it stops, but torch's `end` callback would still write to its
 // event. The returned wrapper checks first, so only a race with the stop itself remains. Call this
 // on the thread that began the event.
-std::function<void()> outliving_its_profile(std::function<void()> end);
+std::function<void()> guard_profiler_end(std::function<void()> end);
 
 }  // namespace ucc_safe

@@ -8,8 +8,8 @@ namespace {
 
 constexpr Seconds kCallbackAtExit = 30s;
 
-// Keeps the collectives of these futures' callbacks in order. They are apart from a group's
-// futures, because from torch 2.15 every call has one.
+// Keeps the collectives of these futures' callbacks in order. They are kept separate from a
+// group's futures, because from torch 2.15 every call has one.
 struct RunningResults {
   PendingFutures futures;
   std::atomic<std::uint64_t> count{0};

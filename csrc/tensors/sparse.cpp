@@ -16,7 +16,7 @@ struct Entries {
 };
 
 // A StorageGuard cannot protect a sparse tensor, since the result goes into the caller's own
-// tensor.
+// tensor. So this checks that the caller has not changed it.
 const at::Tensor& unchanged_tensor(const TensorOp& tensor_op) {
   const at::Tensor& tensor = tensor_op.out.tensors[0];
   TORCH_CHECK(tensor.scalar_type() == tensor_op.dtype &&

@@ -102,8 +102,8 @@ void bump_versions(const TensorOps& ops, const void* group) {
 }
 
 StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
-  // Only the forward() of an autograd.Function runs so. If it calls mark_dirty(), torch counts a
-  // write when it returns.
+  // Forward-mode AD is off only in the forward() of an autograd.Function. If that calls
+  // mark_dirty(), torch counts a write when it returns.
   const bool may_be_marked_dirty = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
   const BelowAutograd guard;
   auto& all = per_process<GuardedStorages>();

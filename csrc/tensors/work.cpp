@@ -41,8 +41,7 @@ class CallWork final : public WorkBase {
                  profiled ? std::optional(profiled_inputs(call->ops())) : std::nullopt),
         group_(std::move(group)),
         call_(std::move(call)) {
-    call_->set_profiler_end(
-        outliving_its_profile(std::exchange(recordFunctionEndCallback_, nullptr)));
+    call_->set_profiler_end(guard_profiler_end(std::exchange(recordFunctionEndCallback_, nullptr)));
   }
 
   bool isSuccess() const override { return !call_->done() || !call_->failure(); }
