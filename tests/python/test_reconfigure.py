@@ -67,6 +67,9 @@ def test_reconfigure_after_a_kill(run):
             dist._reconfigure(1, handles[1:])
         dist._reconfigure(2, handles[:0:-1], timeout=timedelta(seconds=20)).wait()
         assert (dist.get_rank(), dist.get_world_size(), total(me)) == (2 - me.rank, 2, 5)
+        dist.broadcast(x := torch.tensor([me.rank]), 0)
+        dist.all_gather_into_tensor(both := torch.zeros(2), torch.tensor([float(me.rank)]))
+        assert (x.item(), both.tolist()) == (2, [2, 1])
         dist._reconfigure(3, set(handles[1:])).wait()
         assert total(me) == 5
         dist.destroy_process_group()
