@@ -7,17 +7,19 @@
 namespace ucc_safe {
 namespace {
 
-std::vector<EngineFactory> factories_among(const std::vector<std::string>& names) {
-  const std::array<EngineFactory, 5> known{{
-      {"shm", "shm", make_shm_engine},
-      {"ucc", "ucc with sharp", make_ucc_engine_with_sharp},
-      {"ucc", "ucc", make_ucc_engine},
-      {"ucc", "ucc over tcp", make_ucc_engine_over_tcp},
+// In the default order.
+std::vector<EngineFactory> all_factories() {
+  return {
+      {"shm", "shm", make_shm_engine},    {"ucc", "ucc with sharp", make_ucc_engine_with_sharp},
+      {"ucc", "ucc", make_ucc_engine},    {"ucc", "ucc over tcp", make_ucc_engine_over_tcp},
       {"gloo", "gloo", make_gloo_engine},
-  }};
+  };
+}
+
+std::vector<EngineFactory> named_factories(const Settings& settings) {
   std::vector<EngineFactory> factories;
-  for (const std::string& name : names) {
-    std::ranges::copy_if(known, std::back_inserter(factories),
+  for (const std::string& name : settings.engines) {
+    std::ranges::copy_if(all_factories(), std::back_inserter(factories),
                          [&](const EngineFactory& one) { return one.name == name; });
   }
   return factories;
@@ -25,13 +27,10 @@ std::vector<EngineFactory> factories_among(const std::vector<std::string>& names
 
 }  // namespace
 
-bool names_cpu_engine(const Settings& settings) {
-  return !factories_among(settings.engines).empty();
-}
+bool names_cpu_engine(const Settings& settings) { return !named_factories(settings).empty(); }
 
 std::vector<EngineFactory> engine_factories(const Settings& settings) {
-  auto factories =
-      factories_among(names_cpu_engine(settings) ? settings.engines : split_list("shm,ucc,gloo"));
+  auto factories = names_cpu_engine(settings) ? named_factories(settings) : all_factories();
   std::erase_if(factories, [&](const EngineFactory& factory) {
     return factory.label == "ucc with sharp" && !settings.sharp;
   });
