@@ -333,6 +333,23 @@ def test_an_expired_wait_leaves_the_call_running(run, engine):
     run(body, engine=engine)
 
 
+def test_an_expired_wait_in_a_subgroup_names_the_global_rank(run):
+    def body(me):
+        pair = dist.new_group([1, 2])
+        if me.rank == 1:
+            work = dist.irecv(torch.zeros(1), 2, pair)
+            with pytest.raises(ucc_safe.CollectiveTimeoutError) as caught:
+                work.wait(timedelta(milliseconds=10))
+            assert caught.value.ranks == [2]
+        me.meet()
+        if me.rank == 2:
+            dist.send(torch.ones(1), 1, pair)
+        elif me.rank == 1:
+            work.wait()
+
+    run(body, 3)
+
+
 def test_calls_on_one_tensor_run_in_order(run, engine):
     def body(me):
         tensor = torch.ones(40, 2, dtype=torch.int64).t()
