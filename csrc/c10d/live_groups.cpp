@@ -24,8 +24,11 @@ std::vector<std::shared_ptr<Group>> live_groups() {
 }  // namespace
 
 std::shared_ptr<Group> open_group(GroupOptions group_options) {
-  follow_labels();
-  pass_lazy_views_through();
+  static std::once_flag torch_is_hooked;
+  std::call_once(torch_is_hooked, [] {
+    follow_labels();
+    pass_lazy_views_through();
+  });
   const bool is_default = group_options.is_world && !group_options.is_side;
   auto group = python::translate_errors([&] {
     return build_group(std::move(group_options), engine_factories, python::check_signals);

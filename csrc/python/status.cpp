@@ -1,25 +1,18 @@
-#include "python/status.h"
-
-#include <pybind11/stl.h>
+// What Python can ask about the state of a group.
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/backend.h"
-#include "python/stacks.h"
+#include "python/internal.h"
 #include "tensors/callback_executor.h"
-#include "tensors/interpreter.h"
 #include "tensors/labels.h"
 
-namespace py = pybind11;
 using namespace pybind11::literals;
 
 namespace ucc_safe::python {
 namespace {
 
 py::dict status_of(Backend& backend) {
-  Group::Status status = translate_errors([&] {
-    const py::gil_scoped_release release;
-    return backend.group().status();
-  });
+  Group::Status status = without_gil([&] { return backend.group().status(); });
   py::dict engines("cpu"_a = status.engines);
   if (const auto device = backend.device().describe(status)) {
     engines[py::str(device->device_type)] = device->engines;
@@ -37,17 +30,19 @@ py::dict status_of(Backend& backend) {
                   "slow"_a = status.slow);
 }
 
+// For deadlock detection: says why the program may still make a call, or is empty if it cannot.
 std::string find_other_actor(const std::vector<pthread_t>& blocked) {
   // A callback may start a thread, and a thread may add a callback, so look before and after.
-  const bool had_futures = TensorCall::has_open_futures();
+  const bool had_futures = !CallbackExecutor::instance().is_idle();
   const auto ask = [blocked] {
     return py::module_::import("ucc_safe._deadlocks")
         .attr("find_other_actor")(blocked)
         .cast<std::string>();
   };
   const auto actor = try_with_gil(ask, 200ms);
-  return had_futures || TensorCall::has_open_futures() ? "has a future that may run a callback"
-                                                       : actor.value_or("has a busy thread");
+  return had_futures || !CallbackExecutor::instance().is_idle()
+             ? "has a future that may run a callback"
+             : actor.value_or("has a busy thread");
 }
 
 }  // namespace
