@@ -1,7 +1,6 @@
 // The backend's lifetime, and the path that all its calls take.
 #include "c10d/backend.h"
 
-#include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "bootstrap/quorum.h"
@@ -269,7 +268,7 @@ c10d::ErrorType Backend::getError() {
 // Options for a new group of `ranks`, which must include this rank.
 GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* options) const {
   GroupOptions group_options;
-  group_options.group_info.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
+  group_options.group_info.rank = index_of(ranks, rank_);
   group_options.timeout = seconds_of(options != nullptr ? options->timeout : timeout_.load());
   group_options.world_size = world_size_;
   group_options.is_side = is_side_;
@@ -325,9 +324,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
                                                   int flags,
                                                   const c10::intrusive_ptr<Options>& options) {
   TORCH_CHECK_VALUE(!contains(excluded, rank_), "an excluded rank must not call shrink_group");
-  std::vector<int> ranks(size_);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  std::erase_if(ranks, [&](int rank) { return contains(excluded, rank); });
+  const auto ranks = filtered(indices(size_), [&](int rank) { return !contains(excluded, rank); });
   GroupOptions group_options = options_for(ranks, options.get());
   group_options.group_info.name = group_->group_info().name + ":shrunk";
   if (group_options.job) {
@@ -345,7 +342,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   if (is_world_ && group_options.job) {
     group_options.is_world = true;
     group_options.world_size = group_options.group_info.size();
-    std::iota(group_options.group_info.ranks.begin(), group_options.group_info.ranks.end(), 0);
+    group_options.group_info.ranks = indices(ranks.size());
     group_options.job->set_world(group_options.job_ranks);
   }
   std::unique_lock lock(mutex_);

@@ -31,7 +31,7 @@ IValue list_of(const std::vector<IValue>& items) {
 // The analyzer refuses the name of a backend that it does not know. It also checks the sizes of
 // gathers and scatters, so uneven ones take the names that NCCL gives them.
 std::string profiling_name(const Signature& call, const GroupInfo& group) {
-  const auto peer = std::ranges::find(group.ranks, call.rank) - group.ranks.begin();
+  const int peer = index_of(group.ranks, call.rank);
   const std::string_view library =
       call.device == DeviceKind::Cpu && kTraceAnalyzerKnowsGloo ? "gloo:" : "nccl:";
   switch (call.kind) {

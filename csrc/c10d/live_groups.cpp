@@ -30,9 +30,8 @@ std::shared_ptr<Group> open_group(GroupOptions group_options) {
     pass_lazy_views_through();
   });
   const bool is_default = group_options.is_world && !group_options.is_side;
-  auto group = python::translate_errors([&] {
-    return build_group(std::move(group_options), engine_factories, python::check_signals);
-  });
+  auto group = python::translate_errors(
+      [&] { return build_group(std::move(group_options), engine_factories); });
   if (is_default) {
     per_process<DefaultGroups>().add(group);
   }

@@ -2,7 +2,6 @@
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
 
-#include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "common/hash.h"
@@ -40,12 +39,18 @@ WorkPtr ReconfigurableBackend::reconfigure(const c10d::ReconfigureOptions& optio
                     "reconfigure: the handles must include this rank's, once");
   TORCH_CHECK(used_uuids_.insert(options.uuid).second, "reconfigure: uuid ", options.uuid,
               " was already used");
+  is_aborted_ = false;
   exchange_current({});
 
   GroupOptions next = group_options_;
-  next.group_info.rank = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
-  next.group_info.ranks.resize(handles.size());
-  std::iota(next.group_info.ranks.begin(), next.group_info.ranks.end(), 0);
+  const int rank = next.group_info.rank = index_of(handles, handle_);
+  next.group_info.ranks = indices(handles.size());
+  next.cancel_check = [this, rank] {
+    if (is_aborted_) {
+      throw Error(Failure::Kind::Aborted, {rank},
+                  cat("rank ", rank, " aborted the group during reconfigure()"));
+    }
+  };
   next.world_size = next.group_info.size();
   next.timeout = options.timeout.value_or(timeout_);
   lower_ = Lowering(next.group_info.rank, next.group_info.size());
@@ -57,7 +62,10 @@ WorkPtr ReconfigurableBackend::reconfigure(const c10d::ReconfigureOptions& optio
   backend->setTimeout(timeout_);
   rank_ = backend->getRank();
   size_ = backend->getSize();
-  exchange_current(std::move(backend));
+  exchange_current(backend);
+  if (is_aborted_) {
+    backend->abort();
+  }
   return c10::make_intrusive<BatchWork>(std::vector<WorkPtr>());
 }
 
@@ -91,6 +99,7 @@ void ReconfigurableBackend::shutdown() {
 }
 
 void ReconfigurableBackend::abort() {
+  is_aborted_ = true;
   if (const auto backend = current_if_any()) {
     backend->abort();
   }

@@ -49,6 +49,7 @@ class ReconfigurableBackend final : public Collectives {
   const std::string handle_;
   std::chrono::milliseconds timeout_;
   std::set<std::int64_t> used_uuids_;
+  std::atomic<bool> is_aborted_{false};  // since the last reconfigure() began
 
   std::mutex mutex_;
   c10::intrusive_ptr<Ours> current_;

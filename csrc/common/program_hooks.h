@@ -23,6 +23,8 @@ struct ProgramHooks {
   std::string_view (*dump_stacks)(std::span<char> buffer) = [](std::span<char>) {
     return std::string_view();
   };
+  // A CancelCheck. On the main thread it runs Python's signal handlers.
+  void (*check_signals)() = [] {};
   // Starts the long-lived threads of those layers, unless they are running.
   void (*start_threads)() = [] {};
 };

@@ -52,8 +52,13 @@ py::object text(const std::string& bytes) {
 }
 
 void bind_status(py::module_& module) {
-  program_hooks = {read_label,      locate_caller, find_other_actor,
-                   describe_stacks, dump_stacks,   [] { CallbackExecutor::instance().start(); }};
+  program_hooks = {.label = read_label,
+                   .locate = locate_caller,
+                   .find_other_actor = find_other_actor,
+                   .describe_stacks = describe_stacks,
+                   .dump_stacks = dump_stacks,
+                   .check_signals = check_signals,
+                   .start_threads = [] { CallbackExecutor::instance().start(); }};
   module.def("status", status_of);
   module.def(
       "note_group_name",

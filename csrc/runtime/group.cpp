@@ -489,6 +489,9 @@ void Group::fail(const Failure& cause) {
 
 void Group::abort(const std::string& remark) {
   was_aborted_ = true;
+  if (const auto own_job = forked() ? nullptr : job(); own_job && own_job->world_group() == id_) {
+    ++own_job->aborts;
+  }
   fail(aborted_by(group_info_, "aborted the group" + remark));
 }
 

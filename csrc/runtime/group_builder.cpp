@@ -28,14 +28,11 @@ void configure_process(const GroupOptions& group_options, const Settings& settin
 
 class GroupBuilder {
  public:
-  GroupBuilder(GroupOptions group_options, const EngineList& engines,
-               const CancelCheck& cancel_check)
+  GroupBuilder(GroupOptions group_options, const EngineList& engines)
       : options_(std::move(group_options)),
         engines_(engines),
-        store_client_(options_.store, options_.group_info, options_.timeout, [this, &cancel_check] {
-          cancel_check();
-          check_for_loss();
-        }) {
+        store_client_(options_.store, options_.group_info, options_.timeout,
+                      [this] { cancel_check(); }) {
     store_client_.set_stall_handler([this](Seconds silence) { blame_store(silence); });
   }
 
@@ -117,7 +114,15 @@ class GroupBuilder {
         10s);
   }
 
-  void check_for_loss() {
+  void cancel_check() {
+    program_hooks.check_signals();
+    options_.cancel_check();
+    if (!starts_job_ && options_.job->aborts != aborts_before_) {
+      const int self = options_.group_info.own_global_rank();
+      throw Error(
+          Failure::Kind::Aborted, {self},
+          store_client_.failure({}, cat("rank ", self, " aborted the default group")).message);
+    }
     auto loss = membership_ ? find_loss() : std::nullopt;
     if (loss && !since_loss_) {
       since_loss_.emplace();
@@ -200,6 +205,7 @@ class GroupBuilder {
 
   GroupOptions options_;
   const bool starts_job_ = !options_.job;
+  const int aborts_before_ = starts_job_ ? 0 : options_.job->aborts.load();
   const EngineList& engines_;
   StoreClient store_client_;
   std::unique_ptr<Rendezvous> rendezvous_;
@@ -209,10 +215,9 @@ class GroupBuilder {
 
 }  // namespace
 
-std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines,
-                                   const CancelCheck& cancel_check) {
+std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines) {
   if (group_options.group_info.size() > 1) {
-    return GroupBuilder(std::move(group_options), engines, cancel_check).run();
+    return GroupBuilder(std::move(group_options), engines).run();
   }
   if (group_options.is_world) {
     configure_process(group_options,

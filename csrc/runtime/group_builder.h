@@ -20,13 +20,13 @@ struct GroupOptions {
 
   // Its job is not that of the process's default group, whose rank stays in logs and reports.
   bool is_side = false;
+  CancelCheck cancel_check = [] {};  // besides Ctrl-C
 };
 
 // The engines to try. Only a higher layer knows Gloo.
 using EngineList = std::function<std::vector<EngineFactory>(const Settings&)>;
 
 // Collective over the group's ranks. A group of one uses neither the store nor the network.
-std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines,
-                                   const CancelCheck& cancel_check);
+std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines);
 
 }  // namespace ucc_safe

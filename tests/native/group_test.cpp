@@ -116,9 +116,8 @@ void test_engine(const EngineFactory& factory) {
     std::vector<std::shared_ptr<Group>> groups;
     for (const auto& store : stores) {
       const auto job = groups.empty() ? nullptr : groups[0]->job();
-      groups.push_back(
-          build_group({store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}},
-                      engines, kNeverCancel));
+      groups.push_back(build_group(
+          {store, {"test", rank, everyone}, 60s, !job, kRanks, job, everyone, {}}, engines));
     }
     {
       const std::jthread beside([&] { exercise(*groups[1]); });

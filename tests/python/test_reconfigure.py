@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mishaps import die, expect
+from mishaps import die, expect, later, mark
 from ranks import check_sum
-from ucc_safe import PeerError
+from ucc_safe import AbortedError, PeerError
 
 
 def test_torchft_goes_on_without_a_rank_and_with_a_new_one(run):
@@ -75,3 +75,17 @@ def test_reconfigure_after_a_kill(run):
         dist.destroy_process_group()
 
     run(body, 3, init=False, dies=[0])
+
+
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="needs torch 2.14")
+def test_abort_ends_a_reconfigure_and_not_the_next(run):
+    def body(me):
+        me.init(enable_reconfigure=True)
+        own = dist._get_reconfigure_handle()
+        mark(me)
+        later(0.3, dist.group.WORLD.abort)
+        expect(me, AbortedError, [1], lambda: dist._reconfigure(1, ["absent", own]))
+        dist._reconfigure(2, [own]).wait()
+        check_sum()
+
+    run(body, 1, init=False)

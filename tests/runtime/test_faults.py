@@ -528,3 +528,18 @@ def test_destroy_does_not_wait_for_a_frozen_rank(run, engine):
         assert since_mark(me) < 1 + SLACK
 
     run(body, 3, engine=engine, dies=[1])
+
+
+def test_abort_ends_a_new_group_and_not_the_next(run):
+    def body(me):
+        me.meet()
+        if me.rank == 0:
+            mark(me)
+            later(1, dist.group.WORLD.abort)
+        if me.rank < 2:  # Rank 2 never comes.
+            message = expect(me, AbortedError, [0], dist.new_group, within=2)
+            assert "rank 0 aborted the default group" in message
+            check_sum(dist.new_group([0, 1], use_local_synchronization=True))
+        me.meet()
+
+    run(body, 3)
