@@ -18,8 +18,6 @@
 namespace ucc_safe::ucc {
 namespace {
 
-using Pairs = std::vector<std::pair<std::string, std::string>>;
-
 // These transports let a peer access a buffer after its call has failed, and hide the peer's death.
 constexpr const char* kCrossProcessCopies = "cma,knem,xpmem";
 // In shared memory, a sender killed in mid-write blocks all other senders. So the Worker, which
@@ -141,6 +139,18 @@ std::vector<std::string> transports_of(const UcxContext& context) {
 }
 
 }  // namespace
+
+Pairs context_settings(const Config& config, bool is_local) {
+  Pairs pairs{{"NET_DEVICES", config.devices}};
+  const auto is_unset = [](const char* name) { return environment(name).empty(); };
+  if (is_local && !config.has_rdma &&
+      std::ranges::all_of(std::array{"UCX_TLS", "UCX_RNDV_SCHEME", "UCX_MAX_RMA_RAILS"},
+                          is_unset)) {
+    // UCX would add a TCP lane to shared memory for remote access, and make a system call per poll.
+    pairs.insert(pairs.end(), {{"RNDV_SCHEME", "am"}, {"MAX_RMA_RAILS", "0"}});
+  }
+  return pairs;
+}
 
 void check_ucx(ucs_status_t status, const char* doing, const Log& log) {
   if (status != UCS_OK) {

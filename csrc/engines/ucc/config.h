@@ -15,6 +15,8 @@ enum class Devices : std::uint8_t {
   ProbedTcp,    // TCP on the interface that probing chose
 };
 
+using Pairs = std::vector<std::pair<std::string, std::string>>;  // names and values of settings
+
 // The value of NET_DEVICES.
 std::string device_list(Devices devices, const Interface& interface);
 
@@ -29,6 +31,10 @@ struct Config {
 
 // Throws EngineError. Thread-safe.
 const Config& config_for(Devices devices, const Interface& interface);
+
+// What a UCC context changes in UCX's settings. `is_local` if it only moves host memory between the
+// ranks of one host.
+Pairs context_settings(const Config& config, bool is_local);
 
 // Throws EngineError unless the status is UCS_OK.
 void check_ucx(ucs_status_t status, const char* doing, const Log& log);

@@ -69,10 +69,11 @@ struct Context::OutOfBand {
   std::unique_lock<std::mutex> creation{per_process<Creation>().mutex};
 };
 
-Context::Context(const Config& config, Vote& vote)
+Context::Context(const Config& config, Vote& vote, bool is_local)
     : out_of_band_(std::make_unique<OutOfBand>(&vote, &log_)) {
   const LogScope scope(log_);
-  const WorkerScope recording(WorkerScope::Mode::Record, workers_, config.devices);
+  const WorkerScope recording(WorkerScope::Mode::Record, workers_,
+                              context_settings(config, is_local));
   create_context(config);
   create_team(vote.group_info());
   out_of_band_->vote = nullptr;

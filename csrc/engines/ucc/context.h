@@ -13,7 +13,7 @@ namespace ucc_safe::ucc {
 class Context {
  public:
   // All ranks construct it together. Throws EngineError or Declined.
-  Context(const Config& config, Vote& vote);
+  Context(const Config& config, Vote& vote, bool is_local);  // as for context_settings()
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();

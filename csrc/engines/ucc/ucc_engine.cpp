@@ -44,7 +44,7 @@ class UccTransport final : public Transport {
  public:
   UccTransport(const ucc::Config& config, Vote& vote, ucc_memory_type_t memory)
       : memory_(memory),
-        context_(config, vote),
+        context_(config, vote, false),
         out_(vote.group_info().size()),
         in_(vote.group_info().size()) {}
 
@@ -81,7 +81,7 @@ class UccEngine final : public NetworkEngine {
         rank_(setup.group_info.rank),
         has_own_sums_(setup.job.settings().ucc_reductions),
         channel_(worker, setup.group, rank_, setup.vote.exchange(worker->address())),
-        context_(config, setup.vote),
+        context_(config, setup.vote, !setup.job.spans_hosts()),
         messages_(context_, setup.group_info) {}
 
   Traits traits() const override {

@@ -13,9 +13,10 @@ Library ucp;  // set once, before the hooks
 bool is_in(WorkerScope::Mode mode) { return scope != nullptr && scope->mode == mode; }
 
 ucs_status_t read_config(const char* prefix, const char* file, ucp_config_t** config) {
-  const ucs_status_t status = ucp.ucp_config_read(prefix, file, config);
-  if (status == UCS_OK && is_in(WorkerScope::Mode::Record)) {
-    return ucp.ucp_config_modify(*config, "NET_DEVICES", scope->devices.c_str());
+  ucs_status_t status = ucp.ucp_config_read(prefix, file, config);
+  for (const auto& [name, value] : is_in(WorkerScope::Mode::Record) ? scope->settings : Pairs()) {
+    status =
+        status == UCS_OK ? ucp.ucp_config_modify(*config, name.c_str(), value.c_str()) : status;
   }
   return status;
 }
@@ -60,8 +61,8 @@ void hook_workers(const Library& library) {
   hook_sockets({"libucs"});
 }
 
-WorkerScope::WorkerScope(Mode mode, std::vector<ucp_worker_h>& workers, std::string devices)
-    : mode(mode), workers(workers), devices(std::move(devices)) {
+WorkerScope::WorkerScope(Mode mode, std::vector<ucp_worker_h>& workers, Pairs settings)
+    : mode(mode), workers(workers), settings(std::move(settings)) {
   scope = this;
 }
 

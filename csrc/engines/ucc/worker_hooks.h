@@ -1,6 +1,7 @@
 // Reaches the UCP worker that UCC hides inside a context.
 #pragma once
 
+#include "engines/ucc/config.h"
 #include "engines/ucc/library.h"
 
 namespace ucc_safe::ucc {
@@ -15,18 +16,18 @@ void hook_workers(const Library& library);
 class WorkerScope {
  public:
   enum class Mode : std::uint8_t {
-    Record,     // `workers` gets those that UCC creates, on `devices` and with guarded ports
+    Record,     // `workers` gets those that UCC creates, with `settings` and guarded ports
     Destroyed,  // we have destroyed the workers, so UCC must not touch them or their connections
   };
 
-  WorkerScope(Mode mode, std::vector<ucp_worker_h>& workers, std::string devices = "");
+  WorkerScope(Mode mode, std::vector<ucp_worker_h>& workers, Pairs settings = {});
   WorkerScope(const WorkerScope&) = delete;
   WorkerScope& operator=(const WorkerScope&) = delete;
   ~WorkerScope();
 
   const Mode mode;
   std::vector<ucp_worker_h>& workers;
-  const std::string devices;
+  const Pairs settings;
 };
 
 }  // namespace ucc_safe::ucc
