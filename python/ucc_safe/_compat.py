@@ -50,13 +50,7 @@ def wrap_group_creation(name: str) -> None:
             _Renaming.backend = requested if created == name else ""
         elif created == name and requested == "gloo":
             call.arguments["device_id"] = None  # Or the group would set up NCCL, and wait for GPUs.
-        if name in created:
-            dist.Backend.backend_capability[name] = DEVICE_TYPES
-        try:
-            group, store = original(*call.args, **call.kwargs)
-        finally:
-            if name in created:
-                dist.Backend.backend_capability[name] = _present_device_types()
+        group, store = original(*call.args, **call.kwargs)
         if type(group) is not dist.ProcessGroup:
             return group, store
         if created != requested:
@@ -64,13 +58,6 @@ def wrap_group_creation(name: str) -> None:
         if _is_before_2_14() and group.name() == "undefined":
             _set_backend_type(group, name)
         return group, store
-
-
-def _present_device_types() -> list[str]:
-    """ShardedTensor uses the first type after "cpu" in a backend's list, present or not."""
-    accelerator = torch.accelerator.current_accelerator()
-    is_present = accelerator and torch.get_device_module(accelerator).device_count()
-    return ["cpu", accelerator.type] if accelerator and is_present else ["cpu"]
 
 
 def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
@@ -132,6 +119,13 @@ def adapt_to(native: Any) -> None:
     from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     from ucc_safe.errors import Error
+
+    @_around(ShardedTensor, "_get_preferred_device")
+    def prefer_present_device(original: Callable[..., Any], self: Any) -> Any:
+        """torch picks the first accelerator type that we register, even if the host has none."""
+        if dist.get_backend(self._process_group) != "ucc_safe":
+            return original(self)
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     @_around(ShardedTensor, "gather")
     def gather_to_any_device(
