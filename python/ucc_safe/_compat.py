@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -161,9 +162,7 @@ def adapt_to(native: Any) -> None:
     @_around(distributed_c10d, "_process_group_name")
     def name_group(original: Callable[..., str], ranks: list[int], use_hashed_name: bool) -> str:
         if not dist.is_initialized() and not _Renaming.is_active:
-            _Renaming.suffix = _Renaming.growth = (
-                ""  # A new job, whose ranks may have different pasts.
-            )
+            _Renaming.suffix = ""  # A new job, whose ranks may have different histories.
         name = original(ranks, use_hashed_name) + _Renaming.suffix
         # torch tells a backend only of its own groups, and ranks must agree on the others too.
         for backend in backends_of(None) if ranks and not use_hashed_name else []:
@@ -181,7 +180,8 @@ def adapt_to(native: Any) -> None:
         if not isinstance(backend, native.Backend):
             return original(info, excluded, backend)
         is_world = info["is_default_group"]
-        with new_group_names(backend.size(), 0) if is_world else contextlib.nullcontext():
+        tag = backend.job and backend.job.id  # It shrinks a job to each size at most once.
+        with new_group_names(backend.size(), tag) if is_world else contextlib.nullcontext():
             group = original(info, excluded, backend)
         members = native.status(backend)["ranks"]
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
@@ -225,27 +225,25 @@ def adapt_to(native: Any) -> None:
 
 
 class _Renaming:
-    suffix = growth = backend = ""
-    is_active = False
-
-
-def rename_for_grown_job(job_id: int) -> None:
-    _Renaming.growth = f"_grown{job_id:x}"
+    is_active = False  # True while a default group is being replaced.
+    suffix = ""  # Appended to the name of every new group.
+    backend = ""  # The backend name that the program gave for the default group, if that is ours.
 
 
 @contextlib.contextmanager
-def new_group_names(size: int, shrinks: int) -> Iterator[None]:
-    """Gives a shrunk default group, and all its subgroups, names that no earlier group had.
+def new_group_names(size: int, tag: int | None) -> Iterator[None]:
+    """Gives a new default group, and all its subgroups, names that no earlier group had.
 
-    An old DeviceMesh looks its groups up by name. Between two growths, the size and the number of
-    shrinks to that size make a unique suffix.
+    An old DeviceMesh looks its groups up by name. `tag` must be the same on all ranks, and new for
+    this size. A rank that is alone passes None.
     """
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
     # them imports numpy, which may be missing.
     if dtensor := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
         dtensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
-    _Renaming.suffix, _Renaming.is_active = f"{_Renaming.growth}_shrunk{size}_{shrinks}", True
+    _Renaming.suffix = f"_shrunk{size}_{tag or secrets.randbits(64):x}"
+    _Renaming.is_active = True
     try:
         yield
     finally:

@@ -17,7 +17,6 @@ from datetime import timedelta
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed import DistStoreError
 
 from ucc_safe import _native, _worker
 from ucc_safe._timed_store import TimedStore
@@ -74,7 +73,6 @@ class WaitingList:
     """Rank 0's side. Its methods raise DistStoreError if the store does not answer."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
         self._timed = TimedStore(PrefixStore(PREFIX, store), _STORE_SECONDS)
         self._next = 0
         self._requests: dict[int, Record] = {}  # Those that had no answer when last seen.
@@ -84,8 +82,6 @@ class WaitingList:
 
         Under the launcher, one whose rank is in use stays on the list.
         """
-        if not self._timed.answers:
-            raise DistStoreError("the store does not answer")
         self._read_new_requests()
         taken = {_worker.rank_of(one) for one in members if one} if self._requests else set()
         picked = {}

@@ -51,7 +51,7 @@ class Worker:
     def ids_in_world(self, job: Any) -> list[str]:
         return [self._ids[member] for member in job.world] if job else [self.id]
 
-    def report_lost(self, members: list[int]) -> None:
+    def report_lost(self, members: set[int]) -> None:
         """Their agents then kill and replace them."""
         if members:
             self._announce([LOST + self._ids[member] for member in members])
@@ -68,11 +68,10 @@ class Worker:
         return winners == own
 
     def _announce(self, keys: list[str]) -> None:
-        if self._timed.answers:
-            with contextlib.suppress(DistStoreError):  # The job goes on, without replacements.
-                for key in keys:
-                    self._timed.set(key)
-                self._timed.add(NEWS, 1)
+        with contextlib.suppress(DistStoreError):  # The job goes on, without replacements.
+            for key in keys:
+                self._timed.set(key)
+            self._timed.add(NEWS, 1)
 
 
 current: Worker | None = None  # Set by ucc_safe.init().

@@ -19,13 +19,12 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store
 from torch.distributed import DistStoreError
 
-from ucc_safe import _backend, _compat, _native, _own_job, _worker, recovery
+from ucc_safe import _backend, _native, _own_job, _worker, recovery
 from ucc_safe._timed_store import TimedStore
 from ucc_safe._waiting_list import POLL_SECONDS, PREFIX, WaitingList, await_plan
 from ucc_safe.errors import BootstrapError, Error, PeerError
 
 _ATTEMPTS_TO_JOIN = 3  # Each holds up the job.
-FOR_EVER = timedelta(days=3650)
 
 has_joined = False  # Whether this process came as a newcomer.
 
@@ -37,6 +36,10 @@ class _Plan:
     worker_ids: list[str]
     group_seconds: float
     attempt_seconds: float
+
+
+class _Abandoned(Exception):
+    """All members and newcomers have given up a plan, and the old job goes on."""
 
 
 def grow(
@@ -52,21 +55,19 @@ def grow(
     """
     if not isinstance(wait_for, int) or wait_for < 0:
         raise ValueError(f"wait_for must be a number of newcomers, not {wait_for!r}")
-    store = store if store is not None else launchers_store()
-    _check(store, timeout)
-    assert store is not None
+    store = _checked(store if store is not None else launcher_store())
+    recovery.check_timeout(timeout)
     former: list[int | None] = list(range(_backend.require(None).size()))
     while True:
         try:
             grown = admit(store, wait_for, timeout)
+            return [None if rank is None else former[rank] for rank in grown] if grown else former
         except PeerError:
             if not dist.is_initialized():
                 raise
             former = [former[rank] for rank in recovery.shrink()]
-            if wait_for:
-                continue
-            grown = None  # Other survivors may have returned already.
-        return [None if rank is None else former[rank] for rank in grown] if grown else former
+            if not wait_for:
+                return former  # Other survivors may have returned already.
 
 
 def join(
@@ -76,8 +77,8 @@ def join(
 
     `timeout` bounds the wait. The default group gets the members' timeout, and `device_id`.
     """
-    global has_joined
-    _check(store, timeout)
+    store = _checked(store)
+    recovery.check_timeout(timeout)
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
     device = torch.device(device_id) if device_id is not None else None
@@ -88,37 +89,34 @@ def join(
             plan = _Plan(**fields)
         except TypeError as error:
             raise BootstrapError(f"cannot join: the job's answer is malformed: {error}") from None
-        with recovery.lock:
-            job, problem = _form_job(store, plan, rank)
-            if job:
-                has_joined = True
-                return _move(job, plan, device)
+        try:
+            return _carry_out(store, plan, rank, device)
+        except _Abandoned as error:
+            problem = str(error)
     raise BootstrapError(f"cannot join after {_ATTEMPTS_TO_JOIN} attempts. The last:\n  {problem}")
 
 
-def launchers_store() -> Store | None:
+def launcher_store() -> Store | None:
     worker = _worker.of(_backend.require(None).job)
     return worker.store if worker else None
 
 
 def admit(
-    store: Store | None, wait_for: int = 0, timeout: timedelta | None = None
+    store: Store, wait_for: int = 0, timeout: timedelta | None = None
 ) -> list[int | None] | None:
     """As grow(), but raises on a loss, and returns None if nobody is admitted. It is a barrier."""
     backend = _backend.require(None)
-    limit = (timeout or backend.options._timeout or FOR_EVER).total_seconds()
+    limit = (timeout or backend.options._timeout or recovery.FOREVER).total_seconds()
     deadline = time.monotonic() + limit
     while True:
-        is_leader = backend.rank() == 0 and store is not None
-        proposal = _propose(_waiting_list(store), backend, wait_for) if is_leader else b""
-        news = torch.tensor([len(proposal), time.monotonic() > deadline], device="cpu")
-        dist.all_reduce(news)
-        length, has_expired = news.tolist()
+        proposal = _propose(_waiting_list(store), backend, wait_for) if backend.rank() == 0 else b""
+        summary = torch.tensor([len(proposal), time.monotonic() > deadline], device="cpu")
+        dist.all_reduce(summary)
+        length, has_expired = summary.tolist()
         if length:
-            assert store is not None
             plan = _Plan(**json.loads(broadcast_bytes(proposal, length, 0)))
-            if grown := _carry_out(store, plan, backend):
-                return grown
+            with contextlib.suppress(_Abandoned):
+                return _carry_out(store, plan, plan.former_ranks.index(backend.rank()))
         elif not wait_for:
             return None
         elif has_expired:
@@ -135,13 +133,13 @@ def broadcast_bytes(data: bytes, length: int, source: int) -> bytearray:
     return buffer
 
 
-def _check(store: object, timeout: object) -> None:
+def _checked(store: object) -> Store:
     if not isinstance(store, Store):
         raise TypeError(f"store must be a torch.distributed.Store, not {store!r}")
-    if timeout is not None and not isinstance(timeout, timedelta):
-        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    return store
 
 
+# Kept between calls, so that rank 0 reads each request only once.
 _waiting_list = functools.lru_cache(maxsize=1)(WaitingList)
 
 
@@ -162,7 +160,7 @@ def _propose(waiting: WaitingList, backend: Any, wait_for: int) -> bytes:
         order = list(range(len(ids)))
         if all(ids):  # A replacement takes the place of the lost rank, beside the same neighbours.
             order.sort(key=lambda index: _worker.rank_of(ids[index]))
-        group_seconds = (backend.options._timeout or FOR_EVER).total_seconds()
+        group_seconds = (backend.options._timeout or recovery.FOREVER).total_seconds()
         settings = {row["name"]: row["value"] for row in _native.load().settings()}
         plan = _Plan(
             secrets.token_hex(8),
@@ -180,21 +178,27 @@ def _propose(waiting: WaitingList, backend: Any, wait_for: int) -> bytes:
     return json.dumps(asdict(plan)).encode()
 
 
-def _carry_out(store: Store, plan: _Plan, backend: Any) -> list[int | None] | None:
-    assert dist.group.WORLD is not None
+def _carry_out(
+    store: Store, plan: _Plan, rank: int, device: torch.device | None = None
+) -> list[int | None]:
+    """Moves this process to the new job, in which it has `rank`. Returns the former ranks."""
+    global has_joined
     with recovery.lock:
-        device = dist.group.WORLD.bound_device_id
-        job, _ = _form_job(store, plan, plan.former_ranks.index(backend.rank()))
-        return _move(job, plan, device) if job else None
+        job = _form_job(store, plan, rank)
+        has_joined |= plan.former_ranks[rank] is None
+        if _worker.current and all(plan.worker_ids):
+            _worker.current.enter(job, plan.worker_ids)
+        survivors = recovery.move_to(job, timedelta(seconds=plan.group_seconds), device)
+    return [plan.former_ranks[survivor] for survivor in survivors]
 
 
-def _form_job(store: Store, plan: _Plan, rank: int) -> tuple[Any, str]:
-    """Returns the new job, or None and why there is none. All that return agree."""
+def _form_job(store: Store, plan: _Plan, rank: int) -> Any:
+    """Returns the new job. If any rank does, no rank raises _Abandoned."""
     store, size = PrefixStore(f"{PREFIX}/{plan.name}", store), len(plan.former_ranks)
     try:
         trial = _own_job.create(store, "grow", rank, size, timedelta(seconds=plan.attempt_seconds))
     except Error as error:
-        return None, str(error)  # Nobody can pass the barrier below.
+        raise _Abandoned(error) from None  # Nobody can pass the barrier below.
     job, problem = trial.job, ""
     try:
         try:
@@ -215,12 +219,6 @@ def _form_job(store: Store, plan: _Plan, rank: int) -> tuple[Any, str]:
     finally:
         with contextlib.suppress(Error):
             trial.shutdown()
-    return (job, "") if decision == "commit" else (None, problem or "another rank gave up")
-
-
-def _move(job: Any, plan: _Plan, device: torch.device | None) -> list[int | None]:
-    if _worker.current and all(plan.worker_ids):
-        _worker.current.enter(job, plan.worker_ids)
-    _compat.rename_for_grown_job(job.id)
-    ranks = recovery.move_to(job, timedelta(seconds=plan.group_seconds), device)
-    return [plan.former_ranks[rank] for rank in ranks]
+    if decision != "commit":
+        raise _Abandoned(problem or "another rank gave up")
+    return job

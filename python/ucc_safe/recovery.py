@@ -1,37 +1,38 @@
 """`shrink()`: continues a job without the ranks that were lost."""
 
+import functools
 import hashlib
 import re
-import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from ucc_safe import _backend, _compat, _native, _worker
+from ucc_safe._timed_store import call_on_thread
 from ucc_safe.errors import BootstrapError, Error, PeerError
+from ucc_safe.launchers.listener import listen_for_store
 from ucc_safe.wording import name_ranks
 
-T = TypeVar("T")
-
+FOREVER = timedelta(days=3650)
 _POLL_SECONDS = 0.002
 _DETECTION_SECONDS = 1.0  # How long the failure detector may need to notice a loss.
 _CONNECT_TIMEOUT = timedelta(seconds=2)
-# Exit reasons that need be no fault of the program: a crash, a GPU's error, being cut off.
-_MISHAP = re.compile(r"SIG[A-Z]+ \(|torch\.AcceleratorError|ucc_safe\.PeerError")
+# Exit reasons that count as a loss, not as a bug in the program: a crash, a GPU error, a partition.
+_LOSS_REASON = re.compile(r"SIG[A-Z]+ \(|torch\.AcceleratorError|ucc_safe\.PeerError")
 
-# Shrinks so far to each set of survivors. It keeps a shrink from using an earlier one's store.
+lock = threading.RLock()  # Held for a whole shrink or growth. Guards the variables below.
+# How often each job has shrunk to each set of survivors, so that no shrink uses an old store.
 _shrinks: Counter[tuple[int, ...]] = Counter()
-# A shrink that raised, and that the next call resumes.
-_unfinished: "_Shrink | None" = None
-lock = threading.RLock()  # Guards these, and is held for a whole shrink or growth.
+_unfinished: "_Shrink | None" = None  # A shrink that raised, which the next call resumes.
 _last_result: list[int] = []
 
 
@@ -45,8 +46,7 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     other survivors, and defaults to the default group's.
     """
     global _last_result
-    if timeout is not None and not isinstance(timeout, timedelta):
-        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    check_timeout(timeout)
     earlier_result = _last_result
     with lock:
         if _last_result is earlier_result:  # Otherwise another thread has shrunk meanwhile.
@@ -54,41 +54,35 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
         return list(_last_result)
 
 
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+
+
 def _shrink(allow_minority: bool, timeout: timedelta | None) -> list[int]:
-    global _unfinished
-    if dist.is_initialized() or _unfinished is None:
+    shrink = _unfinished
+    if dist.is_initialized() or shrink is None:
         backend = _backend.require(None)
         assert dist.group.WORLD is not None
         group_timeout, device = backend.options._timeout, dist.group.WORLD.bound_device_id
         if backend.size() == 1:
             dist.destroy_process_group()
-            _init_world(HashStore(), 0, 1, (), timeout=group_timeout, device_id=device)
+            _init_world(HashStore(), 0, 1, None, timeout=group_timeout, device_id=device)
             return [0]
         if backend.job is None:
             raise ValueError("cannot shrink: the default group has been shut down")
-        _unfinished = _Shrink(backend.job, backend.job.world, group_timeout, device)
+        shrink = _Shrink(backend.job, backend.job.world, group_timeout, device)
     # A peer's error can arrive before our failure detector has noticed the loss.
-    if _unfinished.survivors() == _unfinished.former_world:
-        _unfinished.wait_for_loss(_unfinished.former_world)
-    return _finish(_unfinished, allow_minority, timeout)
+    shrink.wait_for_loss(shrink.former_world)
+    return shrink.run(allow_minority, timeout)
 
 
-def move_to(job: Any, group_timeout: timedelta, device: torch.device | None) -> list[int]:
-    """Replaces the default group, if any, by one of those in `job` that are still there."""
-    if dist.is_initialized():
+def move_to(job: Any, group_timeout: timedelta, device: torch.device | None = None) -> list[int]:
+    """Makes the live ranks of `job` the default group, which keeps its device if there is one."""
+    if dist.group.WORLD is not None:
+        device = dist.group.WORLD.bound_device_id
         dist.destroy_process_group()
-    return _finish(_Shrink(job, job.world, group_timeout, device), False, None)
-
-
-def _finish(shrink: "_Shrink", allow_minority: bool, timeout: timedelta | None) -> list[int]:
-    global _unfinished
-    _unfinished = shrink
-    former_ranks = shrink.run(allow_minority, timeout)
-    _unfinished = None
-    if worker := _worker.of(shrink.job):
-        lost = lost_members(shrink.job) - {shrink.former_world[rank] for rank in former_ranks}
-        worker.report_lost([member for member in shrink.former_world if member in lost])
-    return former_ranks
+    return _Shrink(job, job.world, group_timeout, device).run(allow_minority=False, timeout=None)
 
 
 def lost_members(job: Any) -> set[int]:
@@ -96,16 +90,14 @@ def lost_members(job: Any) -> set[int]:
     return {
         member
         for member, (kind, reason) in job.peer_states().items()
-        if kind in ("unreachable", "died") or (kind == "failed" and _MISHAP.match(reason))
+        if kind in ("unreachable", "died") or (kind == "failed" and _LOSS_REASON.match(reason))
     }
 
 
-def _init_world(store: Store, rank: int, size: int, key: tuple[int, ...], **options: Any) -> None:
-    key = key if size > 1 else ()  # A rank that is alone has no job.
+def _init_world(store: Store, rank: int, size: int, tag: int | None, **options: Any) -> None:
     _compat.remove_rank_prefix()
-    with _compat.new_group_names(size, _shrinks[key] + 1):
+    with _compat.new_group_names(size, tag):
         dist.init_process_group("ucc_safe", store=store, rank=rank, world_size=size, **options)
-    _shrinks[key] += 1
 
 
 def polls(seconds: float, pause: float = _POLL_SECONDS) -> Iterator[None]:
@@ -115,10 +107,6 @@ def polls(seconds: float, pause: float = _POLL_SECONDS) -> Iterator[None]:
         yield
         time.sleep(pause)
         seconds -= min(time.monotonic() - started, 0.5)
-
-
-class _AnotherLoss(Exception):
-    """The survivors have changed during an attempt."""
 
 
 @dataclass
@@ -134,10 +122,10 @@ class _Shrink:
     group_timeout: timedelta
     device: torch.device | None
     hosted: TCPStore | None = None
-    limit: timedelta = field(init=False)
 
     def run(self, allow_minority: bool, timeout: timedelta | None) -> list[int]:
-        self.limit = timeout or self.group_timeout or timedelta(days=3650)
+        global _unfinished
+        _unfinished = self
         while True:
             survivors = self.survivors()
             self.check_quorum(survivors, allow_minority)
@@ -145,13 +133,15 @@ class _Shrink:
                 self.job.fail_groups()
                 dist.destroy_process_group()
             try:
-                self.attempt(survivors)
-                return self.former_ranks(survivors)
-            except _AnotherLoss:
-                pass
+                self.attempt(survivors, timeout or self.group_timeout or FOREVER)
+                break
             except Error:
                 if not self.wait_for_loss(survivors):
                     raise
+        _unfinished = None
+        if worker := _worker.of(self.job):
+            worker.report_lost(lost_members(self.job) & (set(self.former_world) - set(survivors)))
+        return self.former_ranks(survivors)
 
     def survivors(self) -> list[int]:
         gone = self.job.peer_states()
@@ -186,10 +176,11 @@ class _Shrink:
     def wait_for_loss(self, survivors: list[int]) -> bool:
         return any(self.survivors() != survivors for _ in polls(_DETECTION_SECONDS))
 
-    def attempt(self, survivors: list[int]) -> None:
+    def attempt(self, survivors: list[int], limit: timedelta) -> None:
         key = (self.job.id, *survivors)
         digest = hashlib.blake2b(repr((key, _shrinks[key])).encode(), digest_size=8).digest()
-        store = self.find_store(survivors, int.from_bytes(digest, "little"))
+        attempt_id = int.from_bytes(digest, "little")
+        store = self.find_store(survivors, attempt_id, limit.total_seconds())
         store.set_timeout(self.group_timeout)
         self.job.world = survivors
         try:
@@ -197,9 +188,9 @@ class _Shrink:
                 PrefixStore(digest.hex(), store),
                 survivors.index(self.job.member),
                 len(survivors),
-                key,
+                attempt_id,
                 timeout=self.group_timeout,
-                pg_options=_backend.ShrinkOptions(self.job, self.limit),
+                pg_options=_backend.ShrinkOptions(self.job, limit),
                 device_id=self.device,
             )
         except Error as error:
@@ -208,58 +199,44 @@ class _Shrink:
                 f"cannot shrink, because of former {name_ranks(former)}. In the new numbering:"
             )
             raise type(error)(f"{message}\n  {error}", former) from None
+        _shrinks[key] += 1
 
-    def find_store(self, survivors: list[int], attempt: int) -> Store:
+    def find_store(self, survivors: list[int], attempt_id: int, seconds: float) -> Store:
         host = survivors[0]
         address = self.job.address_of(host)
         if host == self.job.member:
             self.hosted = self.hosted or _host_store(address)
-            self.job.propose(attempt, self.hosted.port)
+            self.job.propose(attempt_id, self.hosted.port)
             return self.hosted
-        port = self.poll(lambda: self.job.proposed_port(host, attempt), survivors)
-        connection = _Connection(address, port)
-        return self.poll(connection.store, survivors)
-
-    def poll(self, get: Callable[[], T | None], survivors: list[int]) -> T:
-        for _ in polls(self.limit.total_seconds()):
-            if (value := get()) is not None:
-                return value
+        connecting: Future[Store | None] | None = None
+        for _ in polls(seconds):
             if self.survivors() != survivors:
-                raise _AnotherLoss
-        host = self.former_ranks(survivors[:1])
+                break  # run() catches the error below, and tries again.
+            if connecting and connecting.done():
+                if (store := connecting.result()) is not None:
+                    return store
+                connecting = None
+            if not connecting and (port := self.job.proposed_port(host, attempt_id)):
+                connecting = call_on_thread(functools.partial(_connect, address, port))
+        late = self.former_ranks([host])
         raise BootstrapError(
-            f"cannot shrink: {name_ranks(host)} is alive, but did not call shrink() within the "
-            f"timeout of {self.limit.total_seconds():g} s",
-            host,
+            f"cannot shrink: {name_ranks(late)} is alive, but did not call shrink() within the "
+            f"timeout of {seconds:g} s",
+            late,
         )
 
 
 def _host_store(address: str) -> TCPStore:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family)
-    port = listener.getsockname()[1]
-    _native.load().guard_store(listener.fileno())
+    port, listener = listen_for_store(address, 0)
+    _native.load().guard_store(listener)
     return TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
     )
 
 
-class _Connection:
-    """Connects on a thread, because TCPStore ignores both Ctrl-C and the loss of its host."""
-
-    def __init__(self, address: str, port: int) -> None:
-        self._address, self._port = address, port
-        self._store: Store | None = None
-        self._thread: threading.Thread | None = None
-
-    def store(self) -> Store | None:
-        if (self._thread is None or not self._thread.is_alive()) and self._store is None:
-            self._thread = threading.Thread(target=self._connect, daemon=True)
-            self._thread.start()
-        return self._store
-
-    def _connect(self) -> None:
-        try:
-            self._store = TCPStore(self._address, self._port, timeout=_CONNECT_TIMEOUT)
-        except RuntimeError:
-            time.sleep(0.1)  # Before the next try.
+def _connect(address: str, port: int) -> Store | None:
+    try:
+        return TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
+    except RuntimeError:
+        time.sleep(0.1)  # Before the next try.
+        return None

@@ -40,7 +40,7 @@ def run(
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic.State, not {type(state)}")
         loop = _Loop(state, f"call {next(_calls)} of {getattr(function, '__name__', 'it')}")
-        state._store = store if store is not None else growth.launchers_store()
+        state._store = store if store is not None else growth.launcher_store()
         try:
             return loop.run(lambda: function(state, *args, **kwargs))
         finally:
@@ -104,11 +104,9 @@ class _Loop:
             )
         backend = _backend.require(None)
         if any(opened_early) and backend.job:
-            assert dist.group.WORLD is not None
             _gpu_was_opened_early = False
             dist.barrier()
-            device = dist.group.WORLD.bound_device_id
-            recovery.move_to(backend.job, backend.options._timeout, device)
+            recovery.move_to(backend.job, backend.options._timeout)
             raise Grown
         if state._store is not None and (missing := state._missing_ranks(self._full_size)):
             growth.admit(state._store, wait_for=missing)

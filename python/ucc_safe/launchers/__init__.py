@@ -46,7 +46,7 @@ def _init_replaceable(launch: Launch, options: dict[str, Any]) -> None:
     """Under `ucc-safe run --max-replacements`."""
     import torch.distributed as dist
 
-    from ucc_safe import _backend, _worker, growth
+    from ucc_safe import _backend, _worker, growth, recovery
 
     if options.get("rank") != launch.rank:
         raise ValueError("with --max-replacements, the launcher chooses the ranks")
@@ -54,7 +54,7 @@ def _init_replaceable(launch: Launch, options: dict[str, Any]) -> None:
     _worker.current = worker = _worker.Worker(timeout)
     if worker.is_replacement:
         # Commits may be far apart. The launcher ends this process if the job ends first.
-        growth.join(worker.store, timeout=growth.FOR_EVER, device_id=options.get("device_id"))
+        growth.join(worker.store, timeout=recovery.FOREVER, device_id=options.get("device_id"))
     else:
         _init(launch, options)
         worker.enter(_backend.require(None).job, [str(rank) for rank in range(launch.world_size)])

@@ -31,6 +31,15 @@ def listen(address: str, port: int) -> socket.socket | None:
         return None
 
 
+def listen_for_store(address: str, port: int) -> tuple[int, int | None]:
+    """Returns the `port` and `master_listen_fd` for a TCPStore that listens only on `address`.
+
+    There is no descriptor if the port is taken. torch then shares this process's store, or raises.
+    """
+    listener = listen(address, port)
+    return (listener.getsockname()[1], listener.detach()) if listener else (port, None)
+
+
 def _is_own(address: str) -> bool:
     try:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:

@@ -22,7 +22,7 @@ from torch.distributed import DistStoreError, TCPStore  # type: ignore[attr-defi
 from .. import _native
 from ..wording import name_ranks
 from .launch import Launch
-from .listener import listen, own_address
+from .listener import listen, listen_for_store, own_address
 from .location import LOOPBACK, StoreLocation
 
 _PORTS = range(20000, 29000)  # Below torch's 29400 and 29500, and Linux's ephemeral ports.
@@ -50,16 +50,14 @@ class Rendezvous:
         return self._connect(addresses)
 
     def _serve(self, addresses: list[str], is_guarded: bool) -> TCPStore:
-        host, port = self._location.host, self._location.port
+        host = self._location.host
         address = own_address(host, addresses)
         if not address:
             self._warn(
                 f"the store listens on all addresses, because {host} ({', '.join(addresses)}) is "
                 "not one address at which others can reach this host: set MASTER_ADDR to one"
             )
-        descriptor = None  # If the port is taken, torch shares this process's store or raises.
-        if listener := listen(address, port):
-            port, descriptor = listener.getsockname()[1], listener.detach()
+        port, descriptor = listen_for_store(address, self._location.port)
         with suppress(ImportError):  # Then no job can start, but the doctor needs the store.
             _native.load().open_store(port, descriptor, is_guarded)
         store = TCPStore(

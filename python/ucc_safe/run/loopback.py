@@ -8,7 +8,7 @@ from unittest import mock
 
 from torch._C._distributed_c10d import TCPStore
 
-from ucc_safe.launchers.listener import listen
+from ucc_safe.launchers.listener import listen_for_store
 from ucc_safe.launchers.location import LOOPBACK
 
 _USERS = [
@@ -28,9 +28,8 @@ class _LoopbackStore(TCPStore):
         *args: Any,
         **options: Any,
     ) -> None:
-        # If the port is taken, torch shares this process's store or raises.
-        if listener := is_master and listen(LOOPBACK, port):
-            port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        if is_master:
+            port, options["master_listen_fd"] = listen_for_store(LOOPBACK, port)
         super().__init__(LOOPBACK, port, world_size, is_master, *args, **options)
 
 

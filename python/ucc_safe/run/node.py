@@ -63,16 +63,15 @@ class Node:
     def exchange_news(self, worker_ids: list[str], has_members: bool) -> None:
         if has_members:
             self._last_activity = time.monotonic()
-        if self._store.answers:
-            with contextlib.suppress(DistStoreError):
-                self._read_news(worker_ids, has_members)
-                if time.monotonic() > self._last_heartbeat + _HEARTBEAT_SECONDS:
-                    self._last_heartbeat = time.monotonic()
-                    self._store.add(f"heartbeat/{self._number}", 1)
-                    self._store.add("activity", int(has_members))
+        with contextlib.suppress(DistStoreError):
+            self._read_news(worker_ids, has_members)
+            if time.monotonic() > self._last_heartbeat + _HEARTBEAT_SECONDS:
+                self._last_heartbeat = time.monotonic()
+                self._store.add(f"heartbeat/{self._number}", 1)
+                self._store.add("activity", int(has_members))
 
     def announce_finish(self) -> None:
-        if not self.job_has_finished and self._store.answers:
+        if not self.job_has_finished:
             with contextlib.suppress(DistStoreError):
                 self._store.set("finished")
                 self._store.add(_worker.NEWS, 1)
