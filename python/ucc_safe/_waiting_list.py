@@ -111,7 +111,7 @@ class WaitingList:
 
     def _consider(self, number: int, text: str) -> None:
         request = _parse(text, process=str, worker=str, must_match=dict)
-        if not request or not (request["worker"].partition("-")[0] or "0").isdecimal():
+        if not request or (request["worker"] and not _worker.ID.fullmatch(request["worker"])):
             return self._answer(number, json.dumps({"refusal": "the request is malformed"}))
         for name, ours in _what_must_match().items():
             if (theirs := request["must_match"].get(name)) != ours:

@@ -6,6 +6,7 @@ A worker's id is its RANK. That of a replacement has a suffix, as in "3-5f0c2a91
 import contextlib
 import json
 import os
+import re
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,7 @@ from ucc_safe._timed_store import TimedStore
 
 STORE_VARIABLE = "UCC_SAFE_RUN_STORE"  # The host, the port and the prefix of the keys.
 SUFFIX_VARIABLE = "UCC_SAFE_RUN_SUFFIX"
+ID = re.compile(r"[0-9]{1,10}(-.+)?")
 
 # Keys. The first two are followed by a worker's id.
 JOINED, LOST, NEWS = "joined/", "lost/", "news"

@@ -14,6 +14,7 @@ from mishaps import die, expect, interrupt, later, wait_until
 from ranks import check_sum
 from ucc_safe import BootstrapError, PeerError, _own_job, grow, join, shrink, status
 from ucc_safe._timed_store import TimedStore
+from ucc_safe._waiting_list import await_plan
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
 
@@ -123,6 +124,20 @@ def test_a_malformed_request_is_passed_over(run, text):
         return grow(store, wait_for=1) if me.rank == 0 else join(store)
 
     assert run(body, 2, init=False).values == [[0, None]] * 2
+
+
+@pytest.mark.parametrize("worker_id", ["-1", "9" * 5000], ids=["negative", "long"])
+def test_a_newcomer_with_a_bad_worker_id_is_refused(run, worker_id):
+    def body(me):
+        store = start(me, 1)
+        if me.rank == 1:
+            with pytest.raises(BootstrapError, match="the request is malformed"):
+                await_plan(store, worker_id, timedelta(seconds=20))
+        else:
+            wait_until(lambda: has_request(store))
+            assert grow(store) == [0]
+
+    run(body, 2, init=False)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
