@@ -5,12 +5,13 @@ import os
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from ucc_safe import _compat, _delegates, _native
+from ucc_safe import _compat, _delegates, _exit_hooks, _native
 
 # Variables that only the build, the tests and `ucc-safe run` use.
 _BUILD_SETTINGS = (
@@ -37,6 +38,8 @@ class ShrinkOptions:
 
 
 def create(options: Any, pg_options: object) -> object:
+    """The factory that torch calls for each new group."""
+    _exit_hooks.install()
     native = _native.load()
     native.locate_ucc(_native.ucc_libraries())
     _compat.adapt_to(native)
@@ -50,9 +53,8 @@ def create(options: Any, pg_options: object) -> object:
     name = "default_pg" if is_default else options.group_id
     if is_world:
         _python_stores.pop(name, None)
-        if not type(store := _compat.innermost_store(options.store)).__module__.startswith(
-            "torch._C"
-        ):
+        store = _compat.innermost_store(options.store)
+        if not type(store).__module__.startswith("torch._C"):
             _python_stores[name] = store
         _warn_of_unknown_settings([row["name"] for row in native.settings()])
     job, timeout, parent = None, options.timeout, find(None)
@@ -84,6 +86,19 @@ def create(options: Any, pg_options: object) -> object:
         raise
     backend._set_default_timeout(options.timeout)
     return backend
+
+
+def create_standalone(store: Store, name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """Creates a backend with a job of its own, which torch does not list as a group."""
+    options = SimpleNamespace(
+        store=store,
+        group_id=name,
+        group_rank=rank,
+        group_size=size,
+        global_ranks_in_group=[],
+        timeout=timeout,
+    )
+    return create(options, None)
 
 
 def _warn_of_unknown_settings(known: list[str]) -> None:

@@ -91,6 +91,8 @@ def _report_unless_exiting(error: BaseException) -> None:
 
 
 def at_exit() -> None:
+    if _installed_in is None:
+        return
     _report(sys.exc_info()[1])  # multiprocessing calls no excepthook.
     _native.load().close_all_groups(_frames.remark_on(_reported))
 

@@ -3,16 +3,11 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 NAME = "ucc_safe"
 
 _registered = False
-
-# Set when the first group is created. Finalizers run newest first and ours is registered early, so
-# this runs after the user's finalizers and exit handlers.
-at_exit: Callable[[], None] | None = None
 
 
 def register() -> None:
@@ -32,7 +27,8 @@ def register() -> None:
         _compat.wrap_group_creation(NAME)
         _compat.extend_monitored_barrier(NAME)
         _compat.extend_set_pg_timeout(NAME)
-        weakref.finalize(register, lambda: at_exit and at_exit())
+        # Finalizers run newest first, so this runs after the user's finalizers and exit handlers.
+        weakref.finalize(register, at_exit)
     except Exception as error:
         print(f"ucc_safe cannot register with this torch: {error!r}", file=sys.stderr)
 
@@ -43,10 +39,12 @@ def register_if_torch_will_not() -> None:
         register()
 
 
-def _create(options: Any, pg_options: object) -> object:
-    global at_exit
-    from ucc_safe import _backend, _exit_hooks
+def at_exit() -> None:
+    if hooks := sys.modules.get("ucc_safe._exit_hooks"):  # Otherwise no group was ever made.
+        hooks.at_exit()
 
-    _exit_hooks.install()
-    at_exit = _exit_hooks.at_exit
+
+def _create(options: Any, pg_options: object) -> object:
+    from ucc_safe import _backend
+
     return _backend.create(options, pg_options)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store
 from torch.distributed import DistStoreError
 
-from ucc_safe import _backend, _native, _own_job, _worker, recovery
+from ucc_safe import _backend, _native, _worker, recovery
 from ucc_safe._timed_store import TimedStore
 from ucc_safe._waiting_list import POLL_SECONDS, PREFIX, WaitingList, await_plan
 from ucc_safe.errors import BootstrapError, Error, PeerError
@@ -195,8 +195,9 @@ def _carry_out(
 def _form_job(store: Store, plan: _Plan, rank: int) -> Any:
     """Returns the new job. If any rank does, no rank raises _Abandoned."""
     store, size = PrefixStore(f"{PREFIX}/{plan.name}", store), len(plan.former_ranks)
+    limit = timedelta(seconds=plan.attempt_seconds)
     try:
-        trial = _own_job.create(store, "grow", rank, size, timedelta(seconds=plan.attempt_seconds))
+        trial = _backend.create_standalone(store, "grow", rank, size, limit)
     except Error as error:
         raise _Abandoned(error) from None  # Nobody can pass the barrier below.
     job, problem = trial.job, ""

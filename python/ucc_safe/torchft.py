@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torchft.process_group import ProcessGroupWrapper
 
-from ucc_safe import _compat, _native, _own_job
+from ucc_safe import _backend, _compat, _native
 from ucc_safe.errors import Error
 
 
@@ -23,21 +23,21 @@ class ProcessGroupUCCSafe(ProcessGroupWrapper):  # type: ignore[misc]
         return "torchft-ucc_safe"
 
     def errored(self) -> Exception | None:
-        backend = self._backend()
+        backend = self._cpu_backend()
         message = backend and _native.load().status(backend)["error"]
         return Error(message) if message else None
 
     def set_timeout(self, timeout: timedelta) -> None:
         super().set_timeout(timeout)
-        if backend := self._backend():
+        if backend := self._cpu_backend():
             backend._set_default_timeout(timeout)
 
-    def _backend(self) -> Any:
+    def _cpu_backend(self) -> Any:
         group = self._pg  # Another thread may abort it.
         return group and group._get_backend(torch.device("cpu"))
 
     def _create_pg(self, store: Store, rank: int, world_size: int) -> dist.ProcessGroup:
-        backend = _own_job.create(store, "torchft", rank, world_size, self._timeout)
+        backend = _backend.create_standalone(store, "torchft", rank, world_size, self._timeout)
         group = dist.ProcessGroup(store, rank, world_size)
         group._set_default_backend(group.BackendType.CUSTOM)
         for device_type in _compat.DEVICE_TYPES:

@@ -64,8 +64,7 @@ class Player:
     def exit(self, status):
         if self.timer:
             self.timer.join()
-        if _registration.at_exit:
-            _registration.at_exit()
+        _registration.at_exit()
         self.note("exit")
         return status
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from mishaps import die, expect, interrupt, later, wait_until
 from ranks import check_sum
-from ucc_safe import BootstrapError, PeerError, _own_job, grow, join, shrink, status
+from ucc_safe import BootstrapError, PeerError, _backend, grow, join, shrink, status
 from ucc_safe._timed_store import TimedStore
 from ucc_safe._waiting_list import await_plan
 
@@ -145,7 +145,7 @@ def test_a_newcomer_lost_after_it_was_picked_leaves_all_groups_as_they_were(run,
     def body(me):
         store = start(me, 2)
         if me.rank == 2:
-            before(_own_job, "create", lambda: die(me, number))
+            before(_backend, "create_standalone", lambda: die(me, number))
             join(store)
         old = dist.new_group()
         while not (me.folder / "fault").exists() or not grow(store):
@@ -164,7 +164,7 @@ def test_a_member_lost_during_the_call(run, victim, moment):
             if moment == "waiting":
                 later(0.1, die, me)
             elif moment == "handshake":
-                before(_own_job, "create", lambda: die(me))
+                before(_backend, "create_standalone", lambda: die(me))
             else:
                 at_decision(lambda: die(me))
         if me.rank == 3 and moment == "waiting":
