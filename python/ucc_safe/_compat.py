@@ -17,11 +17,7 @@ from torch.distributed import c10d_logger, distributed_c10d
 from ucc_safe._replace import replacement
 
 DEVICE_TYPES = ["cpu", "cuda", "xpu"]
-
-
-def _is_before_2_14() -> bool:
-    major, minor = torch.version.__version__.split(".")[:2]
-    return (int(major), int(minor)) < (2, 14)
+_IS_BEFORE_2_14 = tuple(map(int, torch.version.__version__.split(".")[:2])) < (2, 14)
 
 
 def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -38,7 +34,7 @@ def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def wrap_group_creation(name: str) -> None:
-    """Applies UCC_SAFE_REPLACE. torch has no other way to take over a built-in backend's name."""
+    """Applies UCC_SAFE_REPLACE. torch 2.16 has no other way to take over a built-in name."""
 
     @_around(distributed_c10d, "_new_process_group_helper")
     def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -50,13 +46,13 @@ def wrap_group_creation(name: str) -> None:
             requested = (_Renaming.is_active and _Renaming.backend) or requested
             _Renaming.backend = requested if created == name else ""
         elif created == name and requested == "gloo":
-            call.arguments["device_id"] = None  # Or the group would set up NCCL, and wait for GPUs.
+            call.arguments["device_id"] = None  # Otherwise it sets up NCCL, and waits for GPUs.
         group, store = original(*call.args, **call.kwargs)
         if type(group) is not dist.ProcessGroup:
             return group, store
         if created != requested:
             distributed_c10d._world.pg_map[group] = (requested, store)
-        if _is_before_2_14() and group.name() == "undefined":
+        if _IS_BEFORE_2_14 and group.name() == "undefined":
             _set_backend_type(group, name)
         return group, store
 
@@ -73,9 +69,9 @@ def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
         group._set_default_backend(group.BackendType.GLOO)
 
 
-def extend_monitored_barrier(name: str) -> None:
-    """Makes dist.monitored_barrier accept us, and not only Gloo. Not needed from torch 2.14."""
-    if not _is_before_2_14():
+def accept_any_backend(name: str) -> None:
+    """Extends two functions that torch keeps to built-in backends. Not needed from torch 2.14."""
+    if not _IS_BEFORE_2_14:
         return
 
     @_around(distributed_c10d, "monitored_barrier")
@@ -95,12 +91,6 @@ def extend_monitored_barrier(name: str) -> None:
 
     dist.monitored_barrier = distributed_c10d.monitored_barrier
 
-
-def extend_set_pg_timeout(name: str) -> None:
-    """Makes _set_pg_timeout reach us, and not only NCCL and Gloo. Not needed from torch 2.14."""
-    if not _is_before_2_14():
-        return
-
     @_around(distributed_c10d, "_set_pg_timeout")
     def set_pg_timeout(
         original: Callable[..., None], timeout: timedelta, group: dist.ProcessGroup | None = None
@@ -116,10 +106,13 @@ def extend_set_pg_timeout(name: str) -> None:
 @functools.cache
 def adapt_to(native: Any) -> None:
     """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.16."""
-    # Not on every import of torch.
+    # Imported here, to keep `import torch` fast.
     from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     from ucc_safe.errors import Error
+
+    def ours_in(group: dist.ProcessGroup | None) -> list[Any]:
+        return [backend for backend in backends_of(group) if isinstance(backend, native.Backend)]
 
     @_around(ShardedTensor, "_get_preferred_device")
     def prefer_present_device(original: Callable[..., Any], self: Any) -> Any:
@@ -137,17 +130,17 @@ def adapt_to(native: Any) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Beside a GPU, torch sends even CPU shards from there, whatever the device of `out`."""
-        is_ours = any(isinstance(one, native.Backend) for one in backends_of(self._process_group))
-        if not is_ours or out is None or out.device.type == self._get_preferred_device().type:
+        """torch sends all shards from the preferred device, whatever the device of `out`."""
+        device = self._get_preferred_device()
+        if out is None or out.device.type == device.type or not ours_in(self._process_group):
             return original(self, dst, out, *args, **kwargs)
-        staged = torch.empty_like(out, device=self._get_preferred_device())
+        staged = torch.empty_like(out, device=device)
         original(self, dst, staged, *args, **kwargs)
         out.copy_(staged)
 
     @_around(distributed_c10d, "_get_split_source")
     def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:
-        """With device_id, new_group(backend="nccl") takes the default group's backend for NCCL."""
+        """With device_id, new_group(backend="nccl") assumes that the default group is NCCL."""
         source = original(*args)
         return None if isinstance(source, native.Backend) else source
 
@@ -164,12 +157,11 @@ def adapt_to(native: Any) -> None:
         if not dist.is_initialized() and not _Renaming.is_active:
             _Renaming.suffix = ""  # A new job, whose ranks may have different histories.
         name = original(ranks, use_hashed_name) + _Renaming.suffix
-        # torch tells a backend only of its own groups, and ranks must agree on the others too.
-        for backend in backends_of(None) if ranks and not use_hashed_name else []:
+        # torch tells a backend only of its own groups, but ranks compare every new_group() call.
+        if ranks and not use_hashed_name and (ours := ours_in(None)):
             with contextlib.suppress(Error):  # In a forked child.
-                if isinstance(backend, native.Backend) and backend.job:
-                    native.note_group_name(backend.job, name, [int(rank) for rank in ranks])
-                    break
+                if job := ours[0].job:
+                    native.note_group_name(job, name, [int(rank) for rank in ranks])
         return name
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
@@ -180,7 +172,7 @@ def adapt_to(native: Any) -> None:
         if not isinstance(backend, native.Backend):
             return original(info, excluded, backend)
         is_world = info["is_default_group"]
-        tag = backend.job and backend.job.id  # It shrinks a job to each size at most once.
+        tag = backend.job and backend.job.id  # A job shrinks to each size at most once here.
         with new_group_names(backend.size(), tag) if is_world else contextlib.nullcontext():
             group = original(info, excluded, backend)
         members = native.status(backend)["ranks"]
@@ -190,15 +182,15 @@ def adapt_to(native: Any) -> None:
     @_around(dist.ProcessGroup, "_get_sequence_number_for_group")
     def count_calls(original: Callable[..., int], group: dist.ProcessGroup) -> int:
         """torch refuses to ask a backend that is not built in."""
-        ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+        ours = ours_in(group)
         return int(ours[0].calls_made) if ours else original(group)
 
     if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):  # From torch 2.15.
 
         @_around(distributed_c10d, "_maybe_attach_flight_recorder")
         def attach_recorder(original: Callable[..., None], group: Any, *args: Any) -> None:
-            """Its dump on failure imports Inductor for seconds, and can crash an exit. We dump."""
-            ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+            """We write the dump. torch's hook imports Inductor for seconds, and can crash."""
+            ours = ours_in(group)
             for backend in ours:
                 backend.offers_abort_hooks = False
             original(group, *args)
@@ -209,7 +201,7 @@ def adapt_to(native: Any) -> None:
 
         @_around(c10d_logger, "_get_msg_dict")
         def describe_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """On an error in a group named "nccl", torch raises for want of NCCL's version."""
+            """Logging an error in a group named "nccl" asks for NCCL's version, which fails."""
             with contextlib.suppress(AttributeError):
                 return original(*args, **kwargs)
             return {}

@@ -25,8 +25,7 @@ def register() -> None:
             NAME, _create, extended_api=True, devices=_compat.DEVICE_TYPES
         )
         _compat.wrap_group_creation(NAME)
-        _compat.extend_monitored_barrier(NAME)
-        _compat.extend_set_pg_timeout(NAME)
+        _compat.accept_any_backend(NAME)
         # Finalizers run newest first, so this runs after the user's finalizers and exit handlers.
         weakref.finalize(register, at_exit)
     except Exception as error:

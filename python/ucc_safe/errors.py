@@ -33,9 +33,8 @@ class AbortedError(Error):
     """A rank aborted or destroyed the group."""
 
 
-_KINDS: list[type[Error]] = [Error, *Error.__subclasses__()]
-_BY_NAME = {kind.__name__: kind for kind in _KINDS}
-for _kind in _KINDS:
+_BY_NAME = {kind.__name__: kind for kind in (Error, *Error.__subclasses__())}
+for _kind in _BY_NAME.values():
     _kind.__module__ = "ucc_safe"  # So that tracebacks show the public name.
 
 

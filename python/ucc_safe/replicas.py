@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -79,7 +80,7 @@ def _summarize(
 
 
 def _shard_of(tensor: Any) -> tuple[str, torch.Tensor]:
-    """Ranks with the same first result should have the same second one."""
+    """Returns a label for this rank's shard, and its data. Replicas have the same label."""
     module = sys.modules.get("torch.distributed.tensor")
     if module is None or not isinstance(tensor, module.DTensor):
         return "", tensor
@@ -97,7 +98,7 @@ def _shard_of(tensor: Any) -> tuple[str, torch.Tensor]:
 def _checksums(tensor: torch.Tensor, weights: dict[torch.device, torch.Tensor]) -> list[int]:
     """Sums the words, each times its own odd number, on the tensor's device.
 
-    That changes with any one word, and is all but certain to change with several.
+    A change to one word always changes the sum, and one to several almost always does.
     """
     if tensor.device not in weights:
         random = torch.Generator("cpu").manual_seed(0)
@@ -128,7 +129,7 @@ def _differences(summaries: dict[int, _Summary]) -> Iterator[tuple[str, list[int
     """Yields a line for each tensor that differs, with the ranks at fault."""
     for name in dict.fromkeys(name for summary in summaries.values() for name in summary):
         kinds = {rank: one[name][1] if name in one else "absent" for rank, one in summaries.items()}
-        if odd := _odd_ones(kinds):
+        if odd := _outliers(kinds):
             found = ", ".join(sorted({kinds[rank] for rank in odd}))
             usual = next((kind for rank, kind in kinds.items() if rank not in odd), None)
             elsewhere = f", and {usual} elsewhere" if usual else ""
@@ -138,16 +139,13 @@ def _differences(summaries: dict[int, _Summary]) -> Iterator[tuple[str, list[int
         for rank, summary in summaries.items():
             shard, _, digest = summary[name]
             shards.setdefault(shard, {})[rank] = digest
-        if odd := [rank for digests in shards.values() for rank in _odd_ones(digests)]:
+        if odd := [rank for digests in shards.values() for rank in _outliers(digests)]:
             yield f"{name} has other values on {name_ranks(odd)}", odd
 
 
-def _odd_ones(values: dict[int, str]) -> list[int]:
+def _outliers(values: dict[int, str]) -> list[int]:
     """Returns the ranks outside the largest set that agrees, or all in a tie."""
-    sets: dict[str, list[int]] = {}
-    for rank, value in values.items():
-        sets.setdefault(value, []).append(rank)
-    largest, *others = sorted(sets.values(), key=len, reverse=True)
-    if others and len(others[0]) == len(largest):
+    (usual, count), *runners_up = Counter(values.values()).most_common()
+    if runners_up and runners_up[0][1] == count:
         return list(values)
-    return sorted(rank for ranks in others for rank in ranks)
+    return [rank for rank, value in values.items() if value != usual]
