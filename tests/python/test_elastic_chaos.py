@@ -24,14 +24,14 @@ from elastic_training import check_weights, make_state, train
 from hosts import hosts_fixture  # noqa: F401
 from mishaps import wait_until
 from ucc_safe import _backend, elastic, recovery
-from ucc_safe.elastic.snapshot import Snapshot
+from ucc_safe.elastic import snapshot
 
 SEEDS = range(*map(int, os.environ.get("UCC_SAFE_TEST_SEEDS", "2:500").split(":")))
 PORT = 29500  # In a network of our own.
 PHASES = {
     "shrink": (recovery._Shrink, "attempt"),
     "grow": (_backend, "create_standalone"),
-    "transfer": (Snapshot, "broadcast"),
+    "transfer": (snapshot, "broadcast"),
 }
 
 

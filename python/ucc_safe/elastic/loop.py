@@ -15,14 +15,15 @@ from torch._C._distributed_c10d import Store
 from ucc_safe import _backend, _native, _worker, growth, recovery, status
 from ucc_safe.errors import MismatchError, PeerError
 
-from .state import REMOTE_ERROR, Grown, State
+from .state import REMOTE_ERROR, Restart, State
 
 P = ParamSpec("P")
 S = TypeVar("S", bound=State)
 T = TypeVar("T")
 
 _calls = itertools.count(1)
-_gpu_was_opened_early = False  # Before run() could choose to keep it after a failure.
+# Whether the default group used the GPU before run() could choose to keep that after a failure.
+_gpu_was_opened_early = False
 
 
 def run(
@@ -63,8 +64,8 @@ class _Loop:
     def __init__(self, state: State, name: str) -> None:
         self._state, self._name = state, name
         worker = _worker.of(_backend.require(None).job)
-        self._full_size = 0 if growth.has_joined else dist.get_world_size()
-        self._full_size = worker.full_size if worker else self._full_size
+        size = 0 if growth.has_joined else dist.get_world_size()  # A newcomer asks the members.
+        self._full_size = worker.full_size if worker else size
 
     def run(self, call: Callable[[], T]) -> T:
         self._state._begin(growth.has_joined)
@@ -72,12 +73,12 @@ class _Loop:
             try:
                 self._synchronize()
                 result = call()
-                dist.all_reduce(torch.zeros(1, device="cpu"))  # Another may yet need this rank.
+                dist.all_reduce(torch.zeros(1, device="cpu"))  # Stay until all ranks are done.
                 return result
-            except Grown:
+            except Restart:
                 pass
             except BaseException as error:
-                if not _follows_a_loss(error) or not _shrink():
+                if not _is_caused_by_loss(error) or not _shrink():
                     raise
                 # A failed Work holds its error, and so these frames, where gc cannot see it.
                 traceback.clear_frames(error.__traceback__)
@@ -103,19 +104,20 @@ class _Loop:
                 others,
             )
         backend = _backend.require(None)
-        if any(opened_early) and backend.job:
+        if any(opened_early) and backend.job:  # A new default group will keep the GPU.
             _gpu_was_opened_early = False
             dist.barrier()
             recovery.move_to(backend.job, backend.options._timeout)
-            raise Grown
-        if state._store is not None and (missing := state._missing_ranks(self._full_size)):
+            raise Restart
+        missing = self._full_size - dist.get_world_size()
+        if missing > 0 and state._needs_all_ranks and state._store is not None:
             growth.admit(state._store, wait_for=missing)
-            raise Grown
+            raise Restart
         state._roll_back(commits)
         growth.has_joined = False
 
 
-def _follows_a_loss(error: BaseException) -> bool:
+def _is_caused_by_loss(error: BaseException) -> bool:
     if isinstance(error, KeyboardInterrupt | SystemExit) or not dist.is_initialized():
         return False
     # DDP and distributed checkpoints wrap our errors in their own, so ask the group too.
@@ -129,10 +131,10 @@ def _shrink() -> bool:
         return False
     before = job.world
 
-    def gone_by_themselves() -> set[int]:
+    def ended_ranks() -> set[int]:
         return set(job.peer_states().keys() & before) - recovery.lost_members(job)
 
-    if gone_by_themselves():
+    if ended_ranks():
         return False
     recovery.shrink()
-    return dist.get_world_size() < len(before) and not gone_by_themselves()
+    return dist.get_world_size() < len(before) and not ended_ranks()

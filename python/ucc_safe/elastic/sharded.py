@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .snapshot import Snapshot
+from . import snapshot
 from .state import State, is_stateful
 
 _NAME = re.compile(r"commit-(\d+)-[0-9a-f]{8}")
@@ -23,46 +23,31 @@ class ShardedState(State):
     A sharded model is tied to its groups, so the training function makes it anew and calls `load`.
     """
 
+    _needs_all_ranks = True
+
     def __init__(self, folder: str | os.PathLike[str], /, **items: Any) -> None:
         super().__init__(**items)
         self._folder = Path(folder)
-        self._initial = Snapshot.of(self._values(), None)
+        self._snapshot = snapshot.take(self._values())  # Stays as it is, unlike State's.
         self._is_loaded = False
 
     def load(self, **items: Any) -> None:
         """Adds the items, and restores all from the last checkpoint, if any. All ranks call it."""
-        from torch.distributed.checkpoint import state_dict, state_dict_loader  # Slow to import.
-
         vars(self).update(items)
-        self._commits, name = self._agree_on(self._latest())
-        if name:
-            checkpoint = self._checkpoint()
-            self._drop_unsaved_state(checkpoint, self._folder / name)
-            state_dict_loader.load(checkpoint, checkpoint_id=self._folder / name)
-            values = torch.load(io.BytesIO(checkpoint.pop("_values")), weights_only=True)
-            for name, value in values.items():
-                self._restore(name, value)
-            for name, value in checkpoint.items():
-                if isinstance(item := getattr(self, name), torch.nn.Module):
-                    state_dict.set_model_state_dict(item, value)
-                else:
-                    state_dict.set_optimizer_state_dict(
-                        self._model_of(item),
-                        item,
-                        value,
-                        options=state_dict.StateDictOptions(strict=False),
-                    )
+        self._commits, latest = _from_rank_0(self._latest())
+        if latest:
+            self._load_checkpoint(self._folder / latest)
         self._is_loaded = True
 
     def commit(self) -> None:
         """Writes a checkpoint, removes the older ones and admits newcomers. All ranks call it."""
-        from torch.distributed.checkpoint import state_dict_saver
+        from torch.distributed.checkpoint import state_dict_saver  # Slow to import.
 
         if not self._is_loaded:
             raise ValueError("call state.load() before the first commit")
         # A new name each time, since a frozen rank may wake up and finish an earlier attempt.
         number = self._commits + 1
-        _, name = self._agree_on((number, f"commit-{number}-{secrets.token_hex(4)}"))
+        name = _from_rank_0(f"commit-{number}-{secrets.token_hex(4)}")
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         self._fence()
@@ -86,9 +71,26 @@ class ShardedState(State):
                 checkpoint[name] = state_dict.get_optimizer_state_dict(self._model_of(item), item)
             else:
                 values[name] = item.state_dict() if is_stateful(item) else item
-        # In one piece, or a list could be loaded only into one of the same length.
-        torch.save(Snapshot.of(values, None).values, file := io.BytesIO())
+        # As one blob, since torch loads a list only into one of the same length.
+        torch.save(snapshot.take(values), file := io.BytesIO())
         return checkpoint | {"_values": file.getvalue()}
+
+    def _load_checkpoint(self, folder: Path) -> None:
+        from torch.distributed.checkpoint import state_dict, state_dict_loader
+
+        checkpoint = self._checkpoint()
+        self._drop_unsaved_state(checkpoint, folder)
+        state_dict_loader.load(checkpoint, checkpoint_id=folder)
+        values = torch.load(io.BytesIO(checkpoint.pop("_values")), weights_only=True)
+        for name, value in values.items():
+            self._restore(name, value)
+        options = state_dict.StateDictOptions(strict=False)
+        for name, value in checkpoint.items():
+            if isinstance(item := getattr(self, name), torch.nn.Module):
+                state_dict.set_model_state_dict(item, value)
+            else:
+                model = self._model_of(item)
+                state_dict.set_optimizer_state_dict(model, item, value, options=options)
 
     def _drop_unsaved_state(self, checkpoint: dict[str, Any], folder: Path) -> None:
         """An optimizer saves nothing for a parameter that has never had a gradient."""
@@ -119,25 +121,19 @@ class ShardedState(State):
         return [(int(match[1]), match[0]) for match in matches if match]
 
     def _latest(self) -> tuple[int, str]:
-        """torch writes the metadata last."""
-        whole = [
+        """Returns the newest complete checkpoint. torch writes the metadata last."""
+        complete = [
             one for one in self._checkpoints() if (self._folder / one[1] / ".metadata").exists()
         ]
-        return max(whole, default=(0, ""))
-
-    def _agree_on(self, checkpoint: tuple[int, str]) -> tuple[int, str]:
-        number, name = Snapshot.broadcast(Snapshot({"own": checkpoint}), 0).values["own"]
-        return number, name
+        return max(complete, default=(0, ""))
 
     def _begin(self, is_newcomer: bool) -> None:
         pass
 
-    def _missing_ranks(self, full_size: int) -> int:
-        return max(full_size - dist.get_world_size(), 0)
-
     def _roll_back(self, commits: list[int]) -> None:
         self._is_loaded = False
-        for name in self._items().keys() - self._initial.values.keys():
-            delattr(self, name)
-        for name, value in self._initial.values.items():
-            self._restore(name, value)
+        self._restore_snapshot()
+
+
+def _from_rank_0(value: Any) -> Any:
+    return snapshot.broadcast({"value": value}, 0)["value"]

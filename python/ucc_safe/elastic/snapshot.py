@@ -1,8 +1,7 @@
-"""A copy of training state in host memory."""
+"""Snapshots: copies of the training state in host memory."""
 
 import copy
 import io
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,42 +11,37 @@ from torch.utils._pytree import tree_leaves
 
 from ucc_safe.growth import broadcast_bytes
 
+Values = dict[str, Any]
 
-class Snapshot:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
 
-    @staticmethod
-    def of(values: dict[str, Any], spare: "Snapshot | None") -> "Snapshot":
-        """Copies `values`. It overwrites `spare`, since fresh memory is much slower to fill."""
-        buffers = itertools.chain(_tensors(spare.values) if spare else [], itertools.repeat(None))
+def take(values: Values, spare: Values | None = None) -> Values:
+    """Copies `values`. It overwrites `spare`, since fresh memory is much slower to fill."""
+    buffers = iter(_tensors(spare))
 
-        def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
-            if type(tensor).__name__ in ("DTensor", "ShardedTensor"):  # Slow to import.
-                raise TypeError("a rank takes its shards with it: use elastic.ShardedState")
-            buffer = next(buffers)
-            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                buffer = _allocate(tensor)
-            return buffer.copy_(tensor.detach())
+    def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor).__name__ in ("DTensor", "ShardedTensor"):  # Slow to import.
+            raise TypeError("a rank takes its shards with it: use elastic.ShardedState")
+        buffer = next(buffers, None)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = _allocate(tensor)
+        return buffer.copy_(tensor.detach())
 
-        return Snapshot(_deep_copy(values, copy_to_host))
+    return _deep_copy(values, copy_to_host)
 
-    @staticmethod
-    def broadcast(own: "Snapshot | None", source: int) -> "Snapshot":
-        """Returns the source's snapshot. `own` is left as it is, in case a call fails."""
-        file = io.BytesIO()
-        if is_source := dist.get_rank() == source:
-            assert own
-            torch.save(_deep_copy(own.values, lambda tensor: tensor.to("meta")), file)
-        length = torch.tensor(file.tell(), device="cpu")
-        dist.broadcast(length, source)
-        outline = torch.load(
-            io.BytesIO(broadcast_bytes(file.getvalue(), int(length), source)), weights_only=True
-        )
-        result = own if own and is_source else Snapshot(_deep_copy(outline, _allocate))
-        for tensor in _tensors(result.values):
-            dist.broadcast(tensor.view(-1).view(torch.uint8), source)
-        return result
+
+def broadcast(own: Values, source: int) -> Values:
+    """Returns the source's snapshot. `own` is left as it is, in case a call fails."""
+    file = io.BytesIO()
+    if is_source := dist.get_rank() == source:
+        torch.save(_deep_copy(own, lambda tensor: tensor.to("meta")), file)
+    length = torch.tensor(file.tell(), device="cpu")
+    dist.broadcast(length, source)
+    data = broadcast_bytes(file.getvalue(), int(length), source)
+    outline = torch.load(io.BytesIO(data), weights_only=True)  # The source checks it too.
+    result = own if is_source else _deep_copy(outline, _allocate)
+    for tensor in _tensors(result):
+        dist.broadcast(tensor.view(-1).view(torch.uint8), source)
+    return result
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:
@@ -60,7 +54,5 @@ def _tensors(values: object) -> list[torch.Tensor]:
     return [one for one in found.values() if one.layout == torch.strided and not one.is_quantized]
 
 
-def _deep_copy(
-    values: dict[str, Any], convert: Callable[[torch.Tensor], torch.Tensor]
-) -> dict[str, Any]:
+def _deep_copy(values: Values, convert: Callable[[torch.Tensor], torch.Tensor]) -> Values:
     return copy.deepcopy(values, {id(tensor): convert(tensor) for tensor in _tensors(values)})

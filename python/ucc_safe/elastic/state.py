@@ -11,12 +11,12 @@ from torch._C._distributed_c10d import Store
 from ucc_safe import _backend, growth, status
 from ucc_safe.errors import Error, PeerError
 
-from .snapshot import Snapshot
+from . import snapshot
 
 REMOTE_ERROR = 3  # c10d's ErrorType, which a CPU build of torch does not bind.
 
 
-class Grown(BaseException):
+class Restart(BaseException):
     """Leaves the training function, whose groups are gone. `except Exception` lets it pass."""
 
 
@@ -27,15 +27,17 @@ class State:
     values must be such as `torch.load(weights_only=True)` accepts, and are replaced by copies.
     """
 
+    _needs_all_ranks = False  # Whether run() waits for the replacements after a loss.
+
     def __init__(self, **items: Any) -> None:
         for name, item in items.items():
             if name.startswith("_") or hasattr(type(self), name):
                 raise ValueError(f"{name!r} cannot be the name of an item of the state")
             setattr(self, name, item)
-        self._snapshot: Snapshot | None = None
-        self._spare: Snapshot | None = None
-        self._types = {name: type(item) for name, item in items.items()}  # As last checked.
-        # Of the snapshot. It is 0 until the ranks have agreed on one, and -1 without any.
+        self._snapshot: snapshot.Values = {}
+        self._spare: snapshot.Values = {}  # The previous snapshot, whose memory the next reuses.
+        self._checked_types = {name: type(item) for name, item in items.items()}
+        # The snapshot's number: -1 without a snapshot, and 0 until the ranks have agreed on one.
         self._commits = -1
         self._store: Store | None = None  # Set while run() is calling the function.
 
@@ -47,17 +49,17 @@ class State:
     def commit(self) -> None:
         """Makes the present state the one to return to, and admits newcomers. All ranks call it."""
         self._check_new_items()
-        self._spare = Snapshot.of(self._values(), self._spare)
+        self._spare = snapshot.take(self._values(), self._spare)
         self._fence()
         number = max(self._commits, 0) + 1
-        # In one statement, since a GPU's failure is raised between any two.
+        # One statement, since a GPU's failure can be raised asynchronously between two.
         self._snapshot, self._spare, self._commits = self._spare, self._snapshot, number
         self._admit()
 
     def _check_new_items(self) -> None:
         """Raises now for what would otherwise fail only when a newcomer needs it."""
         for name, item in self._items().items():
-            if self._types.get(name) is type(item):
+            if self._checked_types.get(name) is type(item):
                 continue
             if is_stateful(item):
                 raise ValueError(
@@ -66,7 +68,7 @@ class State:
                 )
             torch.save(item, file := io.BytesIO())
             torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
-            self._types[name] = type(item)
+            self._checked_types[name] = type(item)
 
     def _items(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if not name.startswith("_")}
@@ -85,16 +87,13 @@ class State:
 
     def _admit(self) -> None:
         if self._store is not None and growth.admit(self._store):
-            raise Grown
+            raise Restart
 
     def _begin(self, is_newcomer: bool) -> None:
-        self._snapshot = None if is_newcomer else Snapshot.of(self._values(), self._snapshot)
+        """Takes the first snapshot. A newcomer has none, so that its own state is never used."""
+        self._snapshot = {} if is_newcomer else snapshot.take(self._values(), self._snapshot)
         self._commits = -1 if is_newcomer else 0
-        self._types = {name: type(item) for name, item in self._items().items()}
-
-    def _missing_ranks(self, full_size: int) -> int:
-        """How many newcomers the job must wait for."""
-        return 0
+        self._checked_types = {name: type(item) for name, item in self._items().items()}
 
     def _roll_back(self, commits: list[int]) -> None:
         """Brings all ranks to the latest of their commits."""
@@ -102,13 +101,15 @@ class State:
         if latest < 0:
             raise Error("cannot go on: every rank that had the state is lost")
         if latest == 0 or min(commits) < latest:
-            self._spare = None
-            self._snapshot = Snapshot.broadcast(self._snapshot, commits.index(latest))
+            self._spare = {}
+            self._snapshot = snapshot.broadcast(self._snapshot, commits.index(latest))
             self._commits = max(latest, 1)
-        assert self._snapshot
-        for name in self._items().keys() - self._snapshot.values.keys():
+        self._restore_snapshot()
+
+    def _restore_snapshot(self) -> None:
+        for name in self._items().keys() - self._snapshot.keys():
             delattr(self, name)
-        for name, value in self._snapshot.values.items():
+        for name, value in self._snapshot.items():
             self._restore(name, value)
 
     def _restore(self, name: str, value: Any) -> None:
@@ -116,11 +117,11 @@ class State:
         if isinstance(item, torch.nn.Module):
             value = copy.copy(value)  # With its _metadata.
             for key in value:
-                if key.endswith("_extra_state"):  # A module may keep that as it gets it.
+                if key.endswith("_extra_state"):  # A module may keep this without copying it.
                     value[key] = copy.deepcopy(value[key])
             item.load_state_dict(value)
         elif is_stateful(item):
-            item.load_state_dict(copy.deepcopy(value))  # An optimizer keeps the tensors it gets.
+            item.load_state_dict(copy.deepcopy(value))  # An optimizer does not copy its tensors.
         elif isinstance(item, torch.Tensor) and isinstance(value, torch.Tensor):
             if (item.shape, item.dtype, item.layout) == (value.shape, value.dtype, torch.strided):
                 item.detach().copy_(value)  # So that its views are restored too.
