@@ -90,9 +90,9 @@ def _make_nccl(device: torch.device, store: Store, spec: VendorSpec) -> object:
     options.is_high_priority_stream |= spec.is_pair
     if spec.is_nonblocking:
         options.config.blocking = 0
-    # With the first, the constructor starts no watchdog, which would end the process on an error.
-    # It blocks nothing, because we never call wait() on NCCL's work. Without the second, the class
-    # of torch 2.16 ends the process at a call after a failed one.
+    # BLOCKING_WAIT turns off the watchdog, which would end the process on an error. It blocks
+    # nothing, because we never call wait() on NCCL's work. With ASYNC_ERROR_HANDLING, the class of
+    # torch 2.16 would end the process at the next call after a failed one.
     with (
         _environment_lock,
         _environment("TORCH_NCCL_BLOCKING_WAIT", "1"),
@@ -100,9 +100,9 @@ def _make_nccl(device: torch.device, store: Store, spec: VendorSpec) -> object:
     ):
         if not _has_new_nccl_class():
             return nccl(store, spec.rank, len(spec.ranks), options)
-        options.lazy_init = True  # Or its constructor would wait for the other ranks.
+        options.lazy_init = True  # Otherwise its constructor would wait for the other ranks.
         backend = nccl(store, spec.rank, len(spec.ranks), options, device)
-    backend.options.lazy_init = False  # Or it would ignore our request to connect.
+    backend.options.lazy_init = False  # Otherwise it would ignore our request to connect.
     return backend
 
 

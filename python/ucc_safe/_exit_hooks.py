@@ -17,7 +17,7 @@ from typing import NoReturn
 from ucc_safe import _frames, _native
 from ucc_safe.errors import Error
 
-_installed_in: int | None = None
+_installed_in: int | None = None  # A process id.
 _handlers_enabled = True
 _reported: BaseException | None = None
 
@@ -56,7 +56,7 @@ def _set_up_stack_dumps() -> None:
         if len(numbers) == 2:
             file = native.create_memory_file("ucc_safe-stacks")
             for number in numbers:
-                faulthandler.unregister(number)  # Or in a forked child, registering does nothing.
+                faulthandler.unregister(number)  # Otherwise register() is a no-op after a fork.
                 faulthandler.register(number, file, all_threads=number == numbers[0])
             native.take_stack_printer(*numbers, file)
 
@@ -81,7 +81,7 @@ def _watch_exceptions() -> None:
             raise
 
     sys.excepthook = hook
-    if sys.version_info < (3, 12):  # Otherwise its exception is made only if something catches it.
+    if sys.version_info < (3, 12):  # There, sys.exit creates no exception object unless caught.
         sys.exit = exit
 
 

@@ -16,7 +16,8 @@ _CONTROL_CHARACTERS = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
 }
 
-# How far the files under each path are from the user's own. The first match counts.
+# Library code, by path. Messages show the frame with the lowest number; user code has 0. The first
+# match counts.
 LIBRARY_PATHS = [
     (f"{_TORCH}distributed/distributed_c10d.py", 3),
     (f"{_TORCH}distributed/c10d_logger.py", 3),

@@ -26,7 +26,7 @@ from ucc_safe.recovery import polls
 PREFIX = "ucc_safe/join/1"  # With the version of this exchange.
 POLL_SECONDS = 0.02
 _PING_SECONDS = 1.0
-_STORE_SECONDS = 1.0  # For rank 0, which holds up the job meanwhile.
+_STORE_SECONDS = 1.0  # Short, since the whole job waits for rank 0.
 
 Record = dict[str, Any]
 
@@ -83,9 +83,11 @@ class WaitingList:
         Under the launcher, one whose rank is in use stays on the list.
         """
         self._read_new_requests()
-        taken = {_worker.rank_of(one) for one in members if one} if self._requests else set()
+        if not self._requests:
+            return {}
+        taken = {_worker.rank_of(one) for one in members if one}
         picked = {}
-        for number, request in list(self._requests.items()):
+        for number, request in self._requests.items():
             if not (worker_id := request["worker"]):
                 picked[number] = ""
             elif (rank := _worker.rank_of(worker_id)) not in taken:
@@ -125,7 +127,7 @@ class WaitingList:
         return None
 
     def _ping(self, numbers: list[int]) -> list[int]:
-        """Returns those that reply. The others lose their numbers."""
+        """Returns the newcomers that reply. The others are taken off the list."""
         ping, deadline = secrets.token_hex(8), time.monotonic() + _PING_SECONDS
         silent = [number for number in numbers if self._timed.get(f"{number}/answer") is None]
         asked = list(silent)

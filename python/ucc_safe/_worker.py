@@ -19,8 +19,8 @@ STORE_VARIABLE = "UCC_SAFE_RUN_STORE"  # The host, the port and the prefix of th
 SUFFIX_VARIABLE = "UCC_SAFE_RUN_SUFFIX"
 ID = re.compile(r"[0-9]{1,10}(-.+)?")
 
-# Keys. The first two are followed by a worker's id.
-JOINED, LOST, NEWS = "joined/", "lost/", "news"
+# Keys. The first two are followed by a worker's id. The last counts changes, for agents to poll.
+JOINED, LOST, UPDATES = "joined/", "lost/", "updates"
 
 _STORE_SECONDS = 5.0
 
@@ -37,30 +37,27 @@ class Worker:
         self.id = os.environ["RANK"] + os.environ.get(SUFFIX_VARIABLE, "")
         self.full_size = int(os.environ["WORLD_SIZE"])
         self._timed = TimedStore(self.store, _STORE_SECONDS)
-        self._job_id: int | None = None
+        self.job_id: int | None = None
         self._ids: list[str] = []  # By job rank.
 
     def enter(self, job: Any, ids: list[str]) -> None:
         """Records that this worker is now in `job`, which is None for a world of one."""
         is_first = not self._ids
-        self._job_id, self._ids = job and job.id, ids
+        self.job_id, self._ids = job and job.id, ids
         if is_first:
             self._announce([JOINED + self.id])
-
-    def is_in(self, job: Any) -> bool:
-        return job is None or job.id == self._job_id
 
     def ids_in_world(self, job: Any) -> list[str]:
         return [self._ids[member] for member in job.world] if job else [self.id]
 
     def report_lost(self, members: set[int]) -> None:
-        """Their agents then kill and replace them."""
+        """Asks the agents of these job ranks to kill and replace them."""
         if members:
             self._announce([LOST + self._ids[member] for member in members])
 
     def wins_tie(self, survivors: list[int]) -> bool:
-        """True for at most one part of the job: the first to ask, and what later remains of it."""
-        key, own = f"tie/{self._job_id}", json.dumps(survivors)
+        """True for at most one part of the job: the first to ask, or later a subset of it."""
+        key, own = f"tie/{self.job_id}", json.dumps(survivors)
         try:
             winners = self._timed.compare_set(key, "", own)
             if set(survivors) < set(json.loads(winners)):
@@ -73,7 +70,7 @@ class Worker:
         with contextlib.suppress(DistStoreError):  # The job goes on, without replacements.
             for key in keys:
                 self._timed.set(key)
-            self._timed.add(NEWS, 1)
+            self._timed.add(UPDATES, 1)
 
 
 current: Worker | None = None  # Set by ucc_safe.init().
@@ -81,4 +78,4 @@ current: Worker | None = None  # Set by ucc_safe.init().
 
 def of(job: Any) -> Worker | None:
     """Returns this process's record, if the launcher replaces the lost ranks of `job`."""
-    return current if current and current.is_in(job) else None
+    return current if current and (job is None or job.id == current.job_id) else None

@@ -24,7 +24,7 @@ from ucc_safe._timed_store import TimedStore
 from ucc_safe._waiting_list import POLL_SECONDS, PREFIX, WaitingList, await_plan
 from ucc_safe.errors import BootstrapError, Error, PeerError
 
-_ATTEMPTS_TO_JOIN = 3  # Each holds up the job.
+_ATTEMPTS_TO_JOIN = 3  # The job waits for each attempt.
 
 has_joined = False  # Whether this process came as a newcomer.
 
@@ -32,8 +32,8 @@ has_joined = False  # Whether this process came as a newcomer.
 @dataclass(frozen=True)
 class _Plan:
     name: str
-    former_ranks: list[int | None]  # By new rank, as is the next.
-    worker_ids: list[str]
+    former_ranks: list[int | None]  # By new rank.
+    worker_ids: list[str]  # By new rank.
     group_seconds: float
     attempt_seconds: float
 
@@ -90,7 +90,7 @@ def join(
         except TypeError as error:
             raise BootstrapError(f"cannot join: the job's answer is malformed: {error}") from None
         try:
-            return _carry_out(store, plan, rank, device)
+            return _move_to_new_job(store, plan, rank, device)
         except _Abandoned as error:
             problem = str(error)
     raise BootstrapError(f"cannot join after {_ATTEMPTS_TO_JOIN} attempts. The last:\n  {problem}")
@@ -116,7 +116,7 @@ def admit(
         if length:
             plan = _Plan(**json.loads(broadcast_bytes(proposal, length, 0)))
             with contextlib.suppress(_Abandoned):
-                return _carry_out(store, plan, plan.former_ranks.index(backend.rank()))
+                return _move_to_new_job(store, plan, plan.former_ranks.index(backend.rank()))
         elif not wait_for:
             return None
         elif has_expired:
@@ -178,10 +178,10 @@ def _propose(waiting: WaitingList, backend: Any, wait_for: int) -> bytes:
     return json.dumps(asdict(plan)).encode()
 
 
-def _carry_out(
+def _move_to_new_job(
     store: Store, plan: _Plan, rank: int, device: torch.device | None = None
 ) -> list[int | None]:
-    """Moves this process to the new job, in which it has `rank`. Returns the former ranks."""
+    """Carries out the plan, in which this process has `rank`. Returns the former ranks."""
     global has_joined
     with recovery.lock:
         job = _form_job(store, plan, rank)
@@ -197,13 +197,13 @@ def _form_job(store: Store, plan: _Plan, rank: int) -> Any:
     store, size = PrefixStore(f"{PREFIX}/{plan.name}", store), len(plan.former_ranks)
     limit = timedelta(seconds=plan.attempt_seconds)
     try:
-        trial = _backend.create_standalone(store, "grow", rank, size, limit)
+        backend = _backend.create_standalone(store, "grow", rank, size, limit)
     except Error as error:
         raise _Abandoned(error) from None  # Nobody can pass the barrier below.
-    job, problem = trial.job, ""
+    job, problem = backend.job, ""
     try:
         try:
-            trial.barrier(BarrierOptions()).wait()
+            backend.barrier(BarrierOptions()).wait()
         except Error as error:
             problem = str(error)
         vote = "abort" if problem else "commit"
@@ -219,7 +219,7 @@ def _form_job(store: Store, plan: _Plan, rank: int) -> Any:
         raise
     finally:
         with contextlib.suppress(Error):
-            trial.shutdown()
+            backend.shutdown()
     if decision != "commit":
         raise _Abandoned(problem or "another rank gave up")
     return job

@@ -32,7 +32,7 @@ def step_size() -> int:
 
 
 def _is_batch_script() -> bool:
-    """One that a task submitted inherits that task's step. Only its parent's title tells."""
+    """A script submitted by a task inherits the step's variables, so ask its parent's title."""
     with suppress(OSError):
         status = Path(f"/proc/{os.environ.get('SLURM_TASK_PID')}/stat").read_bytes()
         parent = int(status.rpartition(b")")[2].split()[1])

@@ -68,7 +68,7 @@ class Rendezvous:
             multi_tenant=True,
             master_listen_fd=descriptor,
         )
-        if not self._location.port:  # Otherwise making the group waits, and names the missing.
+        if not self._location.port:  # Otherwise the group's bootstrap waits for the ranks.
             self._announce(store, address)
         return store
 

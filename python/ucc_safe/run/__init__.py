@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
         os.environ.setdefault("UCC_SAFE_KEEP_GPU", "1")
         agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)
     try:
-        # torch takes no other agent as an argument.
+        # As of torch 2.16, torchrun has no argument for another agent.
         with (
             mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent),
             stores_on_loopback(arguments),

@@ -1,4 +1,4 @@
-"""torch's agent, except that survivors get time to say what they saw."""
+"""torch's agent, except that survivors get time to report the cause of a failure."""
 
 import time
 from typing import Any

@@ -13,7 +13,7 @@ from ucc_safe._timed_store import TimedStore
 
 _STORE_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.5
-_SILENCE_SECONDS = 10.0  # After which a node, or the whole job, counts as gone.
+_SILENCE_SECONDS = 10.0  # The job is over once no node has had a member for this long.
 _LINGER_SECONDS = 2.0  # The same, once a worker has finished.
 
 
@@ -25,7 +25,7 @@ class Node:
         # On a connection of its own, since a call that hangs blocks all others.
         self._store = TimedStore(PrefixStore(prefix, tcp.clone()), _STORE_SECONDS)
         self._number = 0
-        self._news = self._activity = 0
+        self._updates = self._activity = 0
         self._last_heartbeat = self._last_activity = time.monotonic()
         self.joined: set[str] = set()  # Ids of this node's workers.
         self.lost: set[str] = set()
@@ -52,19 +52,20 @@ class Node:
             while not self.job_is_over():
                 before = [self._store.add(f"heartbeat/{number}", 0) for number in nodes]
                 time.sleep(6 * _HEARTBEAT_SECONDS)
-                self._read_news([], has_members=False)
+                self._read_updates([], has_members=False)
                 for number, count in enumerate(before):
                     key = f"heartbeat/{number}"
                     is_silent = self._store.add(key, 0) == count
-                    if is_silent and self._store.add(key, 1) == count + 1:  # Or another was first.
+                    if is_silent and self._store.add(key, 1) == count + 1:  # The first claim wins.
                         return number
         return None
 
-    def exchange_news(self, worker_ids: list[str], has_members: bool) -> None:
+    def synchronize(self, worker_ids: list[str], has_members: bool) -> None:
+        """Updates `joined` and `lost`, and sends a heartbeat."""
         if has_members:
             self._last_activity = time.monotonic()
         with contextlib.suppress(DistStoreError):
-            self._read_news(worker_ids, has_members)
+            self._read_updates(worker_ids, has_members)
             if time.monotonic() > self._last_heartbeat + _HEARTBEAT_SECONDS:
                 self._last_heartbeat = time.monotonic()
                 self._store.add(f"heartbeat/{self._number}", 1)
@@ -74,7 +75,7 @@ class Node:
         if not self.job_has_finished:
             with contextlib.suppress(DistStoreError):
                 self._store.set("finished")
-                self._store.add(_worker.NEWS, 1)
+                self._store.add(_worker.UPDATES, 1)
         self.job_has_finished = True
 
     def job_is_over(self) -> bool:
@@ -82,11 +83,11 @@ class Node:
         limit = _LINGER_SECONDS if self.job_has_finished else _SILENCE_SECONDS
         return time.monotonic() > self._last_activity + limit
 
-    def _read_news(self, worker_ids: list[str], has_members: bool) -> None:
-        if (news := self._store.add(_worker.NEWS, 0)) != self._news:
+    def _read_updates(self, worker_ids: list[str], has_members: bool) -> None:
+        if (updates := self._store.add(_worker.UPDATES, 0)) != self._updates:
             self.joined = {one for one in worker_ids if self._store.get(_worker.JOINED + one)}
             self.lost = {one for one in worker_ids if self._store.get(_worker.LOST + one)}
             self.job_has_finished |= self._store.get("finished") is not None
-            self._news = news
+            self._updates = updates
         if not has_members and (activity := self._store.add("activity", 0)) != self._activity:
             self._activity, self._last_activity = activity, time.monotonic()

@@ -1,6 +1,6 @@
 """The agent of `--max-replacements`, which replaces a lost worker and spares the others.
 
-The survivors decide who is lost. A failure that they do not get over fails the job.
+The survivors decide who is lost. A failure that they do not recover from fails the job.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from .agent import Agent
 from .node import Node
 from .reports import Reports
 
-_MISHAP = re.compile("AcceleratorError|PeerError")
+_LOSS_ERROR = re.compile("AcceleratorError|PeerError")  # Any other is a bug in the program.
 _SHRINK_SECONDS = 1800  # torch's default timeout: survivors may be busy for that long.
 
 
@@ -43,7 +43,7 @@ class _Process:
     def poll(self) -> None:
         if self.exit_code is None and (code := self.handler.proc.poll()) is not None:
             if code:
-                self.kill()  # Its children, which may hold the GPU.
+                self.kill()  # Kills its children, which may hold the GPU.
             self.exit_code, self.exited_at = code, time.monotonic()
 
     def kill(self) -> None:
@@ -74,7 +74,7 @@ class ReplacingAgent(Agent):
             return
         super()._rendezvous(worker_group)
         if not is_static:
-            handler._stop_heartbeats()  # Likewise.
+            handler._stop_heartbeats()  # They would hang too.
         assert worker_group.group_rank is not None
         assignment = {
             "nodes": worker_group.group_world_size,
@@ -125,11 +125,11 @@ class ReplacingAgent(Agent):
         return RunResult(WorkerState.FAILED, failures=failures)
 
     def _step(self, processes: list[_Process]) -> bool | None:
-        """Returns whether this node has succeeded, or None while that is open."""
-        for process in processes:  # Before the news, which a worker sends before it exits.
+        """Returns whether this node has succeeded, or None while the job is running."""
+        for process in processes:  # First, since a worker updates the store before it exits.
             process.poll()
         running = [one for one in processes if one.exit_code is None]
-        self._node.exchange_news([one.id for one in processes], any(map(self._is_member, running)))
+        self._node.synchronize([one.id for one in processes], any(map(self._is_member, running)))
         for process in processes:
             if process.exit_code is None and process.id in self._node.lost:
                 process.kill()  # It is frozen or cut off.
@@ -138,7 +138,7 @@ class ReplacingAgent(Agent):
                     return False
             elif process.exit_code and process.id not in self._node.joined:
                 return False  # The job has not started, or the script does not call init().
-            elif process.exit_code and not self._may_be_given_up(process):
+            elif process.exit_code and not self._may_yet_be_declared_lost(process):
                 return False
         codes = [one.exit_code for one in processes if self._is_member(one)]
         if None in codes:
@@ -149,15 +149,15 @@ class ReplacingAgent(Agent):
             return self._node.job_has_finished and not any(codes)
         return None
 
-    def _may_be_given_up(self, process: _Process) -> bool:
+    def _may_yet_be_declared_lost(self, process: _Process) -> bool:
         """Whether the survivors may yet go on without this worker, which has failed."""
         failure = self._failure(process)
-        is_programs_error = (
+        is_bug = (
             failure.exitcode > 0
             and os.path.isfile(failure.error_file)
-            and not _MISHAP.search(str(failure.message))
+            and not _LOSS_ERROR.search(str(failure.message))
         )
-        return not is_programs_error and time.monotonic() < process.exited_at + _SHRINK_SECONDS
+        return not is_bug and time.monotonic() < process.exited_at + _SHRINK_SECONDS
 
     def _is_member(self, process: _Process) -> bool:
         has_joined = not process.suffix or process.id in self._node.joined
@@ -185,7 +185,7 @@ class ReplacingAgent(Agent):
         process.suffix, process.exit_code = _new_suffix(), None
         environment = os.environ | self._pcontext.envs[worker.local_rank]
         environment[_worker.SUFFIX_VARIABLE] = process.suffix
-        # With the old handler, which keeps the logs open.
+        # Reuse the old handler, which keeps the logs open.
         handler.proc = handler._popen(handler.proc.args, environment)
         worker.id = handler.proc.pid
         return True

@@ -12,7 +12,7 @@ class Reports:
         self._ignored: set[Path] = set()
 
     def ignore_those_so_far(self) -> None:
-        """They are of an earlier job, or of a failure that this one has got over."""
+        """They come from an earlier job, or from a failure that this one has recovered from."""
         self._ignored = self._all()
 
     def latest(self) -> list[Path]:
