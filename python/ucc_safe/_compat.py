@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-import secrets
+import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -234,8 +234,8 @@ def new_group_names(size: int, tag: int | None) -> Iterator[None]:
     if dtensor := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
         dtensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
-    _Renaming.suffix = f"_shrunk{size}_{tag or secrets.randbits(64):x}"
-    _Renaming.is_active = True
+    unique = os.urandom(8).hex() if tag is None else f"{tag:x}"
+    _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{unique}", True
     try:
         yield
     finally:

@@ -33,7 +33,7 @@ class AbortedError(Error):
     """A rank aborted or destroyed the group."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (Error, *Error.__subclasses__())}
+_BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Error": Error}
 for _kind in _BY_NAME.values():
     _kind.__module__ = "ucc_safe"  # So that tracebacks show the public name.
 

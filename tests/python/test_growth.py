@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -218,6 +219,23 @@ def test_the_job_goes_on_without_the_store(run, number):
             assert grow(store) == [0, 1]
 
     assert run(body, 3, init=False, dies=[2], limit=20).outputs[0].count("does not answer") == 1
+
+
+def test_a_store_that_hangs_is_not_called_again_until_it_answers():
+    class Hanging:
+        def add(self, key, amount):
+            amounts.append(amount)
+            answers.wait(20)
+            return amount
+
+    amounts, answers = [], threading.Event()
+    store = TimedStore(Hanging(), 0.5)
+    for amount in (1, 2):
+        with pytest.raises(dist.DistStoreError, match=r"did not answer within 0\.5 s"):
+            store.add("key", amount)
+    answers.set()
+    wait_until(store._last_call.done)
+    assert store.add("key", 3) == 3 and amounts == [1, 3]
 
 
 def test_names_of_groups_never_repeat(run):
