@@ -166,15 +166,15 @@ def adapt_to(native: Any) -> None:
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
     def finish_shrink_group(
-        original: Callable[..., Any], info: Any, excluded: Any, backend: Any
+        original: Callable[..., Any], info: Any, excluded: Any, backend: Any, *args: Any
     ) -> Any:
         """torch lists the members of a shrunk default group by their former ranks."""
         if not isinstance(backend, native.Backend):
-            return original(info, excluded, backend)
+            return original(info, excluded, backend, *args)
         is_world = info["is_default_group"]
         tag = backend.job and backend.job.id  # A job shrinks to each size at most once here.
         with new_group_names(backend.size(), tag) if is_world else contextlib.nullcontext():
-            group = original(info, excluded, backend)
+            group = original(info, excluded, backend, *args)
         members = native.status(backend)["ranks"]
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
         return group
