@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -16,11 +17,7 @@ from torch.distributed import c10d_logger, distributed_c10d
 from ucc_safe._replace import replacement
 
 DEVICE_TYPES = ["cpu", "cuda", "xpu"]
-
-
-def _is_before_2_14() -> bool:
-    major, minor = torch.version.__version__.split(".")[:2]
-    return (int(major), int(minor)) < (2, 14)
+_IS_BEFORE_2_14 = tuple(map(int, torch.version.__version__.split(".")[:2])) < (2, 14)
 
 
 def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -37,7 +34,7 @@ def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def wrap_group_creation(name: str) -> None:
-    """Applies UCC_SAFE_REPLACE. torch has no other way to take over a built-in backend's name."""
+    """Applies UCC_SAFE_REPLACE. torch 2.16 has no other way to take over a built-in name."""
 
     @_around(distributed_c10d, "_new_process_group_helper")
     def new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -49,28 +46,15 @@ def wrap_group_creation(name: str) -> None:
             requested = (_Renaming.is_active and _Renaming.backend) or requested
             _Renaming.backend = requested if created == name else ""
         elif created == name and requested == "gloo":
-            call.arguments["device_id"] = None  # Or the group would set up NCCL, and wait for GPUs.
-        if name in created:
-            dist.Backend.backend_capability[name] = DEVICE_TYPES
-        try:
-            group, store = original(*call.args, **call.kwargs)
-        finally:
-            if name in created:
-                dist.Backend.backend_capability[name] = _present_device_types()
+            call.arguments["device_id"] = None  # Otherwise it sets up NCCL, and waits for GPUs.
+        group, store = original(*call.args, **call.kwargs)
         if type(group) is not dist.ProcessGroup:
             return group, store
         if created != requested:
             distributed_c10d._world.pg_map[group] = (requested, store)
-        if _is_before_2_14() and group.name() == "undefined":
+        if _IS_BEFORE_2_14 and group.name() == "undefined":
             _set_backend_type(group, name)
         return group, store
-
-
-def _present_device_types() -> list[str]:
-    """ShardedTensor uses the first type after "cpu" in a backend's list, present or not."""
-    accelerator = torch.accelerator.current_accelerator()
-    is_present = accelerator and torch.get_device_module(accelerator).device_count()
-    return ["cpu", accelerator.type] if accelerator and is_present else ["cpu"]
 
 
 def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
@@ -85,9 +69,9 @@ def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
         group._set_default_backend(group.BackendType.GLOO)
 
 
-def extend_monitored_barrier(name: str) -> None:
-    """Makes dist.monitored_barrier accept us, and not only Gloo. Not needed from torch 2.14."""
-    if not _is_before_2_14():
+def accept_any_backend(name: str) -> None:
+    """Extends two functions that torch keeps to built-in backends. Not needed from torch 2.14."""
+    if not _IS_BEFORE_2_14:
         return
 
     @_around(distributed_c10d, "monitored_barrier")
@@ -107,12 +91,6 @@ def extend_monitored_barrier(name: str) -> None:
 
     dist.monitored_barrier = distributed_c10d.monitored_barrier
 
-
-def extend_set_pg_timeout(name: str) -> None:
-    """Makes _set_pg_timeout reach us, and not only NCCL and Gloo. Not needed from torch 2.14."""
-    if not _is_before_2_14():
-        return
-
     @_around(distributed_c10d, "_set_pg_timeout")
     def set_pg_timeout(
         original: Callable[..., None], timeout: timedelta, group: dist.ProcessGroup | None = None
@@ -128,10 +106,20 @@ def extend_set_pg_timeout(name: str) -> None:
 @functools.cache
 def adapt_to(native: Any) -> None:
     """Wraps what matters only once a ucc_safe group exists. All is still needed in torch 2.16."""
-    # Not on every import of torch.
+    # Imported here, to keep `import torch` fast.
     from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     from ucc_safe.errors import Error
+
+    def ours_in(group: dist.ProcessGroup | None) -> list[Any]:
+        return [backend for backend in backends_of(group) if isinstance(backend, native.Backend)]
+
+    @_around(ShardedTensor, "_get_preferred_device")
+    def prefer_present_device(original: Callable[..., Any], self: Any) -> Any:
+        """torch picks the first accelerator type that we register, even if the host has none."""
+        if dist.get_backend(self._process_group) != "ucc_safe":
+            return original(self)
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     @_around(ShardedTensor, "gather")
     def gather_to_any_device(
@@ -142,17 +130,17 @@ def adapt_to(native: Any) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Beside a GPU, torch sends even CPU shards from there, whatever the device of `out`."""
-        is_ours = any(isinstance(one, native.Backend) for one in backends_of(self._process_group))
-        if not is_ours or out is None or out.device.type == self._get_preferred_device().type:
+        """torch sends all shards from the preferred device, whatever the device of `out`."""
+        device = self._get_preferred_device()
+        if out is None or out.device.type == device.type or not ours_in(self._process_group):
             return original(self, dst, out, *args, **kwargs)
-        staged = torch.empty_like(out, device=self._get_preferred_device())
+        staged = torch.empty_like(out, device=device)
         original(self, dst, staged, *args, **kwargs)
         out.copy_(staged)
 
     @_around(distributed_c10d, "_get_split_source")
     def never_split_ours(original: Callable[..., Any], *args: Any) -> Any:
-        """With device_id, new_group(backend="nccl") takes the default group's backend for NCCL."""
+        """With device_id, new_group(backend="nccl") assumes that the default group is NCCL."""
         source = original(*args)
         return None if isinstance(source, native.Backend) else source
 
@@ -167,28 +155,26 @@ def adapt_to(native: Any) -> None:
     @_around(distributed_c10d, "_process_group_name")
     def name_group(original: Callable[..., str], ranks: list[int], use_hashed_name: bool) -> str:
         if not dist.is_initialized() and not _Renaming.is_active:
-            _Renaming.suffix = _Renaming.growth = (
-                ""  # A new job, whose ranks may have different pasts.
-            )
+            _Renaming.suffix = ""  # A new job, whose ranks may have different histories.
         name = original(ranks, use_hashed_name) + _Renaming.suffix
-        # torch tells a backend only of its own groups, and ranks must agree on the others too.
-        for backend in backends_of(None) if ranks and not use_hashed_name else []:
+        # torch tells a backend only of its own groups, but ranks compare every new_group() call.
+        if ranks and not use_hashed_name and (ours := ours_in(None)):
             with contextlib.suppress(Error):  # In a forked child.
-                if isinstance(backend, native.Backend) and backend.job:
-                    native.note_group_name(backend.job, name, [int(rank) for rank in ranks])
-                    break
+                if job := ours[0].job:
+                    native.note_group_name(job, name, [int(rank) for rank in ranks])
         return name
 
     @_around(distributed_c10d, "_finalize_shrunk_group")
     def finish_shrink_group(
-        original: Callable[..., Any], info: Any, excluded: Any, backend: Any
+        original: Callable[..., Any], info: Any, excluded: Any, backend: Any, *args: Any
     ) -> Any:
         """torch lists the members of a shrunk default group by their former ranks."""
         if not isinstance(backend, native.Backend):
-            return original(info, excluded, backend)
+            return original(info, excluded, backend, *args)
         is_world = info["is_default_group"]
-        with new_group_names(backend.size(), 0) if is_world else contextlib.nullcontext():
-            group = original(info, excluded, backend)
+        tag = backend.job and backend.job.id  # A job shrinks to each size at most once here.
+        with new_group_names(backend.size(), tag) if is_world else contextlib.nullcontext():
+            group = original(info, excluded, backend, *args)
         members = native.status(backend)["ranks"]
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
         return group
@@ -196,15 +182,15 @@ def adapt_to(native: Any) -> None:
     @_around(dist.ProcessGroup, "_get_sequence_number_for_group")
     def count_calls(original: Callable[..., int], group: dist.ProcessGroup) -> int:
         """torch refuses to ask a backend that is not built in."""
-        ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+        ours = ours_in(group)
         return int(ours[0].calls_made) if ours else original(group)
 
     if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):  # From torch 2.15.
 
         @_around(distributed_c10d, "_maybe_attach_flight_recorder")
         def attach_recorder(original: Callable[..., None], group: Any, *args: Any) -> None:
-            """Its dump on failure imports Inductor for seconds, and can crash an exit. We dump."""
-            ours = [one for one in backends_of(group) if isinstance(one, native.Backend)]
+            """We write the dump. torch's hook imports Inductor for seconds, and can crash."""
+            ours = ours_in(group)
             for backend in ours:
                 backend.offers_abort_hooks = False
             original(group, *args)
@@ -215,7 +201,7 @@ def adapt_to(native: Any) -> None:
 
         @_around(c10d_logger, "_get_msg_dict")
         def describe_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """On an error in a group named "nccl", torch raises for want of NCCL's version."""
+            """Logging an error in a group named "nccl" asks for NCCL's version, which fails."""
             with contextlib.suppress(AttributeError):
                 return original(*args, **kwargs)
             return {}
@@ -231,27 +217,25 @@ def adapt_to(native: Any) -> None:
 
 
 class _Renaming:
-    suffix = growth = backend = ""
-    is_active = False
-
-
-def rename_for_grown_job(job_id: int) -> None:
-    _Renaming.growth = f"_grown{job_id:x}"
+    is_active = False  # True while a default group is being replaced.
+    suffix = ""  # Appended to the name of every new group.
+    backend = ""  # The backend name that the program gave for the default group, if that is ours.
 
 
 @contextlib.contextmanager
-def new_group_names(size: int, shrinks: int) -> Iterator[None]:
-    """Gives a shrunk default group, and all its subgroups, names that no earlier group had.
+def new_group_names(size: int, tag: int | None) -> Iterator[None]:
+    """Gives a new default group, and all its subgroups, names that no earlier group had.
 
-    An old DeviceMesh looks its groups up by name. Between two growths, the size and the number of
-    shrinks to that size make a unique suffix.
+    An old DeviceMesh looks its groups up by name. `tag` must be the same on all ranks, and new for
+    this size. A rank that is alone passes None.
     """
     # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
     # them imports numpy, which may be missing.
     if dtensor := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
         dtensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
         torch._C._clear_DTensor_sharding_propagator_cache()
-    _Renaming.suffix, _Renaming.is_active = f"{_Renaming.growth}_shrunk{size}_{shrinks}", True
+    unique = os.urandom(8).hex() if tag is None else f"{tag:x}"
+    _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{unique}", True
     try:
         yield
     finally:

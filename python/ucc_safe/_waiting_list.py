@@ -17,7 +17,6 @@ from datetime import timedelta
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed import DistStoreError
 
 from ucc_safe import _native, _worker
 from ucc_safe._timed_store import TimedStore
@@ -27,7 +26,7 @@ from ucc_safe.recovery import polls
 PREFIX = "ucc_safe/join/1"  # With the version of this exchange.
 POLL_SECONDS = 0.02
 _PING_SECONDS = 1.0
-_STORE_SECONDS = 1.0  # For rank 0, which holds up the job meanwhile.
+_STORE_SECONDS = 1.0  # Short, since the whole job waits for rank 0.
 
 Record = dict[str, Any]
 
@@ -74,7 +73,6 @@ class WaitingList:
     """Rank 0's side. Its methods raise DistStoreError if the store does not answer."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
         self._timed = TimedStore(PrefixStore(PREFIX, store), _STORE_SECONDS)
         self._next = 0
         self._requests: dict[int, Record] = {}  # Those that had no answer when last seen.
@@ -84,12 +82,12 @@ class WaitingList:
 
         Under the launcher, one whose rank is in use stays on the list.
         """
-        if not self._timed.answers:
-            raise DistStoreError("the store does not answer")
         self._read_new_requests()
-        taken = {_worker.rank_of(one) for one in members if one} if self._requests else set()
+        if not self._requests:
+            return {}
+        taken = {_worker.rank_of(one) for one in members if one}
         picked = {}
-        for number, request in list(self._requests.items()):
+        for number, request in self._requests.items():
             if not (worker_id := request["worker"]):
                 picked[number] = ""
             elif (rank := _worker.rank_of(worker_id)) not in taken:
@@ -115,7 +113,7 @@ class WaitingList:
 
     def _consider(self, number: int, text: str) -> None:
         request = _parse(text, process=str, worker=str, must_match=dict)
-        if not request or not (request["worker"].partition("-")[0] or "0").isdecimal():
+        if not request or (request["worker"] and not _worker.ID.fullmatch(request["worker"])):
             return self._answer(number, json.dumps({"refusal": "the request is malformed"}))
         for name, ours in _what_must_match().items():
             if (theirs := request["must_match"].get(name)) != ours:
@@ -129,7 +127,7 @@ class WaitingList:
         return None
 
     def _ping(self, numbers: list[int]) -> list[int]:
-        """Returns those that reply. The others lose their numbers."""
+        """Returns the newcomers that reply. The others are taken off the list."""
         ping, deadline = secrets.token_hex(8), time.monotonic() + _PING_SECONDS
         silent = [number for number in numbers if self._timed.get(f"{number}/answer") is None]
         asked = list(silent)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -12,8 +13,9 @@ import torch.distributed as dist
 
 from mishaps import die, expect, interrupt, later, wait_until
 from ranks import check_sum
-from ucc_safe import BootstrapError, PeerError, _own_job, grow, join, shrink, status
+from ucc_safe import BootstrapError, PeerError, _backend, grow, join, shrink, status
 from ucc_safe._timed_store import TimedStore
+from ucc_safe._waiting_list import await_plan
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
 
@@ -125,12 +127,26 @@ def test_a_malformed_request_is_passed_over(run, text):
     assert run(body, 2, init=False).values == [[0, None]] * 2
 
 
+@pytest.mark.parametrize("worker_id", ["-1", "9" * 5000], ids=["negative", "long"])
+def test_a_newcomer_with_a_bad_worker_id_is_refused(run, worker_id):
+    def body(me):
+        store = start(me, 1)
+        if me.rank == 1:
+            with pytest.raises(BootstrapError, match="the request is malformed"):
+                await_plan(store, worker_id, timedelta(seconds=20))
+        else:
+            wait_until(lambda: has_request(store))
+            assert grow(store) == [0]
+
+    run(body, 2, init=False)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_newcomer_lost_after_it_was_picked_leaves_all_groups_as_they_were(run, number):
     def body(me):
         store = start(me, 2)
         if me.rank == 2:
-            before(_own_job, "create", lambda: die(me, number))
+            before(_backend, "create_standalone", lambda: die(me, number))
             join(store)
         old = dist.new_group()
         while not (me.folder / "fault").exists() or not grow(store):
@@ -149,7 +165,7 @@ def test_a_member_lost_during_the_call(run, victim, moment):
             if moment == "waiting":
                 later(0.1, die, me)
             elif moment == "handshake":
-                before(_own_job, "create", lambda: die(me))
+                before(_backend, "create_standalone", lambda: die(me))
             else:
                 at_decision(lambda: die(me))
         if me.rank == 3 and moment == "waiting":
@@ -203,6 +219,23 @@ def test_the_job_goes_on_without_the_store(run, number):
             assert grow(store) == [0, 1]
 
     assert run(body, 3, init=False, dies=[2], limit=20).outputs[0].count("does not answer") == 1
+
+
+def test_a_store_that_hangs_is_not_called_again_until_it_answers():
+    class Hanging:
+        def add(self, key, amount):
+            amounts.append(amount)
+            answers.wait(20)
+            return amount
+
+    amounts, answers = [], threading.Event()
+    store = TimedStore(Hanging(), 0.5)
+    for amount in (1, 2):
+        with pytest.raises(dist.DistStoreError, match=r"did not answer within 0\.5 s"):
+            store.add("key", amount)
+    answers.set()
+    wait_until(store._last_call.done)
+    assert store.add("key", 3) == 3 and amounts == [1, 3]
 
 
 def test_names_of_groups_never_repeat(run):
