@@ -47,6 +47,21 @@ def test_one_segment_size_set_on_all_ranks_keeps_ucc(run, env):
     run(lambda me: check_sum(count=1_000_000), engine="ucc", env=env | {"UCX_TLS": "tcp,self"})
 
 
+@pytest.mark.parametrize(
+    "setting",
+    ["UCX_TLS=tcp,self", "UCX_TLS=sm,tcp", "UCX_RNDV_SCHEME=put_zcopy", "UCX_MAX_RMA_RAILS=1"],
+)
+def test_a_rank_that_overrides_our_tuning_still_works_with_the_others(run, setting):
+    def body(me):
+        if me.rank == 1:
+            os.environ.update([setting.split("=")])
+        me.init()
+        for count in [2] * 300 + [5_000, 1_000_000]:
+            check_sum(count=count)
+
+    run(body, 3, engine="ucc", init=False)
+
+
 def use_and_destroy(me):
     """Returns the status of the default group and of another, and what went to stdout."""
     stdout = me.folder / f"stdout{me.rank}"

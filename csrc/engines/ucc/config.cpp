@@ -48,6 +48,14 @@ std::string restrict_transports(const std::string& wanted,
   return join(names, ",");
 }
 
+bool allows_sysv() {
+  const std::string list = restrict_transports(environment("UCX_TLS"), {});
+  const auto names = split_list(list.substr(list.starts_with('^') ? 1 : 0));
+  const bool is_named = std::ranges::any_of(split_list("sysv,sm,shm,mm"),
+                                            [&](auto& name) { return contains(names, name); });
+  return is_named != list.starts_with('^');
+}
+
 // Formats `pairs` as a UCX configuration file. `prefix` may be empty.
 std::string as_lines(const std::string& prefix, const Pairs& pairs) {
   std::string text;
@@ -142,11 +150,16 @@ std::vector<std::string> transports_of(const UcxContext& context) {
 
 Pairs context_settings(const Config& config, bool is_local) {
   Pairs pairs{{"NET_DEVICES", config.devices}};
-  const auto is_unset = [](const char* name) { return environment(name).empty(); };
-  if (is_local && !config.has_rdma &&
-      std::ranges::all_of(std::array{"UCX_TLS", "UCX_RNDV_SCHEME", "UCX_MAX_RMA_RAILS"},
-                          is_unset)) {
-    // UCX would add a TCP lane to shared memory for remote access, and make a system call per poll.
+  if (!allows_sysv()) {
+    return pairs;
+  }
+  // Then a small call fits in one element. Ranks must agree on this, as on algorithm_settings().
+  if (algorithm_settings().find("_FIFO_ELEM_SIZE") == std::string::npos) {
+    pairs.emplace_back("SYSV_FIFO_ELEM_SIZE", "256");
+  }
+  // UCX would add a TCP lane to shared memory for remote access, and make a system call per poll.
+  if (is_local && !config.has_rdma && environment("UCX_RNDV_SCHEME").empty() &&
+      environment("UCX_MAX_RMA_RAILS").empty()) {
     pairs.insert(pairs.end(), {{"RNDV_SCHEME", "am"}, {"MAX_RMA_RAILS", "0"}});
   }
   return pairs;
