@@ -6,6 +6,7 @@
 
 #include "common/hash.h"
 #include "tensors/batch_work.h"
+#include "tensors/interpreter.h"
 
 namespace ucc_safe {
 namespace {
@@ -53,7 +54,7 @@ WorkPtr ReconfigurableBackend::reconfigure(const c10d::ReconfigureOptions& optio
   };
   next.world_size = next.group_info.size();
   next.timeout = options.timeout.value_or(timeout_);
-  lower_ = Lowering(next.group_info.rank, next.group_info.size());
+
   // Ranks that were given different members must not meet.
   const std::string prefix =
       cat("reconfigure/", options.uuid, "/", hex(checksum(join(handles, " "))));
@@ -62,6 +63,7 @@ WorkPtr ReconfigurableBackend::reconfigure(const c10d::ReconfigureOptions& optio
   backend->setTimeout(timeout_);
   rank_ = backend->getRank();
   size_ = backend->getSize();
+  lower_ = Lowering(rank_, size_);
   exchange_current(backend);
   if (is_aborted_) {
     backend->abort();
@@ -100,8 +102,12 @@ void ReconfigurableBackend::shutdown() {
 
 void ReconfigurableBackend::abort() {
   is_aborted_ = true;
-  if (const auto backend = current_if_any()) {
-    backend->abort();
+  std::unique_lock lock(mutex_);
+  const auto group = last_group_.lock();
+  lock.unlock();
+  if (group) {
+    python::note_failure_known();
+    group->abort(python::exception_remark());
   }
 }
 
@@ -119,6 +125,9 @@ c10::intrusive_ptr<Backend> ReconfigurableBackend::current() {
 // Returns the last one, so that it closes outside the lock.
 c10::intrusive_ptr<Backend> ReconfigurableBackend::exchange_current(c10::intrusive_ptr<Ours> next) {
   const std::scoped_lock lock(mutex_);
+  if (next) {
+    last_group_ = next->group().weak_from_this();
+  }
   return std::exchange(current_, std::move(next));
 }
 

@@ -53,6 +53,7 @@ class ReconfigurableBackend final : public Collectives {
 
   std::mutex mutex_;
   c10::intrusive_ptr<Ours> current_;
+  std::weak_ptr<Group> last_group_;  // also while reconfigure() waits for it to close
 };
 
 }  // namespace ucc_safe

@@ -1,5 +1,4 @@
 #include "common/process.h"
-#include "common/scope_exit.h"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -10,6 +9,8 @@
 #include <fstream>
 #include <mutex>
 #include <vector>
+
+#include "common/scope_exit.h"
 
 namespace ucc_safe {
 namespace {

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
 #include "common/ranges.h"
 
 namespace ucc_safe {

@@ -60,7 +60,7 @@ std::shared_ptr<VendorBackend> DeviceContext::make_vendor(const std::vector<int>
   const std::string suffix = is_pair ? cat(":", ranks[0], "->", ranks[1]) : "";
   const auto checksummed =
       c10::make_intrusive<ChecksummedStore>(store(), group_->id(), "vendor" + suffix);
-  const int rank = std::ranges::find(ranks, group_info().own_global_rank()) - ranks.begin();
+  const int rank = index_of(ranks, group_info().own_global_rank());
   auto vendor = std::make_shared<VendorBackend>(
       python::make_vendor_backend(checksummed, {group_info().name + suffix, rank, ranks, device_,
                                                 options_, is_pair, keeps_gpu_}),

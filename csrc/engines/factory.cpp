@@ -92,7 +92,6 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
 
   if (topology.inter_node.engine == nullptr) {
     setup.store_client.await_diagnosis();  // a rank that died may have made the others decline
-
     std::string cause = cat("no engine in UCC_SAFE_ENGINES=", join(job.settings().engines, ","),
                             " reaches all its ranks");
     for (const auto& [engine, reason] : topology.declined) {

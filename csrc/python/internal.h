@@ -35,8 +35,9 @@ inline struct sigaction action_of(int signal) {
   return action;
 }
 
-// For module.cpp. Each is described where it is defined.
+// For module.cpp.
 void register_error_translator();
+void set_program_hooks();
 void bind_status(py::module_& module);
 void bind_stack_printer(py::module_& module);
 void on_uncaught_exception(py::function report);

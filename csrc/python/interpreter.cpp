@@ -180,9 +180,7 @@ std::optional<std::string> try_with_gil(std::function<std::string()> ask, Second
 
 void retire() {
   has_retired = true;
-  for (Stopwatch waited; per_process<GilUsers>().count > 0 && waited.elapsed() < 1s;) {
-    std::this_thread::sleep_for(1ms);
-  }
+  wait_briefly(1s, [] { return per_process<GilUsers>().count == 0; });
 }
 
 bool retired() { return has_retired; }

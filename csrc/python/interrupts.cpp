@@ -1,7 +1,6 @@
 // Ctrl-C while the main thread waits on a future, as in DDP's backward pass. torch's futures do not
 // check for signals. So we wrap Python's SIGINT handler, and abort the busy groups if the main
 // thread stays asleep while a KeyboardInterrupt is pending.
-#include <poll.h>
 #include <semaphore.h>
 #include <unistd.h>
 
@@ -24,9 +23,7 @@ void on_interrupt(int number) {
   const int saved_errno = errno;
   call_is_pending = false;
   sem_post(&interrupts);
-  for (int waited_ms = 0; !call_is_pending && waited_ms < 50; ++waited_ms) {
-    poll(nullptr, 0, 1);
-  }
+  wait_briefly(50ms, [] { return call_is_pending.load(); });
   errno = saved_errno;
   pythons_handler.load()(number);
 }

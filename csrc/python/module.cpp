@@ -216,6 +216,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace ucc_safe::python;
   pybind11::module_::import("torch.distributed");
   register_error_translator();
+  set_program_hooks();
   bind_job(module);
   bind_backend(module);
   bind_status(module);

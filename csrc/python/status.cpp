@@ -51,7 +51,7 @@ py::object text(const std::string& bytes) {
   return py::bytes(printable(bytes)).attr("decode")("utf-8", "replace");
 }
 
-void bind_status(py::module_& module) {
+void set_program_hooks() {
   program_hooks = {.label = read_label,
                    .locate = locate_caller,
                    .find_other_actor = find_other_actor,
@@ -59,6 +59,9 @@ void bind_status(py::module_& module) {
                    .dump_stacks = dump_stacks,
                    .check_signals = check_signals,
                    .start_threads = [] { CallbackExecutor::instance().start(); }};
+}
+
+void bind_status(py::module_& module) {
   module.def("status", status_of);
   module.def(
       "note_group_name",

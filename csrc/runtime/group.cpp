@@ -38,9 +38,7 @@ Group::Group(GroupInfo group_info, Topology topology, std::unique_ptr<GroupMembe
       id_(membership ? membership->group() : 0),
       name_digest_(checksum(group_info_.name)),
       job_ranks_(membership ? membership->job_ranks() : std::vector<int>()),
-
       will_ring_(topology.inter_node.engine->traits().notifies),
-
       activity_(membership ? membership->monitor()->activity() : nullptr),
       job_(membership ? membership->job() : nullptr),
       membership_(std::move(membership)),

@@ -1,7 +1,5 @@
 #include "runtime/group_builder.h"
 
-#include <numeric>
-
 #include "common/codec.h"
 #include "diagnostics/crash.h"
 #include "diagnostics/report.h"

@@ -56,7 +56,7 @@ def create(options: Any, pg_options: object) -> object:
         store = _compat.innermost_store(options.store)
         if not type(store).__module__.startswith("torch._C"):
             _python_stores[name] = store
-        _warn_of_unknown_settings([row["name"] for row in native.settings()])
+        _warn_of_unknown_settings(list(_native.settings()))
     job, timeout, parent = None, options.timeout, find(None)
     if isinstance(pg_options, ShrinkOptions):
         job, timeout = pg_options.job, pg_options.bootstrap_timeout

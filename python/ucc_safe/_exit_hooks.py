@@ -26,8 +26,7 @@ def install() -> None:
     """Called for every new group. Installs the hooks once per process."""
     global _installed_in, _handlers_enabled
     if _installed_in != os.getpid() or not sys.modules["torch.distributed"].is_initialized():
-        settings = {row["name"]: row["value"] for row in _native.load().settings()}
-        _handlers_enabled = settings["UCC_SAFE_CRASH_HANDLERS"] == "1"
+        _handlers_enabled = _native.settings()["UCC_SAFE_CRASH_HANDLERS"] == "1"
     if _handlers_enabled:
         _native.load().watch_for_interrupts()
         if "TORCHELASTIC_RUN_ID" in os.environ:

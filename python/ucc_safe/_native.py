@@ -50,6 +50,11 @@ def build_info() -> BuildInfo:
     return info
 
 
+def settings() -> dict[str, str]:
+    """Returns the value that each UCC_SAFE_* setting has now."""
+    return {row["name"]: row["value"] for row in load().settings()}
+
+
 def ucc_libraries() -> list[str]:
     """Returns the paths of UCX's and UCC's libraries in loading order. They may not exist."""
     info = build_info()

@@ -161,7 +161,7 @@ def _propose(waiting: WaitingList, backend: Any, wait_for: int) -> bytes:
         if all(ids):  # A replacement takes the place of the lost rank, beside the same neighbours.
             order.sort(key=lambda index: _worker.rank_of(ids[index]))
         group_seconds = (backend.options._timeout or recovery.FOREVER).total_seconds()
-        settings = {row["name"]: row["value"] for row in _native.load().settings()}
+        settings = _native.settings()
         plan = _Plan(
             secrets.token_hex(8),
             [index if index < len(members) else None for index in order],

@@ -89,3 +89,24 @@ def test_abort_ends_a_reconfigure_and_not_the_next(run):
         check_sum()
 
     run(body, 1, init=False)
+
+
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="needs torch 2.14")
+def test_abort_ends_the_calls_that_a_reconfigure_waits_for(run):
+    def body(me):
+        me.init(enable_reconfigure=True)
+        (me.folder / f"handle{me.rank}").write_text(dist._get_reconfigure_handle())
+        me.meet()
+        handles = [(me.folder / f"handle{rank}").read_text() for rank in range(2)]
+        dist._reconfigure(1, handles).wait()
+        if me.rank == 0:
+            unmatched = dist.all_reduce(torch.ones(1), async_op=True)
+            mark(me)
+            later(0.3, dist.group.WORLD.abort)
+            expect(me, AbortedError, [0], lambda: dist._reconfigure(2, [*handles, "absent"]))
+            assert "rank 0 aborted the group" in expect(me, AbortedError, [0], unmatched.wait)
+            with pytest.raises(RuntimeError, match="no members until"):
+                dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+        me.meet()
+
+    run(body, 2, init=False)

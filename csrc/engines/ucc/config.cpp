@@ -153,7 +153,7 @@ Pairs context_settings(const Config& config, bool is_local) {
   if (!allows_sysv()) {
     return pairs;
   }
-  // Then a small call fits in one element. Ranks must agree on this, as on algorithm_settings().
+  // A small call fits in 256 bytes. Ranks must agree on this size, as on algorithm_settings().
   if (algorithm_settings().find("_FIFO_ELEM_SIZE") == std::string::npos) {
     pairs.emplace_back("SYSV_FIFO_ELEM_SIZE", "256");
   }

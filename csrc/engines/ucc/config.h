@@ -32,8 +32,8 @@ struct Config {
 // Throws EngineError. Thread-safe.
 const Config& config_for(Devices devices, const Interface& interface);
 
-// What a UCC context changes in UCX's settings. `is_local` if it only moves host memory between the
-// ranks of one host.
+// What a UCC context changes in UCX's settings. `is_local` if it moves only host memory, and the
+// job is on one host.
 Pairs context_settings(const Config& config, bool is_local);
 
 // Throws EngineError unless the status is UCS_OK.

@@ -53,11 +53,9 @@ def run(
 @functools.cache
 def _keep_gpu() -> None:
     global _gpu_was_opened_early
-    native = _native.load()
-    native.keep_gpu_from_now_on()
+    _native.load().keep_gpu_from_now_on()
     if dist.is_initialized() and _backend.find(None) and set(status()["engines"]) != {"cpu"}:
-        settings = {row["name"]: row["value"] for row in native.settings()}
-        _gpu_was_opened_early = settings["UCC_SAFE_KEEP_GPU"] == "0"
+        _gpu_was_opened_early = _native.settings()["UCC_SAFE_KEEP_GPU"] == "0"
 
 
 class _Loop:
