@@ -225,6 +225,9 @@ WorkPtr Backend::endCoalescing() {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (device.is_cpu()) {
+    return;
+  }
   eager_device_ = device;
   python::translate_errors([&] { device_.connect(device, begin_call()); });
 }

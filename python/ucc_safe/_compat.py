@@ -54,6 +54,8 @@ def wrap_group_creation(name: str) -> None:
             distributed_c10d._world.pg_map[group] = (requested, store)
         if _IS_BEFORE_2_14 and group.name() == "undefined":
             _set_backend_type(group, name)
+        if created not in (requested, name):  # split_group() expects this to agree with pg_map.
+            distributed_c10d._world.pg_backend_config[group] = str(dist.BackendConfig(requested))
         return group, store
 
 
@@ -171,9 +173,12 @@ def adapt_to(native: Any) -> None:
         """torch lists the members of a shrunk default group by their former ranks."""
         if not isinstance(backend, native.Backend):
             return original(info, excluded, backend, *args)
-        is_world = info["is_default_group"]
         tag = backend.job and backend.job.id  # A job shrinks to each size at most once here.
-        with new_group_names(backend.size(), tag) if is_world else contextlib.nullcontext():
+        with (
+            new_group_names(backend.size(), tag)
+            if info["is_default_group"]
+            else _uncounted_name(info["process_group"])
+        ):
             group = original(info, excluded, backend, *args)
         members = native.status(backend)["ranks"]
         distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
@@ -229,17 +234,41 @@ def new_group_names(size: int, tag: int | None) -> Iterator[None]:
     An old DeviceMesh looks its groups up by name. `tag` must be the same on all ranks, and new for
     this size. A rank that is alone passes None.
     """
-    # DTensor's caches could return an old mesh that equals a new one. torch's helper for clearing
-    # them imports numpy, which may be missing.
-    if dtensor := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
-        dtensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
-        torch._C._clear_DTensor_sharding_propagator_cache()
+    _clear_dtensor_caches()
     unique = os.urandom(8).hex() if tag is None else f"{tag:x}"
     _Renaming.suffix, _Renaming.is_active = f"_shrunk{size}_{unique}", True
     try:
         yield
     finally:
         _Renaming.is_active = False
+
+
+def _clear_dtensor_caches() -> None:
+    """They are keyed by meshes, which compare equal even if this rank has moved within them.
+
+    torch's helper clears only some, and imports numpy, which may be missing.
+    """
+    tensor = sys.modules.get("torch.distributed.tensor")
+    if tensor is None or not hasattr(tensor, "DTensor"):
+        return
+    tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    torch._C._clear_DTensor_sharding_propagator_cache()
+    tensor._redistribute._gen_transform_infos.cache_clear()
+    tensor._redistribute.clear_redistribute_planner_cache()
+
+
+@contextlib.contextmanager
+def _uncounted_name(shrunk: dist.ProcessGroup) -> Iterator[None]:
+    """For a group that not all ranks make.
+
+    torch names groups by counting them, and from 2.14 it would count this one on its members alone.
+    """
+    count, suffix = distributed_c10d._world.group_count, _Renaming.suffix
+    _Renaming.suffix = f"_from_{shrunk.group_name}"
+    try:
+        yield
+    finally:
+        distributed_c10d._world.group_count, _Renaming.suffix = count, suffix
 
 
 def backends_of(group: dist.ProcessGroup | None, device_type: str | None = None) -> list[Any]:

@@ -228,6 +228,8 @@ class _Shrink:
 
 def _host_store(address: str) -> TCPStore:
     port, listener = listen_for_store(address, 0)
+    if listener is None:
+        raise BootstrapError(f"cannot shrink: {address} has no free port", [])
     _native.load().guard_store(listener)
     return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener

@@ -10,8 +10,10 @@ from ranks import check_sum
 from ucc_safe._replace import replacement
 
 
-def init(me, backend):
-    dist.init_process_group(backend, f"file://{me.folder}/store", rank=me.rank, world_size=me.size)
+def init(me, backend, **options):
+    dist.init_process_group(
+        backend, f"file://{me.folder}/store", rank=me.rank, world_size=me.size, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,7 @@ def test_only_the_named_backend_is_replaced(run):
     def body(me):
         init(me, "cpu:gloo,cuda:nccl")
         check_sum()
+        assert dist.get_backend() == dist.get_backend_config() == "cpu:gloo,cuda:nccl"
         return [dist.group.WORLD._get_backend(torch.device(one)).name() for one in ("cpu", "cuda")]
 
     env = {"UCC_SAFE_REPLACE": "nccl", "GLOO_SOCKET_IFNAME": "lo"}
@@ -79,3 +82,14 @@ def test_a_bad_value_is_refused(run):
             init(me, "gloo")
 
     run(body, 1, init=False, env={"UCC_SAFE_REPLACE": "1"})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="torch refuses a CPU as device_id")
+def test_a_cpu_as_device_id(run):
+    def body(me):
+        init(me, "gloo", device_id=torch.device("cpu:0"))
+        check_sum()
+        check_sum(dist.new_group())
+        assert ucc_safe.status()["calls"] == {"shm": 1}
+
+    run(body, init=False, env={"UCC_SAFE_REPLACE": "gloo"})

@@ -10,6 +10,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from mishaps import die, expect, interrupt, later, wait_until
 from ranks import check_sum
@@ -67,6 +69,30 @@ def test_two_newcomers_join(run, engine, members):
         check_sum(dist.new_group())
 
     assert not any(run(body, members + 2, engine=engine, init=False).outputs)
+
+
+def test_a_dtensor_is_right_after_its_ranks_have_moved_in_an_equal_mesh(run):
+    def redistribute():
+        whole, mesh = torch.arange(15.0).view(5, 3), init_device_mesh("cpu", (2, 2))
+        uneven = distribute_tensor(whole, mesh, [Shard(0), Shard(0)])
+        half = uneven.redistribute(placements=[Shard(0), Replicate()]).to_local()
+        assert torch.equal(half, whole.chunk(2)[dist.get_rank() // 2])
+
+    def body(me):
+        store = start(me, 4)
+        if me.rank < 4:
+            redistribute()
+        me.meet()
+        if me.rank == 1:
+            die(me)
+        if me.rank == 4:
+            join(store)
+        else:
+            shrink()
+            assert grow(store, wait_for=1) == [0, 1, 2, None]
+        redistribute()
+
+    run(body, 5, init=False, dies=[1])
 
 
 def test_with_too_few_waiting_nothing_changes(run):

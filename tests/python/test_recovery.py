@@ -300,12 +300,13 @@ def test_torch_shrink_group_that_fails_leaves_the_world_as_it_was(run):
 
 def test_torch_shrink_group_of_a_subgroup_leaves_the_world_alone(run, engine):
     def body(me):
-        group = dist.new_group([1, 2, 3])
-        if me.rank in (1, 3):
-            x = torch.tensor([me.rank])
-            dist.all_reduce(x, group=dist.shrink_group([1], group))
-            assert x == 4
+        for group in [dist.new_group([1, 2, 3]) for _ in range(2)]:
+            if me.rank in (1, 3):
+                x = torch.tensor([me.rank])
+                dist.all_reduce(x, group=dist.shrink_group([1], group))
+                assert x == 4
         check_sum()
+        check_sum(dist.new_group())
 
     run(body, 4, engine=engine)
 

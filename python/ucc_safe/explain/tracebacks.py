@@ -85,11 +85,8 @@ class TracebackParser:
         """Ends a traceback, and returns the finding of its chain."""
         finding = self.start(self._traceback(line), line)
         finding.message, finding.stack = message, [] if self._interleaved else finding.stack
-        earlier, self.earlier, self._open_tracebacks = (
-            self.earlier,
-            None,
-            max(self._open_tracebacks - 1, 0),
-        )
+        earlier, self.earlier = self.earlier, None
+        self._open_tracebacks = max(self._open_tracebacks - 1, 0)
         self._interleaved &= self._open_tracebacks > 0
         if finding.kind not in (Kind.HANDLED, Kind.UNCLEAR):
             classify(finding)
