@@ -63,8 +63,6 @@ class Job {
   void set_world(std::vector<int> job_ranks);
   GroupId world_group() const { return world_group_; }
   void set_world_group(GroupId group) { world_group_ = group; }
-  // How often the user has aborted the default group. That also ends the creation of a subgroup.
-  std::atomic<int> aborts{0};
 
   // "rank 2 (node7, pid 4411)"
   std::string name(int job_rank, int global_rank) const;

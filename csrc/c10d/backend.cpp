@@ -90,6 +90,7 @@ Backend::~Backend() {
   group_->begin_close(true);  // Ctrl-C could not end a longer wait
   device_.close([] {});
   group_->close("", [] {});
+  release_store();
 }
 
 void Backend::shutdown() {
@@ -102,7 +103,14 @@ void Backend::shutdown() {
     device_.close(python::check_signals);
     group_->close(remark, python::check_signals);
   });
-  // A FileStore removes its file only when the last reference goes.
+  release_store();
+}
+
+// A FileStore removes its file when the last reference goes, even in a forked child.
+void Backend::release_store() {
+  if (group_->forked()) {
+    return leak(std::make_shared<StorePtr>(std::move(store_)));
+  }
   const std::scoped_lock lock(mutex_);
   store_.reset();
 }
@@ -275,6 +283,7 @@ GroupOptions Backend::options_for(const std::vector<int>& ranks, const Options* 
   group_options.timeout = seconds_of(options != nullptr ? options->timeout : timeout_.load());
   group_options.world_size = world_size_;
   group_options.is_side = is_side_;
+  group_options.is_cancelled = group_->watch_for_end();
   group_options.job = python::translate_errors([&] { return group_->job(); });
   TORCH_CHECK_VALUE(group_options.job || size_ == 1, "group \"", group_->group_info().name,
                     "\" has been destroyed");
@@ -330,10 +339,16 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   const auto ranks = filtered(indices(size_), [&](int rank) { return !contains(excluded, rank); });
   GroupOptions group_options = options_for(ranks, options.get());
   group_options.group_info.name = group_->group_info().name + ":shrunk";
+  const auto cancel_check = [&] {
+    python::check_signals();
+    if (group_options.is_cancelled()) {
+      throw cancellation(group_options.group_info);
+    }
+  };
   if (group_options.job) {
     python::translate_errors([&] {
       require_quorum(*group_options.job, group_->id(), group_->group_info(), group_->job_ranks(),
-                     group_options.job_ranks, group_options.timeout, python::check_signals);
+                     group_options.job_ranks, group_options.timeout, cancel_check);
     });
   }
   if ((flags & kShrinkAbort) != 0) {

@@ -59,6 +59,7 @@ class Backend final : public Collectives {
   bool offers_abort_hooks = true;  // cleared only while torch sets the group up; see _compat.py
 
  private:
+  void release_store();
   Seconds begin_call(Seconds timeout = 0s);
   void await_turn(Seconds timeout);
   WorkPtr dispatch(TensorOps&& ops, const Request& request);

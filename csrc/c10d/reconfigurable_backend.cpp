@@ -44,14 +44,9 @@ WorkPtr ReconfigurableBackend::reconfigure(const c10d::ReconfigureOptions& optio
   exchange_current({});
 
   GroupOptions next = group_options_;
-  const int rank = next.group_info.rank = index_of(handles, handle_);
+  next.group_info.rank = index_of(handles, handle_);
   next.group_info.ranks = indices(handles.size());
-  next.cancel_check = [this, rank] {
-    if (is_aborted_) {
-      throw Error(Failure::Kind::Aborted, {rank},
-                  cat("rank ", rank, " aborted the group during reconfigure()"));
-    }
-  };
+  next.is_cancelled = [this] { return is_aborted_.load(); };
   next.world_size = next.group_info.size();
   next.timeout = options.timeout.value_or(timeout_);
 

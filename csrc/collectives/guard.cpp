@@ -62,6 +62,7 @@ void Guard::prepare_header(const Op& op, bool compares) {
          .shares_memory = static_cast<std::uint8_t>(!op.shared.empty()),
          .callback = origin.callback,
          .factor = op.factor};
+  own.signature.is_internal = origin.is_internal() ? 1 : 0;
   const int self = group_info_.rank;
   const bool pairwise = is_pairwise(op.signature.kind);
   for (int rank = 0; pairwise && rank < group_info_.size(); ++rank) {

@@ -10,8 +10,8 @@ namespace ucc_safe {
 // Written by the thread that makes the call. Reading its Python stack takes the GIL, so a thread
 // that waits for its call does that only on request.
 struct CallOrigin {
-  FixedText<95> label;         // the innermost record_function() scope
-  std::uint32_t layer = 0;     // a digest of the label if it is FSDP's, which ranks compare; else 0
+  FixedText<95> label;      // the innermost record_function() scope
+  std::uint32_t layer = 0;  // a digest of the label if it is FSDP's or ours, for comparing; else 0
   std::uint32_t callback = 0;  // PendingFutures::current()
   int depth = 0;               // PendingFutures::depth()
 
@@ -20,6 +20,9 @@ struct CallOrigin {
   FixedText<191> place;                 // "train.py:88 in step, on thread MainThread"
   std::string remark;                   // " while handling ...", or empty
   std::uint32_t stack = 0;              // a digest of the innermost functions
+
+  // Whether ucc_safe's Python code made the call, as grow() does.
+  bool is_internal() const { return label.view().starts_with("ucc_safe."); }
 
   // Continues the sentence "rank 2 made it".
   std::string text() const {

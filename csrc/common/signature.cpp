@@ -36,7 +36,7 @@ std::string_view operator_name(Operator op) {
 
 FixedText<191> describe(const Signature& signature) {
   FixedText<191> text;
-  text << call_name(signature.kind);
+  text << (signature.is_internal != 0 ? "ucc_safe's own " : "") << call_name(signature.kind);
   if (signature.kind == CallKind::Barrier) {
     return text;
   }

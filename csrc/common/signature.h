@@ -48,11 +48,11 @@ struct Signature {
   CallKind kind = CallKind::Barrier;
   Operator op = Operator::Sum;  // of a reduction
   DeviceKind device = DeviceKind::Cpu;
-  std::uint8_t unused = 0;
-  std::int32_t rank = kNoRank;  // global: the root, or the other end of a message
-  std::uint64_t count = 0;      // elements: one rank's part, or the total of uneven parts
-  std::uint64_t layout = 0;     // a digest of uneven parts or of a sparse shape; else 0
-  std::uint32_t part = 0;       // a coalesced call has a signature for each of its tensors
+  std::uint8_t is_internal = 0;  // ucc_safe made it, so it never matches a call of the program
+  std::int32_t rank = kNoRank;   // global: the root, or the other end of a message
+  std::uint64_t count = 0;       // elements: one rank's part, or the total of uneven parts
+  std::uint64_t layout = 0;      // a digest of uneven parts or of a sparse shape; else 0
+  std::uint32_t part = 0;        // a coalesced call has a signature for each of its tensors
   std::uint32_t parts = 1;
   DtypeName dtype;
   Shape shape{};  // of a call that has only one tensor

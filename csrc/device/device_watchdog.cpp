@@ -193,7 +193,7 @@ void DeviceWatchdog::handle(const ContextPtr& context, const Failure& cause) {
     one->pending().fail(cause);
   }
   const auto user_has_given_up = [](const auto& one) {
-    return one->group().was_aborted() || !one->may_have_kernels();
+    return one->group().aborts() > 0 || !one->may_have_kernels();
   };
   const std::string message = cat(error_name(cause.kind), ": ", cause.message, "\n  ");
   if (context->keeps_gpu() ||

@@ -40,6 +40,7 @@ void bind_backend(py::module_& module) {
       .def_property_readonly(
           "job", [](Backend& self) { return translate_errors([&] { return self.group().job(); }); })
       .def_property_readonly("calls_made", &Backend::getSequenceNumberForGroup)
+      .def_property_readonly("aborts", [](Backend& self) { return self.group().aborts(); })
       .def_readwrite("offers_abort_hooks", &Backend::offers_abort_hooks)
       .def("get_error",
            [](Backend& self) {
@@ -83,7 +84,8 @@ void bind_backend(py::module_& module) {
       "create",
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> job_ranks,
-         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, bool is_side,
+         std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, Backend* parent,
+         bool is_side,
          [[maybe_unused]] bool is_reconfigurable) -> c10::intrusive_ptr<c10d::Backend> {
         GroupOptions options{nullptr,
                              {std::move(name), rank, std::move(ranks)},
@@ -94,6 +96,9 @@ void bind_backend(py::module_& module) {
                              std::move(job_ranks),
                              std::move(device_engines),
                              is_side};
+        if (parent != nullptr) {
+          options.is_cancelled = parent->group().watch_for_end();
+        }
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
         if (is_reconfigurable) {
           return c10::make_intrusive<ReconfigurableBackend>(std::move(store), std::move(options),
@@ -104,8 +109,8 @@ void bind_backend(py::module_& module) {
                                             std::move(vendor_options));
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
-      "members"_a, "device_engines"_a, "vendor_options"_a, "is_side"_a, "is_reconfigurable"_a,
-      WithoutGil());
+      "members"_a, "device_engines"_a, "vendor_options"_a, "parent"_a, "is_side"_a,
+      "is_reconfigurable"_a, WithoutGil());
 }
 
 void bind_job(py::module_& module) {

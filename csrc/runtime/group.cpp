@@ -392,7 +392,7 @@ void Group::run_watchdog() {
     has_given_up_ = true;
   }
   if (watchdog_.has_news(calls_have_changed)) {
-    if (const auto cause = watchdog_.inspect(calls_in_progress())) {
+    if (const auto cause = watchdog_.inspect(calls_in_progress(), most_urgent_queued())) {
       end_calls(*cause, true);
     }
   }
@@ -410,6 +410,16 @@ std::vector<Call*> Group::calls_in_progress() const {
     calls.push_back(message.get());
   }
   return calls;
+}
+
+// A call such as monitored_barrier() must keep its short timeout behind a stalled call.
+Call* Group::most_urgent_queued() const {
+  const auto found = std::ranges::min_element(queue_, {}, [](auto& call) { return call->timeout; });
+  if (found == queue_.begin()) {
+    return nullptr;
+  }
+  (*found)->made_progress |= queue_.front()->made_progress || !queue_.front()->stalled_since_;
+  return found->get();
 }
 
 bool Group::should_give_up() {
@@ -486,11 +496,14 @@ void Group::fail(const Failure& cause) {
 }
 
 void Group::abort(const std::string& remark) {
-  was_aborted_ = true;
-  if (const auto own_job = forked() ? nullptr : job(); own_job && own_job->world_group() == id_) {
-    ++own_job->aborts;
-  }
+  ++aborts_;
   fail(aborted_by(group_info_, "aborted the group" + remark));
+}
+
+std::function<bool()> Group::watch_for_end() {
+  return [self = shared_from_this(), aborts = aborts(), was_closing = closing_.load()] {
+    return self->aborts_ != aborts || self->closing_ != was_closing;
+  };
 }
 
 Failure Group::destroyed() const { return aborted_by(group_info_, "has destroyed the group"); }

@@ -64,7 +64,9 @@ class Group : public std::enable_shared_from_this<Group> {
   void fail(const Failure& cause);
   // A `remark` is appended to what the other ranks hear, such as "rank 2 aborted the group".
   void abort(const std::string& remark);  // requested by the user
-  bool was_aborted() const { return was_aborted_; }
+  int aborts() const { return aborts_; }
+  // The result tells whether the group has been aborted or closed since this call.
+  std::function<bool()> watch_for_end();
   Failure destroyed() const;                  // what calls fail with after close()
   void interrupt(const std::string& remark);  // aborts because of a signal
   // Declares that no more calls will be made. Those in progress have their whole timeout, unless
@@ -131,6 +133,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool advance_collective();
   void run_watchdog();
   std::vector<Call*> calls_in_progress() const;
+  Call* most_urgent_queued() const;
   bool should_give_up();
   void end_calls(const Failure& cause, bool tell_others);
   void complete(CallPtr call);
@@ -150,7 +153,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<bool> declines_requests_{false};
   std::atomic<int> drivers_{0};
   std::atomic<bool> closing_{false};
-  std::atomic<bool> was_aborted_{false};
+  std::atomic<int> aborts_{0};
   std::atomic<bool> has_given_up_{false};
 
   // Guards the members of this block. Held only briefly, so that submitting never waits for a poll.

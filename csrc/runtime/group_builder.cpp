@@ -114,14 +114,11 @@ class GroupBuilder {
 
   void cancel_check() {
     program_hooks.check_signals();
-    options_.cancel_check();
-    if (!starts_job_ && options_.job->aborts != aborts_before_) {
-      const int self = options_.group_info.own_global_rank();
-      throw Error(
-          Failure::Kind::Aborted, {self},
-          store_client_.failure({}, cat("rank ", self, " aborted the default group")).message);
-    }
+
     auto loss = membership_ ? find_loss() : std::nullopt;
+    if (!loss && options_.is_cancelled()) {
+      throw cancellation(options_.group_info);
+    }
     if (loss && !since_loss_) {
       since_loss_.emplace();
     } else if (loss && since_loss_->elapsed() > kLeaveGrace) {
@@ -203,7 +200,7 @@ class GroupBuilder {
 
   GroupOptions options_;
   const bool starts_job_ = !options_.job;
-  const int aborts_before_ = starts_job_ ? 0 : options_.job->aborts.load();
+
   const EngineList& engines_;
   StoreClient store_client_;
   std::unique_ptr<Rendezvous> rendezvous_;
@@ -212,6 +209,14 @@ class GroupBuilder {
 };
 
 }  // namespace
+
+Error cancellation(const GroupInfo& group_info) {
+  const int self = group_info.own_global_rank();
+  return {Failure::Kind::Aborted,
+          {self},
+          cat("cannot make group \"", group_info.name, "\": rank ", self,
+              " was stopped by abort() or destroy_process_group()")};
+}
 
 std::shared_ptr<Group> build_group(GroupOptions group_options, const EngineList& engines) {
   if (group_options.group_info.size() > 1) {

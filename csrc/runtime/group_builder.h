@@ -20,8 +20,12 @@ struct GroupOptions {
 
   // Its job is not that of the process's default group, whose rank stays in logs and reports.
   bool is_side = false;
-  CancelCheck cancel_check = [] {};  // besides Ctrl-C
+  // Ends the creation. See Group::watch_for_end().
+  std::function<bool()> is_cancelled = [] { return false; };
 };
+
+// What a cancelled creation throws.
+Error cancellation(const GroupInfo& group_info);
 
 // The engines to try. Only a higher layer knows Gloo.
 using EngineList = std::function<std::vector<EngineFactory>(const Settings&)>;

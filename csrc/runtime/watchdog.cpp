@@ -59,13 +59,16 @@ Seconds Watchdog::stalled_for(const Call& call) {
   return call.made_progress || !call.stalled_since_ ? 0s : clock_.elapsed() - *call.stalled_since_;
 }
 
-std::optional<Failure> Watchdog::inspect(const std::vector<Call*>& calls) {
+std::optional<Failure> Watchdog::inspect(std::vector<Call*> calls, Call* queued) {
   quiet_until_ = {};
   if (auto loss = find_loss(calls)) {
     return since_loss_.elapsed() >= kGrace ? loss : std::nullopt;
   }
   blocked_call_.reset();
   if (!since_engine_error_) {
+    if (queued != nullptr) {
+      calls.push_back(queued);
+    }
     return find_stall(calls);
   }
   // A link that the detector dials again will soon be up, or else name a rank. Between hosts, that

@@ -18,8 +18,9 @@ class Watchdog {
   // Call every few milliseconds while no call makes progress. Returns whether inspect() could find
   // anything new, so that many idle messages cost nothing.
   bool has_news(bool calls_have_changed);
-  // Takes the calls in progress. Returns a cause if the group must fail.
-  std::optional<Failure> inspect(const std::vector<Call*>& calls);
+  // Takes the calls in progress, and a `queued` one whose timeout counts too. Returns a cause if
+  // the group must fail.
+  std::optional<Failure> inspect(std::vector<Call*> calls, Call* queued = nullptr);
 
   // For how long a call in progress has made none.
   Seconds stalled_for(const Call& call);

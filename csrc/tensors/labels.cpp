@@ -55,7 +55,7 @@ void read_label(CallOrigin& origin) {
     origin.label.clear();
     origin.label << label;
     // A program's own labels may differ between ranks. FSDP's end in the name of the layer.
-    origin.layer = label.starts_with("FSDP::") ? checksum(label) | 1 : 0;
+    origin.layer = label.starts_with("FSDP::") || origin.is_internal() ? checksum(label) | 1 : 0;
   }
 }
 

@@ -46,7 +46,7 @@ class CallWork final : public WorkBase {
 
   bool isSuccess() const override { return !call_->done() || !call_->failure(); }
   std::exception_ptr exception() const override { return call_->done() ? call_->error() : nullptr; }
-  FuturePtr getFutureResult() override { return call_->result.get(!is_asked_by_recorder()); }
+
   std::uint64_t getSequencenumber() const override { return call_->number(); }
 
   bool isCompleted() override {
@@ -105,7 +105,13 @@ class CallWork final : public WorkBase {
     }
   }
 
+  FuturePtr getFutureResult() override {
+    refuse_if_forked();
+    return call_->result.get(!is_asked_by_recorder());
+  }
+
   FuturePtr getFuture() override {
+    refuse_if_forked();
     if (is_small_collective(*call_)) {
       group_->hurry(*call_, kSpinForFuture);
     }
@@ -113,8 +119,16 @@ class CallWork final : public WorkBase {
   }
 
  private:
+  // No thread of a forked child would finish the call.
+  void refuse_if_forked() const {
+    if (!call_->done()) {
+      python::translate_errors([&] { group_->refuse_if_forked(); });
+    }
+  }
+
   // On the host; the device may still be running it.
   bool is_done() {
+    refuse_if_forked();
     call_->note_polled();
     if (is_small_collective(*call_)) {
       group_->hurry(*call_);

@@ -35,6 +35,7 @@ class ShrinkOptions:
 
     job: Any
     bootstrap_timeout: timedelta
+    former: Any  # The backend that is being replaced, if abort() on it should end the shrink.
 
 
 def create(options: Any, pg_options: object) -> object:
@@ -57,14 +58,15 @@ def create(options: Any, pg_options: object) -> object:
         if not type(store).__module__.startswith("torch._C"):
             _python_stores[name] = store
         _warn_of_unknown_settings(list(_native.settings()))
-    job, timeout, parent = None, options.timeout, find(None)
+    job, timeout, parent = None, options.timeout, None if is_world else find(None)
     if isinstance(pg_options, ShrinkOptions):
-        job, timeout = pg_options.job, pg_options.bootstrap_timeout
-    elif parent and not is_world:
+        job, timeout, parent = pg_options.job, pg_options.bootstrap_timeout, pg_options.former
+    elif parent:
         job = parent.job
     world = job.world if job else None
     device_engines = [] if job else list(_delegates.device_engines())
     try:
+        check_timeout(timeout)
         backend = native.create(
             store=options.store,
             name=name,
@@ -77,7 +79,8 @@ def create(options: Any, pg_options: object) -> object:
             members=[world[rank] for rank in ranks] if world else [],
             device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
             vendor_options=_delegates.copy_nccl_options(pg_options),
-            is_side=is_world and parent is not None,
+            parent=parent,
+            is_side=is_world and find(None) is not None,
             is_reconfigurable=is_world and getattr(options, "enable_reconfigure", False),
         )
     except BaseException:
@@ -86,6 +89,13 @@ def create(options: Any, pg_options: object) -> object:
         raise
     backend._set_default_timeout(options.timeout)
     return backend
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    if timeout and timeout < timedelta(0):
+        raise ValueError(f"timeout must not be negative, but is {timeout.total_seconds():g} s")
 
 
 def create_standalone(store: Store, name: str, rank: int, size: int, timeout: timedelta) -> Any:

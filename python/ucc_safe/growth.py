@@ -56,7 +56,7 @@ def grow(
     if not isinstance(wait_for, int) or wait_for < 0:
         raise ValueError(f"wait_for must be a number of newcomers, not {wait_for!r}")
     store = _checked(store if store is not None else launcher_store())
-    recovery.check_timeout(timeout)
+    _backend.check_timeout(timeout)
     former: list[int | None] = list(range(_backend.require(None).size()))
     while True:
         try:
@@ -78,7 +78,7 @@ def join(
     `timeout` bounds the wait. The default group gets the members' timeout, and `device_id`.
     """
     store = _checked(store)
-    recovery.check_timeout(timeout)
+    _backend.check_timeout(timeout)
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
     device = torch.device(device_id) if device_id is not None else None

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from ucc_safe import _backend, _compat, _native, _worker
 from ucc_safe._timed_store import call_on_thread
-from ucc_safe.errors import BootstrapError, Error, PeerError
+from ucc_safe.errors import AbortedError, BootstrapError, Error, PeerError
 from ucc_safe.launchers.listener import listen_for_store
 from ucc_safe.wording import name_ranks
 
@@ -46,17 +46,12 @@ def shrink(*, allow_minority: bool = False, timeout: timedelta | None = None) ->
     other survivors, and defaults to the default group's.
     """
     global _last_result
-    check_timeout(timeout)
+    _backend.check_timeout(timeout)
     earlier_result = _last_result
     with lock:
         if _last_result is earlier_result:  # Otherwise another thread has shrunk meanwhile.
             _last_result = _shrink(allow_minority, timeout)
         return list(_last_result)
-
-
-def check_timeout(timeout: object) -> None:
-    if timeout is not None and not isinstance(timeout, timedelta):
-        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
 
 
 def _shrink(allow_minority: bool, timeout: timedelta | None) -> list[int]:
@@ -71,7 +66,8 @@ def _shrink(allow_minority: bool, timeout: timedelta | None) -> list[int]:
             return [0]
         if backend.job is None:
             raise ValueError("cannot shrink: the default group has been shut down")
-        shrink = _Shrink(backend.job, backend.job.world, group_timeout, device)
+        shrink = _Shrink(backend.job, backend.job.world, group_timeout, device, backend)
+    shrink.aborts_before = shrink.former and shrink.former.aborts
     # A peer's error can arrive before our failure detector has noticed the loss.
     shrink.wait_for_loss(shrink.former_world)
     return shrink.run(allow_minority, timeout)
@@ -121,12 +117,15 @@ class _Shrink:
     former_world: list[int]  # For each former rank, its rank in the original job.
     group_timeout: timedelta
     device: torch.device | None
+    former: Any = None  # The old default group's backend. abort() on it ends the shrink.
+    aborts_before: int | None = None
     hosted: TCPStore | None = None
 
     def run(self, allow_minority: bool, timeout: timedelta | None) -> list[int]:
         global _unfinished
         _unfinished = self
         while True:
+            self.raise_if_aborted()
             survivors = self.survivors()
             self.check_quorum(survivors, allow_minority)
             if dist.is_initialized():
@@ -142,6 +141,11 @@ class _Shrink:
         if worker := _worker.of(self.job):
             worker.report_lost(lost_members(self.job) & (set(self.former_world) - set(survivors)))
         return self.former_ranks(survivors)
+
+    def raise_if_aborted(self) -> None:
+        if self.former and self.former.aborts != self.aborts_before:
+            own = self.former_ranks([self.job.member])
+            raise AbortedError(f"cannot shrink: {name_ranks(own)} aborted the group", own)
 
     def survivors(self) -> list[int]:
         gone = self.job.peer_states()
@@ -190,7 +194,7 @@ class _Shrink:
                 len(survivors),
                 attempt_id,
                 timeout=self.group_timeout,
-                pg_options=_backend.ShrinkOptions(self.job, limit),
+                pg_options=_backend.ShrinkOptions(self.job, limit, self.former),
                 device_id=self.device,
             )
         except Error as error:
@@ -210,6 +214,7 @@ class _Shrink:
             return self.hosted
         connecting: Future[Store | None] | None = None
         for _ in polls(seconds):
+            self.raise_if_aborted()
             if self.survivors() != survivors:
                 break  # run() catches the error below, and tries again.
             if connecting and connecting.done():

@@ -22,11 +22,12 @@ from mishaps import (
     init_on_store_of_rank_0,
     interrupt,
     later,
+    mark,
     since_mark,
     sum_for_ever,
 )
 from ranks import check_sum
-from ucc_safe import BootstrapError, Error, MismatchError, PeerError, shrink, status
+from ucc_safe import AbortedError, BootstrapError, Error, MismatchError, PeerError, shrink, status
 
 IMPATIENT = {"UCC_SAFE_PEER_TIMEOUT": "1.5"}
 
@@ -335,3 +336,45 @@ def test_what_a_shrink_leaks(run, engine):
     print(f"\n{engine}: MB, descriptors and threads gained by each shrink: {growth.tolist()}")
     print(f"seconds: {[round(one[3], 2) for one in footprints]}")
     assert growth[:, 0].max() < 20
+
+
+def test_a_negative_timeout_is_refused(run):
+    def body(me):
+        with pytest.raises(ValueError, match="must not be negative, but is -1 s"):
+            me.init(timeout=-1)
+        me.init()
+        with pytest.raises(ValueError, match="must not be negative"):
+            shrink(timeout=timedelta(seconds=-1))
+        check_sum()
+
+    run(body, init=False)
+
+
+@pytest.mark.parametrize("early", [0, 1])  # Rank 0 hosts the store, and rank 1 waits for that.
+def test_abort_ends_a_shrink_which_can_then_be_resumed(run, early):
+    def body(me):
+        if me.rank == 2:
+            die(me)
+        world = dist.group.WORLD
+        expect(me, PeerError, [2])
+        if me.rank == early:
+            later(2, world.abort)
+            expect(me, AbortedError, [early], shrink, within=4)
+        me.meet(2)
+        assert shrink() == [0, 1]
+        check_sum()
+
+    run(body, 3, dies=[2])
+
+
+def test_abort_ends_torch_shrink_group(run):
+    def body(me):
+        group = dist.new_group()
+        if me.rank == 0:
+            mark(me)
+            later(0.5, group.abort)
+            expect(me, AbortedError, [0], lambda: dist.shrink_group([2], group))
+        me.meet()
+        check_sum()
+
+    run(body, 3)

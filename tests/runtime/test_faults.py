@@ -1,6 +1,8 @@
 """Each kind of fault gives every affected rank the right error, soon."""
 
 import fcntl
+import functools
+import multiprocessing
 import os
 import re
 import signal
@@ -538,8 +540,54 @@ def test_abort_ends_a_new_group_and_not_the_next(run):
             later(1, dist.group.WORLD.abort)
         if me.rank < 2:  # Rank 2 never comes.
             message = expect(me, AbortedError, [0], dist.new_group, within=2)
-            assert "rank 0 aborted the default group" in message
+            assert "rank 0 was stopped by abort()" in message
             check_sum(dist.new_group([0, 1], use_local_synchronization=True))
         me.meet()
 
     run(body, 3)
+
+
+def test_destroying_the_world_ends_a_new_group(run):
+    def body(me):
+        if me.rank == 0:
+            mark(me)
+            later(0.3, dist.destroy_process_group)
+            expect(me, AbortedError, [0], dist.new_group)
+        me.meet()
+
+    run(body)
+
+
+def test_a_short_timeout_counts_behind_a_stalled_call(run):
+    def body(me):
+        if me.rank == 0:
+            dist.all_reduce(torch.ones(4), async_op=True)
+            mark(me)
+            barrier = functools.partial(dist.monitored_barrier, timeout=timedelta(seconds=1))
+            message = expect(me, CollectiveTimeoutError, [1], barrier, within=2)
+            assert since_mark(me) >= 1 and "barrier (call 2)" in message
+        me.meet()
+
+    run(body)
+
+
+def test_a_forked_child_cannot_wait_for_a_call_and_leaves_the_store_alone(run):
+    def in_child(work):
+        for wait in (work.wait, work.is_completed, work.get_future, work.get_future_result):
+            with pytest.raises(Error, match="forked child"):
+                wait()
+        dist.destroy_process_group()
+
+    def body(me):
+        work = dist.irecv(received := torch.zeros(1), 1 - me.rank)
+        child = multiprocessing.get_context("fork").Process(target=in_child, args=[work])
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+        me.meet()
+        check_sum(dist.new_group())
+        dist.send(torch.ones(1), 1 - me.rank)
+        work.wait()
+        assert received == 1
+
+    run(body)
