@@ -137,7 +137,8 @@ Seconds Backend::begin_call(Seconds timeout) {
 
 WorkPtr Backend::submit(TensorOps&& ops, Request request) {
   request.timeout = begin_call(request.timeout);
-  request.async = request.async || coalescing_;
+  std::vector<WorkPtr>* const batch = own_batch();
+  request.async = request.async || batch != nullptr;
   if (Signature& signature = ops.front().signature; signature.rank != Signature::kNoRank) {
     signature.rank = group_->group_info().ranks.at(signature.rank);
   }
@@ -148,9 +149,8 @@ WorkPtr Backend::submit(TensorOps&& ops, Request request) {
     record_param_comms(profiled, group_->group_info(), getGroupUid(), getGroupDesc(),
                        work ? work->getSequencenumber() : group_->calls_made());
   }
-  if (coalescing_ && work) {
-    const std::scoped_lock lock(mutex_);
-    batch_.push_back(work);
+  if (batch != nullptr && work) {
+    batch->push_back(work);
   }
   return work;
 }
@@ -160,6 +160,7 @@ WorkPtr Backend::dispatch(TensorOps&& ops, const Request& request) {
   if (PendingFutures::depth() > 0 && !is_message(kind)) {
     await_turn(request.timeout);
   }
+  check_inputs_are_ready(ops, group_.get());
   // In a group of one, an in-place call leaves its tensor unchanged.
   if (size_ > 1 || !ops.front().reads_out || ops.front().factor != 1) {
     bump_versions(ops, group_.get());
@@ -221,15 +222,27 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_al
 
 // Submitting a call never waits for another call, so a batch only collects their Works.
 void Backend::startCoalescing() {
-  coalescing_ = true;
+  const std::scoped_lock lock(mutex_);
+  batches_.try_emplace(std::this_thread::get_id());
+  has_batches_ = true;
   device_.start_batch();
 }
 
 WorkPtr Backend::endCoalescing() {
   const std::scoped_lock lock(mutex_);
-  coalescing_ = false;
+  auto batch = batches_.extract(std::this_thread::get_id());
+  has_batches_ = !batches_.empty();
   device_.end_batch();
-  return c10::make_intrusive<BatchWork>(std::exchange(batch_, {}));
+  return c10::make_intrusive<BatchWork>(batch ? std::move(batch.mapped()) : std::vector<WorkPtr>());
+}
+
+std::vector<WorkPtr>* Backend::own_batch() {
+  if (!has_batches_) {
+    return nullptr;
+  }
+  const std::scoped_lock lock(mutex_);
+  const auto found = batches_.find(std::this_thread::get_id());
+  return found == batches_.end() ? nullptr : &found->second;
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {

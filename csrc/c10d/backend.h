@@ -60,6 +60,7 @@ class Backend final : public Collectives {
 
  private:
   void release_store();
+  std::vector<WorkPtr>* own_batch();  // null unless this thread is coalescing
   Seconds begin_call(Seconds timeout = 0s);
   void await_turn(Seconds timeout);
   WorkPtr dispatch(TensorOps&& ops, const Request& request);
@@ -77,12 +78,12 @@ class Backend final : public Collectives {
   const bool carries_cpu_tensors_ = size_ == 1 || names_cpu_engine(settings_);
   DeviceDispatch device_;
   std::once_flag named_;
-  std::atomic<bool> coalescing_{false};
+  std::atomic<bool> has_batches_{false};
   std::optional<c10::Device> eager_device_;  // set before another thread has the backend
 
   std::mutex mutex_;
   StorePtr store_;
-  std::vector<WorkPtr> batch_;
+  std::map<std::thread::id, std::vector<WorkPtr>> batches_;  // each is used only by its thread
   // Up to 2.13, torch asks for the same split once for each device type.
   c10::weak_intrusive_ptr<c10d::Store> last_split_store_{StorePtr()};
   c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};

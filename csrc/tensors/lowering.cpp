@@ -2,6 +2,7 @@
 
 #include "common/hash.h"
 #include "tensors/compat.h"
+#include "tensors/storage_guard.h"
 
 namespace ucc_safe {
 namespace {
@@ -46,6 +47,10 @@ double factor_of(const c10d::ReduceOp& op, CallKind call) {
   const auto* given = dynamic_cast<const PremulSupplement*>(op.supplement_.get());
   UCC_SAFE_CHECK_ARGUMENT(given != nullptr, Argument{call, "op"},
                           " is PREMUL_SUM without a factor");
+  UCC_SAFE_CHECK_ARGUMENT(
+      !given->tensor_factor.defined() || !is_pending_output(given->tensor_factor),
+      Argument{call, "the factor"},
+      " is the output of another call that has not finished; wait() for that first");
   return given->tensor_factor.defined() ? given->tensor_factor.item<double>()
                                         : given->double_factor;
 }
@@ -222,7 +227,9 @@ void Lowering::set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) cons
 
 TensorOp Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
   if (tensor.defined() && tensor.is_sparse()) {
-    return sparse_all_reduce(tensor, op);
+    // torch passes a complex one as a view of reals, through which the result would not reach it.
+    const bool is_pairs = tensor.is_view() && tensor._base().is_complex();
+    return sparse_all_reduce(is_pairs ? at::Tensor(tensor._base()) : tensor, op);
   }
   TensorOp tensor_op = in_place(CallKind::AllReduce, tensor, true, true);
   set_reduction(tensor_op, op);
@@ -236,6 +243,9 @@ TensorOp Lowering::sparse_all_reduce(const at::Tensor& tensor, const c10d::Reduc
   tensor_op.reads_out = true;
   tensor_op.signature.layout = mix(digest(tensor.sizes()), tensor.sparse_dim()) | 1;
   set_reduction(tensor_op, op);
+  UCC_SAFE_CHECK_ARGUMENT(
+      !c10::isBarebonesUnsignedType(tensor_op.dtype), Argument{CallKind::AllReduce, "tensor"},
+      " is sparse, and torch cannot add those of dtype ", tensor_op.signature.dtype.view());
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
   UCC_SAFE_CHECK_ARGUMENT(tensor_op.reduction.op == Operator::Sum ||
                               (tensor_op.reduction.op == Operator::Avg && fractional),

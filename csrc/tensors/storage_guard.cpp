@@ -5,17 +5,16 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
 #include "common/process.h"
 #include "tensors/staging.h"
+#include "tensors/validation.h"
 
 namespace ucc_safe {
 namespace {
-
-// Calls run one after another if they are a group's collectives, or its sends, or its recvs.
-using CallQueue = std::pair<const void*, CallKind>;
 
 CallQueue queue_of(const TensorOp& tensor_op, const void* group) {
   const CallKind kind = tensor_op.signature.kind;
@@ -23,13 +22,15 @@ CallQueue queue_of(const TensorOp& tensor_op, const void* group) {
 }
 
 struct GuardedStorage {
-  std::uint32_t foreign_writes() const { return version.current_version() - queued_writes; }
+  std::uint32_t foreign_writes(CallQueue queue) const {
+    return version.current_version() - value_at(queued_writes, queue).value_or(0);
+  }
 
   std::size_t users = 0;
   bool was_resizable = false;
   c10::VariableVersion version{c10::VariableVersion::DISABLED};  // of a tensor that covers it
-  CallQueue queue;                                               // of that tensor's call
-  std::uint32_t queued_writes = 0;  // the increments of `version` by later calls in `queue`
+  std::map<CallQueue, std::uint32_t> queued_writes;  // the increments of `version` by later calls
+  c10::SmallVector<CallQueue, 1> writers;  // of the calls that will overwrite all of it on the host
 };
 
 struct GuardedStorages {
@@ -77,6 +78,28 @@ TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
   library.impl("resize_", TORCH_FN(resize_unless_guarded));
 }
 
+bool is_pending_output(const at::Tensor& tensor, CallQueue except) {
+  auto& all = per_process<GuardedStorages>();
+  if (!all.any || !tensor.has_storage() || tensor.numel() == 0) {
+    return false;
+  }
+  const std::scoped_lock lock(all.mutex);
+  const GuardedStorage* const guarded = all.find(tensor.storage());
+  return guarded != nullptr &&
+         std::ranges::any_of(guarded->writers, [&](auto one) { return one != except; });
+}
+
+void check_inputs_are_ready(const TensorOps& ops, const void* group) {
+  for (const TensorOp& tensor_op : ops) {
+    for (const at::Tensor& tensor : (tensor_op.reads_out ? tensor_op.out : tensor_op.in).tensors) {
+      UCC_SAFE_CHECK_ARGUMENT(!is_pending_output(tensor, queue_of(tensor_op, group)),
+                              Argument{tensor_op.signature.kind, "the input"},
+                              " is the output of another call that has not finished; wait() for "
+                              "that first, or use two tensors");
+    }
+  }
+}
+
 void bump_versions(const TensorOps& ops, const void* group) {
   auto& all = per_process<GuardedStorages>();
   std::unique_lock lock(all.mutex, std::defer_lock);
@@ -90,21 +113,22 @@ void bump_versions(const TensorOps& ops, const void* group) {
       }
       GuardedStorage* const guarded =
           lock && tensor.has_storage() ? all.find(tensor.storage()) : nullptr;
-      const bool is_queued = guarded != nullptr && guarded->version.enabled() &&
-                             guarded->queue == queue_of(tensor_op, group);
-      const std::uint32_t before = is_queued ? guarded->version.current_version() : 0;
+      const bool is_watched = guarded != nullptr && guarded->version.enabled();
+      const std::uint32_t before = is_watched ? guarded->version.current_version() : 0;
       tensor.unsafeGetTensorImpl()->bump_version();
-      if (is_queued) {  // `x.data` has a version of its own
-        guarded->queued_writes += guarded->version.current_version() - before;
+      if (is_watched) {  // `x.data` has a version of its own
+        guarded->queued_writes[queue_of(tensor_op, group)] +=
+            guarded->version.current_version() - before;
       }
     }
   }
 }
 
 StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
-  // Forward-mode AD is off only in the forward() of an autograd.Function. If that calls
-  // mark_dirty(), torch counts a write when it returns.
-  const bool may_be_marked_dirty = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
+  // Outside inference mode, forward-mode AD is off only in the forward() of an autograd.Function.
+  // If that calls mark_dirty(), torch counts a write when it returns.
+  const bool may_be_marked_dirty =
+      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
   const BelowAutograd guard;
   auto& all = per_process<GuardedStorages>();
   for (TensorOp& tensor_op : ops) {
@@ -114,8 +138,9 @@ StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
           continue;
         }
         const c10::VariableVersion version = tensor.unsafeGetTensorImpl()->version_counter();
-        Use& use = uses_.emplace_back(
-            Use{tensor.storage(), tensor.tensor_data(), tensor.unsafeGetTensorImpl()});
+        Use& use =
+            uses_.emplace_back(Use{tensor.storage(), tensor.tensor_data(),
+                                   tensor.unsafeGetTensorImpl(), queue_of(tensor_op, group)});
         tensor = use.view;
         const std::scoped_lock lock(all.mutex);
         GuardedStorage& guarded = all.by_storage[use.storage.unsafeGetStorageImpl()];
@@ -124,14 +149,16 @@ StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
           guarded.was_resizable = use.storage.resizable();
           use.storage.unsafeGetStorageImpl()->set_resizable(false);
         }
-        if (version.enabled() && covers_storage(tensor)) {
-          if (!guarded.version.enabled()) {
-            guarded.version = version;
-            guarded.queue = queue_of(tensor_op, group);
-          }
-          if (guarded.queue == queue_of(tensor_op, group)) {
-            use.writes = guarded.foreign_writes() + (may_be_marked_dirty ? 1 : 0);
-          }
+        if (!covers_storage(tensor)) {
+          continue;
+        }
+        use.is_writer = args == &tensor_op.out && tensor_op.writes_out && tensor.is_cpu();
+        if (use.is_writer) {
+          guarded.writers.push_back(use.queue);
+        }
+        if (version.enabled()) {
+          guarded.version = guarded.version.enabled() ? guarded.version : version;
+          use.writes = guarded.foreign_writes(use.queue) + (may_be_marked_dirty ? 1 : 0);
         }
       }
     }
@@ -148,7 +175,7 @@ void StorageGuard::check_unmodified() const {
     const GuardedStorage* const guarded = all.find(use.storage);
     // A version may also be set back, or count a write to new `.data`, or a change of shape.
     if (guarded != nullptr &&
-        static_cast<std::int32_t>(guarded->foreign_writes() - *use.writes) > 0 &&
+        static_cast<std::int32_t>(guarded->foreign_writes(use.queue) - *use.writes) > 0 &&
         use.is_still_given() && use.given->dim() == use.view.dim()) {
       throw std::runtime_error(cat("a tensor of its ", call_name(given_[0].signature.kind),
                                    " was modified in place while the call was using it; wait() for "
@@ -174,8 +201,11 @@ void StorageGuard::end() noexcept {
   auto& all = per_process<GuardedStorages>();
   const std::scoped_lock lock(all.mutex);
   for (const Use& use : uses_) {
-    if (GuardedStorage* guarded = all.find(use.storage);
-        guarded != nullptr && --guarded->users == 0) {
+    GuardedStorage* const guarded = all.find(use.storage);
+    if (guarded != nullptr && use.is_writer) {
+      guarded->writers.erase(std::ranges::find(guarded->writers, use.queue));
+    }
+    if (guarded != nullptr && --guarded->users == 0) {
       c10::StorageImpl* const storage = use.storage.unsafeGetStorageImpl();
       storage->set_resizable(guarded->was_resizable && storage->allocator() != nullptr);
       all.by_storage.erase(storage);

@@ -5,6 +5,14 @@
 
 namespace ucc_safe {
 
+// Calls run one after another if they are a group's collectives, or its sends, or its recvs.
+using CallQueue = std::pair<const void*, CallKind>;
+
+// Whether an unfinished call outside the queue `except` overwrites this CPU tensor's whole storage.
+bool is_pending_output(const at::Tensor& tensor, CallQueue except = {});
+// Raises ValueError if an input is such a tensor, and the call would not wait for it.
+void check_inputs_are_ready(const TensorOps& ops, const void* group);
+
 // Tells autograd that the call overwrites its outputs. Call it once for each call, before its
 // StorageGuard exists. `group` only tells groups apart.
 void bump_versions(const TensorOps& ops, const void* group);
@@ -41,7 +49,9 @@ class StorageGuard {
 
     c10::Storage storage;
     at::Tensor view;
-    c10::TensorImpl* given = nullptr;       // the caller's tensor, which given_ keeps alive
+    c10::TensorImpl* given = nullptr;  // the caller's tensor, which given_ keeps alive
+    CallQueue queue;
+    bool is_writer = false;                 // counted by is_pending_output()
     std::optional<std::uint32_t> writes{};  // by others, before the call; set if they are watched
   };
 

@@ -96,6 +96,11 @@ void check_dense(const at::Tensor& tensor, Argument argument) {
   UCC_SAFE_CHECK_ARGUMENT(
       tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), argument,
       " must be a dense tensor; only all_reduce takes sparse ones, in COO layout");
+  const at::ScalarType dtype = tensor.scalar_type();
+  const bool is_sub_byte =
+      (dtype >= at::kUInt1 && dtype <= at::kUInt7) || (dtype >= at::kInt1 && dtype <= at::kInt7);
+  UCC_SAFE_CHECK_ARGUMENT(!is_sub_byte || tensor.is_contiguous(), argument,
+                          " must be contiguous, since torch cannot copy its dtype");
   UCC_SAFE_CHECK_ARGUMENT(fits_storage(tensor), argument,
                           " reaches past the end of its storage, which has been freed or shrunk");
 }

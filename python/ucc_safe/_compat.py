@@ -71,6 +71,33 @@ def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
         group._set_default_backend(group.BackendType.GLOO)
 
 
+def end_coalescing_on_error(name: str) -> None:
+    """Up to torch 2.16 an exception leaves the block open, and later allreduces do nothing."""
+
+    @_around(distributed_c10d, "_coalescing_manager")
+    @contextlib.contextmanager
+    def coalescing_manager(
+        original: Callable[..., Any],
+        group: Any = None,
+        device: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Iterator[Any]:
+        open_blocks, key = distributed_c10d._world.pg_coalesce_state, group or dist.group.WORLD
+        is_nested = key in open_blocks
+        try:
+            with original(group, device, *args, **kwargs) as manager:
+                yield manager
+        except BaseException:
+            if not is_nested and any(backend.name() == name for backend in backends_of(group)):
+                open_blocks.pop(key, None)
+                if device and key._get_backend(device).name() == name:
+                    key._end_coalescing(device)
+            raise
+
+    dist._coalescing_manager = distributed_c10d._coalescing_manager
+
+
 def accept_any_backend(name: str) -> None:
     """Extends two functions that torch keeps to built-in backends. Not needed from torch 2.14."""
     if not _IS_BEFORE_2_14:

@@ -26,6 +26,7 @@ def register() -> None:
         )
         _compat.wrap_group_creation(NAME)
         _compat.accept_any_backend(NAME)
+        _compat.end_coalescing_on_error(NAME)
         # Finalizers run newest first, so this runs after the user's finalizers and exit handlers.
         weakref.finalize(register, at_exit)
     except Exception as error:

@@ -1,5 +1,7 @@
 """The forms of call that the property test does not draw."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -217,3 +219,51 @@ def test_status_counts_calls_by_engine(run, engine):
 
     for calls, before in run(body, engine=engine).values:
         assert calls == {engine: before + 3}
+
+
+def test_a_sparse_sum_reaches_the_tensor_behind_an_alias(run):
+    def one_hot(rank, dtype=torch.float32):
+        return torch.eye(3)[rank].to(dtype).to_sparse()
+
+    def body(me):
+        gradient, complex_one = one_hot(me.rank), one_hot(me.rank, torch.complex64)
+        copy = gradient.clone()
+        dist.all_reduce(gradient.data)
+        assert gradient.to_dense().tolist() == [1, 1, 0]
+        assert torch.equal(copy.to_dense(), one_hot(me.rank).to_dense())
+        if torch.__version__ >= "2.12":  # Before, torch cannot view it as reals.
+            dist.all_reduce(complex_one)
+            assert complex_one.to_dense().tolist() == [1, 1, 0]
+        with pytest.raises(ValueError, match="cannot add those of dtype uint16"):
+            dist.all_reduce(one_hot(0).to(torch.uint16))
+        with pytest.raises(ValueError, match="must be contiguous"):
+            dist.broadcast(torch.zeros(4, dtype=torch.uint8).view(torch.uint4)[::2], 0)
+        check_sum()
+
+    run(body)
+
+
+@pytest.mark.parametrize("device", [None, torch.device("cpu")])
+def test_calls_run_again_after_an_error_in_a_coalescing_block(run, device):
+    def body(me):
+        with pytest.raises(ValueError, match="overlaps"), dist._coalescing_manager(device=device):
+            dist.broadcast(torch.ones(1).expand(3), 1 - me.rank)
+        check_sum()
+        dist.all_reduce(x := torch.ones(1))
+        storage = weakref.ref(x.untyped_storage())
+        del x
+        assert storage() is None
+
+    run(body)
+
+
+def test_a_coalescing_block_leaves_other_threads_calls_alone(run):
+    def body(me):
+        with dist._coalescing_manager(device=torch.device("cpu")), ThreadPoolExecutor() as pool:
+            dist.broadcast(torch.ones(1), 0)
+            receiving = pool.submit(dist.irecv, x := torch.zeros(1), 1 - me.rank).result()
+        dist.send(torch.ones(1), 1 - me.rank)
+        receiving.wait()
+        assert x == 1
+
+    run(body)

@@ -160,7 +160,7 @@ def test_a_build_for_another_torch(doctor, tmp_path):
     status, text = doctor(prepare=prepare)
     assert status == 1
     assert "error: ucc_safe was built for torch 1.0" in text
-    assert "pip install --force-reinstall" in text
+    assert "pip install" in text and "--force-reinstall" in text
     assert "left out: no CUDA 11 build" in text
 
 

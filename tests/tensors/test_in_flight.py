@@ -174,3 +174,44 @@ def test_a_refused_out_argument_has_its_shape_after_the_wait(run):
         assert x.tolist() == [2] * 8
 
     run(body)
+
+
+@pytest.mark.parametrize("setting", ["after another group's call", "in inference mode"])
+def test_a_write_in_flight_is_noticed(run, setting):
+    def body(me):
+        group, x, gathered = dist.new_group(), torch.ones(50_000), torch.zeros(100_000)
+        first = functools.partial(dist.broadcast, x, 0, group, async_op=True)
+        with torch.inference_mode(setting == "in inference mode"):
+            if me.rank == 0:
+                earlier = first() if setting != "in inference mode" else None
+                work = dist.all_gather(list(gathered.chunk(2)), x, async_op=True)
+            me.meet()
+            if setting != "in inference mode":
+                (earlier if me.rank == 0 else first()).wait()
+            if me.rank == 0:
+                x.fill_(99)
+            me.meet()
+            with pytest.raises(ucc_safe.Error, match=r"rank 0.*modified in place"):
+                work.wait() if me.rank == 0 else dist.all_gather(list(gathered.chunk(2)), x)
+
+    run(body)
+
+
+def test_an_output_in_flight_is_refused_as_an_input_elsewhere(run):
+    def body(me):
+        group, x = dist.new_group(), torch.ones(1)
+
+        def use_it():
+            for call in (
+                lambda: dist.isend(x, 1),
+                lambda: dist.all_reduce(x, group=group),
+                lambda: dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(x)),
+            ):
+                with pytest.raises(ValueError, match="output of another call that has not"):
+                    call()
+
+        while_in_flight(me, x, use_it).wait()
+        dist.all_reduce(x, group=group)
+        assert x == 4
+
+    run(body)

@@ -44,7 +44,9 @@ def test_dtypes_layouts_and_calls(run):
             return x.to(dtype)
 
         for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.float8_e5m2):
-            assert "inf at index 3" in refused([1], dist.broadcast, holding(INF, dtype), 1)
+            outputs = [holding(1, dtype), holding(1, dtype)]
+            assert "inf at index 3" in refused([1], dist.all_gather, outputs, holding(INF, dtype))
+        assert "inf at index 3" in refused([1], dist.broadcast, holding(INF), 1)
         assert "NaN" in refused([1], dist.all_reduce, holding(complex(0, NAN), torch.complex64))
         assert "index 1" in refused([1], dist.all_reduce, holding(NAN).t())
         refused([1], dist.all_reduce, holding(NAN).to_sparse())
