@@ -10,6 +10,7 @@ import json
 import secrets
 import sys
 import time
+import traceback
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store
+from torch.autograd.profiler import record_function
 from torch.distributed import DistStoreError
 
 from ucc_safe import _backend, _native, _worker, recovery
@@ -81,10 +83,13 @@ def join(
     recovery.check_timeout(timeout)
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
-    device = torch.device(device_id) if device_id is not None else None
+    device = _checked_device(device_id) if device_id is not None else None
     worker_id = _worker.current.id if _worker.current else ""
     for _ in range(_ATTEMPTS_TO_JOIN):
-        rank, fields = await_plan(store, worker_id, timeout or dist.default_pg_timeout)
+        try:
+            rank, fields = await_plan(store, worker_id, timeout or dist.default_pg_timeout)
+        except DistStoreError as error:
+            raise BootstrapError(f"cannot join: {error}") from None
         try:
             plan = _Plan(**fields)
         except TypeError as error:
@@ -93,6 +98,9 @@ def join(
             return _move_to_new_job(store, plan, rank, device)
         except _Abandoned as error:
             problem = str(error)
+        except BaseException as error:
+            _leave_new_job(error)
+            raise
     raise BootstrapError(f"cannot join after {_ATTEMPTS_TO_JOIN} attempts. The last:\n  {problem}")
 
 
@@ -111,10 +119,11 @@ def admit(
     while True:
         proposal = _propose(_waiting_list(store), backend, wait_for) if backend.rank() == 0 else b""
         summary = torch.tensor([len(proposal), time.monotonic() > deadline], device="cpu")
-        dist.all_reduce(summary)
-        length, has_expired = summary.tolist()
-        if length:
-            plan = _Plan(**json.loads(broadcast_bytes(proposal, length, 0)))
+        with record_function("ucc_safe.grow"):
+            dist.all_reduce(summary)
+            length, has_expired = summary.tolist()
+            plan = _Plan(**json.loads(broadcast_bytes(proposal, length, 0))) if length else None
+        if plan:
             with contextlib.suppress(_Abandoned):
                 return _move_to_new_job(store, plan, plan.former_ranks.index(backend.rank()))
         elif not wait_for:
@@ -137,6 +146,27 @@ def _checked(store: object) -> Store:
     if not isinstance(store, Store):
         raise TypeError(f"store must be a torch.distributed.Store, not {store!r}")
     return store
+
+
+def _checked_device(device_id: torch.device | int) -> torch.device:
+    """init_process_group checks this too, but only after the job has decided to grow."""
+    accelerator, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+    if accelerator is not None:
+        device = torch.device(device_id)
+        if device.type == accelerator.type and device.index in range(count):
+            return device
+    raise ValueError(
+        f"device_id must be one of this host's {count} accelerators, with its index, not "
+        f"{device_id!r}"
+    )
+
+
+def _leave_new_job(error: BaseException | None) -> None:
+    """Drops every reference to the job, which closes it, so that the members stop waiting."""
+    recovery._unfinished = None
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 # Kept between calls, so that rank 0 reads each request only once.
@@ -185,10 +215,10 @@ def _move_to_new_job(
     global has_joined
     with recovery.lock:
         job = _form_job(store, plan, rank)
-        has_joined |= plan.former_ranks[rank] is None
         if _worker.current and all(plan.worker_ids):
             _worker.current.enter(job, plan.worker_ids)
         survivors = recovery.move_to(job, timedelta(seconds=plan.group_seconds), device)
+        has_joined |= plan.former_ranks[rank] is None
     return [plan.former_ranks[survivor] for survivor in survivors]
 
 

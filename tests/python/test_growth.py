@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from mishaps import die, expect, interrupt, later, wait_until
+from mishaps import SLACK, die, expect, interrupt, later, mark, since_mark, wait_until
 from ranks import check_sum
-from ucc_safe import BootstrapError, PeerError, _backend, grow, join, shrink, status
+from ucc_safe import BootstrapError, MismatchError, PeerError, _backend, grow, join, shrink, status
 from ucc_safe._timed_store import TimedStore
 from ucc_safe._waiting_list import await_plan
 
@@ -297,3 +297,53 @@ def test_bad_arguments(run):
         dist.all_reduce(torch.ones(1))
 
     run(body, 1)
+
+
+def test_a_bad_device_is_refused_before_the_job_hears_of_the_newcomer(run):
+    def body(me):
+        store = dist.HashStore()
+        for device in (torch.device("cpu"), torch.device("cpu", 0), torch.device("cuda"), 99):
+            with pytest.raises(ValueError, match="device_id must be"):
+                join(store, device_id=device)
+        assert not has_request(store)
+
+    run(body, 1, init=False)
+
+
+@pytest.mark.parametrize("kind", [OSError, KeyboardInterrupt])
+def test_a_newcomer_that_raises_after_the_decision_leaves_at_once(run, kind):
+    def body(me):
+        def fail():
+            mark(me)
+            raise kind
+
+        store = start(me, 2)
+        if me.rank == 2:
+            before(dist, "init_process_group", fail)
+            with pytest.raises(kind) as _kept:
+                join(store)
+        else:
+            assert grow(store, wait_for=1) == [0, 1] and since_mark(me) < 1 + SLACK
+            check_sum()
+        me.meet()
+
+    run(body, 3, init=False)
+
+
+def test_join_raises_a_bootstrap_error_when_the_store_goes(run):
+    def body(me):
+        host = [dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)]
+        store = dist.TCPStore("127.0.0.1", host[0].port)
+        later(0.2, host.clear)
+        with pytest.raises(BootstrapError, match="cannot join: the store has failed"):
+            join(store)
+
+    run(body, 1, init=False)
+
+
+def test_grow_is_not_paired_with_a_call_of_the_program(run):
+    def body(me):
+        with pytest.raises(MismatchError):
+            dist.all_reduce(torch.tensor([0, 10])) if me.rank else grow(dist.HashStore())
+
+    run(body)
