@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.profiler import record_function
 
 from ucc_safe import _backend, _frames
 from ucc_safe.errors import MismatchError
@@ -65,8 +66,8 @@ def _summarize(
 ) -> tuple[str, str, str]:
     if torch.nn.parameter.is_lazy(tensor):
         return "", "uninitialized", ""
-    kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    shard, local = _shard_of(tensor.detach())
+    split, shard, local = _shard_of(tensor.detach())
+    kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{split}"
     if local.is_meta:
         return shard, f"{kind} without data", ""
     if local.is_quantized:
@@ -79,20 +80,18 @@ def _summarize(
     return shard, kind, hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
 
-def _shard_of(tensor: Any) -> tuple[str, torch.Tensor]:
-    """Returns a label for this rank's shard, and its data. Replicas have the same label."""
+def _shard_of(tensor: Any) -> tuple[str, str, torch.Tensor]:
+    """Returns how the tensor is split, a label that this shard's replicas share, and its data."""
     module = sys.modules.get("torch.distributed.tensor")
     if module is None or not isinstance(tensor, module.DTensor):
-        return "", tensor
+        return "", "", tensor
     mesh = tensor.device_mesh
+    dims = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    split = "".join(f" {tensor.placements[dim]!r} over {mesh.size(dim)}" for dim in dims)
     if (coordinate := mesh.get_coordinate()) is None:
-        return "none", tensor.to_local()
-    index = [
-        None if placement.is_replicate() else position
-        for placement, position in zip(tensor.placements, coordinate, strict=True)
-    ]
+        return split, "none", tensor.to_local()
     # A mesh may be a slice of a larger one, whose other slices hold replicas.
-    return str(index), tensor.to_local()
+    return split, ",".join(str(coordinate[dim]) for dim in dims), tensor.to_local()
 
 
 def _checksums(tensor: torch.Tensor, weights: dict[torch.device, torch.Tensor]) -> list[int]:
@@ -118,10 +117,11 @@ def _checksums(tensor: torch.Tensor, weights: dict[torch.device, torch.Tensor]) 
 def _all_gather(data: bytes, group: dist.ProcessGroup | None) -> list[bytes]:
     """Unlike all_gather_object, this unpickles nothing."""
     sizes = torch.zeros(dist.get_world_size(group), 1, dtype=torch.int64, device="cpu")
-    dist.all_gather(list(sizes), torch.tensor([len(data)], device="cpu"), group)
-    parts = [bytearray(size) for (size,) in sizes.tolist()]
-    own, *outputs = (torch.frombuffer(one, dtype=torch.uint8) for one in (bytearray(data), *parts))
-    dist.all_gather(outputs, own, group)
+    with record_function("ucc_safe.assert_same"):
+        dist.all_gather(list(sizes), torch.tensor([len(data)], device="cpu"), group)
+        parts = [bytearray(size) for (size,) in sizes.tolist()]
+        outputs = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]
+        dist.all_gather(outputs, torch.frombuffer(bytearray(data), dtype=torch.uint8), group)
     return [bytes(part) for part in parts]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import ucc_safe
 from ranks import check_sum
@@ -83,3 +83,25 @@ def test_shards_are_compared_with_their_replicas(run):
         differs([1, 3], {"x": x})
 
     run(body, 4)
+
+
+def test_other_placements(run):
+    def body(me):
+        mesh, is_odd = init_device_mesh("cpu", (3,)), me.rank == 1
+        whole = DTensor.from_local(torch.ones(3), mesh, [Replicate()])
+        sharded = DTensor.from_local(torch.ones(1), mesh, [Shard(0)])
+        message = differs([1], {"x": sharded if is_odd else whole})
+        assert "x is float32[3] Shard(dim=0) over 3 on rank 1, and float32[3] elsewhere" in message
+        ucc_safe.assert_same({"x": torch.ones(3) if is_odd else whole})
+        differs([1], {"x": torch.zeros(3) if is_odd else whole})
+
+    run(body, 3)
+
+
+def test_assert_same_is_not_paired_with_a_call_of_the_program(run):
+    def body(me):
+        sizes = list(torch.zeros(2, 1, dtype=torch.int64))
+        with pytest.raises(ucc_safe.MismatchError):
+            dist.all_gather(sizes, torch.tensor([32])) if me.rank else ucc_safe.assert_same({})
+
+    run(body)
