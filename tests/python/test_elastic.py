@@ -2,7 +2,10 @@
 
 import collections
 import faulthandler
+import fractions
 import gc
+import io
+import mmap
 import os
 import pickle
 import signal
@@ -16,10 +19,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint.state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import ucc_safe
 from elastic_training import check_weights, learn, make_model, make_optimizer, make_state, train
-from mishaps import die, footprint, wait_until
+from mishaps import die, expect, footprint, mark, wait_until
 from ranks import check_sum
 from ucc_safe import elastic
 
@@ -318,5 +322,249 @@ def test_a_sharded_state_reloads_with_a_parameter_that_had_no_gradient(run, tmp_
         again = make()
         saved, loaded = (one.optimizer.state[one.model[0].bias] for one in (state, again))
         torch.testing.assert_close(loaded, saved)
+
+    run(body, 1)
+
+
+@pytest.mark.parametrize("kind", ["own commit", "newcomer", "checkpoint"])
+def test_a_rollback_writes_only_to_the_tensors_that_were_committed(run, tmp_path, kind):
+    def body(me):
+        data, total = torch.arange(8.0), torch.zeros(())
+
+        def fibonacci(state):
+            if kind == "checkpoint":
+                state.load()
+            while kind == "newcomer" and dist.get_world_size() < 2:
+                state.commit()
+            while state.step < 8:
+                assert state.same is state.cur
+                new = state.prev + state.cur
+                state.prev, state.last = state.cur, data[state.step]
+                state.total += state.last
+                with torch.inference_mode():
+                    state.score = torch.ones(())
+                if (me.rank, state.step) == (1, 4):
+                    die(me)
+                dist.all_reduce(new, dist.ReduceOp.AVG)
+                state.cur = state.same = new
+                state.step += 1
+                state.commit()
+
+        one = torch.ones(())
+        items = {"prev": torch.zeros(()), "cur": one, "same": one}
+        items |= {"last": data[0], "total": total, "step": 0}
+        is_sharded = kind == "checkpoint"
+        state = elastic.ShardedState(tmp_path, **items) if is_sharded else elastic.State(**items)
+        store = enter(me, 2)
+        elastic.run(fibonacci, store if kind == "newcomer" else None)(state)
+        assert state.cur == 34 and data.tolist() == list(range(8))
+        assert state.total is total and total == 28
+
+    run(body, 3 if kind == "newcomer" else 2, init=False, dies=[1])
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_a_rollback_undoes_assignments(run):
+    def body(me):
+        model, best, later = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), torch.zeros(1)
+        read_only = torch.frombuffer(mmap.mmap(-1, 4, prot=mmap.PROT_READ), dtype=torch.float32)
+        weight = model.weight.item()
+
+        @elastic.run
+        def train(state):
+            if dist.get_world_size() == 2:
+                state.later, state.batch, state.wide = later, read_only, torch.ones(1).expand(2)
+                state.commit()
+                state.later += 1
+                state.best, state.later = state.model, None
+                die(me) if me.rank else dist.barrier()
+
+        train(state := elastic.State(model=model, best=best))
+        assert state.best is best and model.weight.item() == weight
+        assert state.later is later and later == 0 and state.batch is read_only
+
+    run(body, dies=[1])
+
+
+@pytest.mark.parametrize("sign", ["calls", "counter"])
+def test_ranks_that_committed_at_different_steps_resume_from_one(run, sign):
+    def body(me):
+        @elastic.run
+        def count(state):
+            if dist.get_world_size() == 2:
+                return int(state.step)
+            for step in range(1, 5):
+                dist.barrier() if sign == "calls" else me.meet()
+                state.step += 1
+                if step == 1 + me.rank:
+                    state.commit()
+            me.meet()
+            return die(me) if me.rank == 2 else dist.barrier()
+
+        return count(elastic.State(step=torch.zeros(()) if sign == "calls" else 0))
+
+    assert run(body, 3, dies=[2]).values == [1, 1, None]
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_commit_names_the_item_that_has_gained_a_refused_value(run, tmp_path, is_sharded):
+    def body(me):
+        def make():
+            if not is_sharded:
+                return elastic.State(history=[])
+            (state := elastic.ShardedState(tmp_path, history=[])).load()
+            return state
+
+        state = make()
+        state.history.append({"loss": torch.ones(1)})
+        state.commit()
+        for refused in (fractions.Fraction(1, 3), frozenset(), lambda: 0):
+            state.history[0]["loss"] = refused
+            with pytest.raises(pickle.UnpicklingError, match=r"state\.history could not"):
+                state.commit()
+        assert not is_sharded or make().history == [{"loss": 1}]
+
+    run(body, 1)
+
+
+def test_an_error_that_is_caught_outside_reaches_the_others(run):
+    def body(me):
+        @elastic.run
+        def fail(state):
+            group = dist.new_group()
+            if me.rank == 1:
+                mark(me)
+                raise KeyError("a bug")
+            dist.barrier(group if me.rank else None)
+
+        if me.rank == 1:
+            with pytest.raises(KeyError):
+                fail(elastic.State())
+        else:
+            assert "a bug" in expect(me, ucc_safe.PeerError, [1], lambda: fail(elastic.State()))
+
+    run(body, 3)
+
+
+def test_an_error_that_all_ranks_raise_leaves_the_group_usable(run):
+    def body(me):
+        @elastic.run
+        def stop(state):
+            me.meet()
+            raise StopIteration
+
+        with pytest.raises(StopIteration):
+            stop(elastic.State())
+        check_sum()
+
+    run(body)
+
+
+def test_a_peer_error_without_a_loss_is_not_retried(run):
+    def body(me):
+        world = dist.group.WORLD
+
+        @elastic.run
+        def leave(state):
+            pair = dist.new_group([0, 1])
+            if me.rank == 1:
+                dist.destroy_process_group(pair)
+            dist.barrier(pair if me.rank == 0 else None)
+
+        with pytest.raises(ucc_safe.PeerError, match=r"rank 1 .*left the group") as caught:
+            leave(elastic.State())
+        assert dist.group.WORLD is world and (me.rank or caught.value.ranks == [1])
+
+    run(body, 3)
+
+
+@pytest.mark.parametrize("hidden", ["return", "commit", "sharded commit"])
+def test_a_hidden_call_is_not_paired_with_a_call_of_the_program(run, tmp_path, hidden):
+    def body(me):
+        is_sharded = hidden == "sharded commit"
+
+        def train(state):
+            if is_sharded:
+                state.load()
+            if me.rank == 1:
+                with pytest.raises(ucc_safe.MismatchError):
+                    if is_sharded:
+                        dist.broadcast(torch.tensor(0), 0)
+                    else:
+                        dist.all_reduce(
+                            torch.ones(1) if hidden == "return" else torch.tensor([0, 0])
+                        )
+            elif hidden != "return":
+                state.commit()
+
+        state = elastic.ShardedState(tmp_path) if is_sharded else elastic.State()
+        with pytest.raises(ucc_safe.MismatchError):
+            elastic.run(train, dist.HashStore())(state)
+
+    run(body)
+
+
+def test_a_sharded_commit_before_the_first_step_changes_nothing(run, tmp_path):
+    def body(me):
+        def weights_after(folder, commits):
+            model = fully_shard(make_model(), mesh=init_device_mesh("cpu", (2,)))
+            optimizer, scheduler = make_optimizer(model)
+            state = elastic.ShardedState(folder, step=0)
+            state.load(model=model, optimizer=optimizer, scheduler=scheduler)
+            if commits:
+                state.commit()
+            assert not optimizer.state
+            learn(model, state, me.rank, 2)
+            return {name: one.full_tensor() for name, one in model.state_dict().items()}
+
+        check_weights(weights_after(tmp_path, commits=True), 1)
+        check_weights(weights_after(tmp_path, commits=False), 1)
+
+    run(body)
+
+
+def test_sharded_items(run, tmp_path):
+    def body(me):
+        mesh = init_device_mesh("cpu", (2,))
+
+        def make():
+            a, b = (fully_shard(torch.nn.Linear(2, 2), mesh=mesh) for _ in range(2))
+            scale = torch.nn.Parameter(torch.ones(()))
+            optimizer = torch.optim.Adam([*a.parameters(), *b.parameters(), scale], foreach=False)
+            zeros = distribute_tensor(torch.zeros(4), mesh, [Shard(0)])
+            state = elastic.ShardedState(tmp_path)
+            state.load(a=a, b=b, scale=scale, optimizer=optimizer, ema=zeros, rebound=zeros)
+            assert state.ema is zeros and state.scale is scale
+            return state
+
+        state = make()
+        (state.b(state.a(torch.ones(2))).sum() * state.scale).backward()
+        state.optimizer.step()
+        state.ema.to_local().add_(me.rank)
+        state.rebound = state.ema + 1
+        state.commit()
+        again = make()
+        assert again.ema.full_tensor().tolist() == [0, 0, 1, 1] and again.scale == state.scale
+        assert again.rebound.full_tensor().tolist() == [1, 1, 2, 2]
+        saved, loaded = (one.optimizer.state[one.b.bias]["exp_avg"] for one in (state, again))
+        assert loaded.to_local().equal(saved.to_local()) and len(again.optimizer.state) == 5
+        for unloadable in ([state.ema], state.ema):
+            state.late = unloadable
+            with pytest.raises(TypeError, match=r"state\.late has shards.*load\(\)"):
+                state.commit()
+
+    run(body)
+
+
+def test_a_checkpoint_that_does_not_describe_its_tensors_loads(run, tmp_path):
+    def body(me):
+        torch.save(
+            {"total": torch.ones(1), "later": torch.ones(1), "step": 3}, file := io.BytesIO()
+        )
+        folder = tmp_path / "commit-1-00000000"
+        torch.distributed.checkpoint.save({"_values": file.getvalue()}, checkpoint_id=folder)
+        total = torch.zeros(1)
+        (state := elastic.ShardedState(tmp_path, total=total, step=0)).load()
+        assert state.total is total and (total, state.later, state.step) == (1, 1, 3)
 
     run(body, 1)

@@ -1,18 +1,21 @@
 """`ShardedState`: state that is lost with its rank, and so is kept in distributed checkpoints."""
 
+import contextlib
 import io
 import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.profiler import record_function
 
 from . import snapshot
-from .state import State, is_stateful
+from .state import State, describe_tensors, is_stateful
 
 _NAME = re.compile(r"commit-(\d+)-[0-9a-f]{8}")
 
@@ -28,13 +31,22 @@ class ShardedState(State):
     def __init__(self, folder: str | os.PathLike[str], /, **items: Any) -> None:
         super().__init__(**items)
         self._folder = Path(folder)
-        self._snapshot = snapshot.take(self._values())  # Stays as it is, unlike State's.
+        # These stay as they are, unlike State's snapshot.
+        self._given = dict(self._bindings)
+        self._snapshot = snapshot.take(self._values()) | {"_tensors": describe_tensors(self._given)}
         self._is_loaded = False
 
     def load(self, **items: Any) -> None:
         """Adds the items, and restores all from the last checkpoint, if any. All ranks call it."""
         vars(self).update(items)
-        self._commits, latest = _from_rank_0(self._latest())
+        # A tensor that has merely been assigned over an earlier one must not be written to.
+        self._bindings = self._bind({}, 0) | {
+            name: binding
+            for name, binding in self._bindings.items()
+            if name not in items and isinstance(binding.item, torch.Tensor)
+        }
+        with record_function("ucc_safe.elastic.load"):
+            self._commits, latest = _from_rank_0(self._latest())
         if latest:
             self._load_checkpoint(self._folder / latest)
         self._is_loaded = True
@@ -45,50 +57,69 @@ class ShardedState(State):
 
         if not self._is_loaded:
             raise ValueError("call state.load() before the first commit")
-        # A new name each time, since a frozen rank may wake up and finish an earlier attempt.
-        number = self._commits + 1
-        name = _from_rank_0(f"commit-{number}-{secrets.token_hex(4)}")
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         self._fence()
-        state_dict_saver.save(self._checkpoint(), checkpoint_id=self._folder / name)
-        self._commits = number
+        number = self._commits + 1
+        bindings = self._bind(self._bindings, self._present_point(number))
+        with _without_dummy_steps(self._optimizers()):
+            checkpoint = self._sharded_values()
+        values = {
+            name: item.state_dict() if is_stateful(item) else item
+            for name, item in self._items().items()
+            if name not in checkpoint
+        }
+        # As one blob, since torch loads a list only into one of the same length.
+        torch.save(self._take(values, bindings), file := io.BytesIO())
+        checkpoint["_values"] = file.getvalue()
+        with record_function("ucc_safe.elastic.commit"):
+            # A new name each time, since a frozen rank may wake up and finish an earlier attempt.
+            name = _from_rank_0(f"commit-{number}-{secrets.token_hex(4)}")
+            state_dict_saver.save(checkpoint, checkpoint_id=self._folder / name)
+        self._commits, self._bindings = number, bindings
         if dist.get_rank() == 0:
             for older, other in self._checkpoints():
                 if older < number:
                     shutil.rmtree(self._folder / other, ignore_errors=True)
         self._admit()
 
-    def _checkpoint(self) -> dict[str, Any]:
+    def _sharded_values(self) -> dict[str, Any]:
+        """Those that torch saves shard by shard. It loads only what load() has been given."""
         from torch.distributed.checkpoint import state_dict
+        from torch.distributed.tensor import DTensor
 
-        checkpoint: dict[str, Any] = {}
-        values = {}
+        values: dict[str, Any] = {}
         for name, item in self._items().items():
             if isinstance(item, torch.nn.Module):
-                checkpoint[name] = state_dict.get_model_state_dict(item)
+                values[name] = state_dict.get_model_state_dict(item)
             elif isinstance(item, torch.optim.Optimizer):
-                checkpoint[name] = state_dict.get_optimizer_state_dict(self._model_of(item), item)
-            else:
-                values[name] = item.state_dict() if is_stateful(item) else item
-        # As one blob, since torch loads a list only into one of the same length.
-        torch.save(snapshot.take(values), file := io.BytesIO())
-        return checkpoint | {"_values": file.getvalue()}
+                values[name] = state_dict.get_optimizer_state_dict(self._model_of(item), item)
+            elif isinstance(item, DTensor) and isinstance(self._committed(name), DTensor):
+                values[name] = item.detach().clone()  # _restore() decides where a loaded one goes.
+        return values
 
     def _load_checkpoint(self, folder: Path) -> None:
         from torch.distributed.checkpoint import state_dict, state_dict_loader
 
-        checkpoint = self._checkpoint()
+        for optimizer in self._optimizers():
+            optimizer.zero_grad()  # Or torch makes no dummy step, and has no state to load into.
+        checkpoint: dict[str, Any] = self._sharded_values() | {"_values": b""}
         self._drop_unsaved_state(checkpoint, folder)
-        state_dict_loader.load(checkpoint, checkpoint_id=folder)
+        with record_function("ucc_safe.elastic.load"):
+            state_dict_loader.load(checkpoint, checkpoint_id=folder)
         values = torch.load(io.BytesIO(checkpoint.pop("_values")), weights_only=True)
-        for name, value in values.items():
-            self._restore(name, value)
+        if "_tensors" not in values:  # From an earlier version.
+            values["_tensors"] = {
+                name: row
+                for name, row in describe_tensors(self._bindings).items()
+                if isinstance(values.get(name), torch.Tensor)
+            }
+        self._restore(values | {k: v for k, v in checkpoint.items() if isinstance(v, torch.Tensor)})
         options = state_dict.StateDictOptions(strict=False)
         for name, value in checkpoint.items():
             if isinstance(item := getattr(self, name), torch.nn.Module):
                 state_dict.set_model_state_dict(item, value)
-            else:
+            elif isinstance(item, torch.optim.Optimizer):
                 model = self._model_of(item)
                 state_dict.set_optimizer_state_dict(model, item, value, options=options)
 
@@ -109,12 +140,22 @@ class ShardedState(State):
                     if any(f"{one}.".startswith(f"{name}.state.{parameter}.") for one in prefixes)
                 }
 
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [item for item in self._items().values() if isinstance(item, torch.optim.Optimizer)]
+
     def _model_of(self, optimizer: torch.optim.Optimizer) -> torch.nn.Module:
-        first = optimizer.param_groups[0]["params"][0]
-        for item in self._items().values():
-            if isinstance(item, torch.nn.Module) and any(one is first for one in item.parameters()):
-                return item
-        raise ValueError("the state has an optimizer, but not its model")
+        """Returns a module with all of the optimizer's parameters, by which torch names them."""
+        wanted = {one for group in optimizer.param_groups for one in group["params"]}
+        several = torch.nn.Module()
+        for name, item in sorted(self._items().items()):
+            if isinstance(item, torch.nn.Module) and not wanted.isdisjoint(item.parameters()):
+                several.add_module(f"item_{name}", item)
+            elif isinstance(item, torch.nn.Parameter) and item in wanted:
+                several.register_parameter(f"item_{name}", item)
+        for model in (*self._items().values(), several):
+            if isinstance(model, torch.nn.Module) and wanted.issubset(model.parameters()):
+                return model
+        raise ValueError("the state has an optimizer, but not its model, or not all of it")
 
     def _checkpoints(self) -> list[tuple[int, str]]:
         matches = (_NAME.fullmatch(path.name) for path in self._folder.glob("commit-*"))
@@ -130,9 +171,23 @@ class ShardedState(State):
     def _begin(self, is_newcomer: bool) -> None:
         pass
 
-    def _roll_back(self, commits: list[int]) -> None:
-        self._is_loaded = False
+    def _roll_back(self, commits: list[int], points: list[int]) -> None:
+        self._is_loaded, self._bindings = False, dict(self._given)
         self._restore_snapshot()
+
+
+@contextlib.contextmanager
+def _without_dummy_steps(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
+    """torch steps an optimizer whose state is empty, which would change the training."""
+    unused = [optimizer for optimizer in optimizers if not optimizer.state]
+    for optimizer in unused:
+        first = next(one for group in optimizer.param_groups for one in group["params"])
+        optimizer.state[first] = {}
+    try:
+        yield
+    finally:
+        for optimizer in unused:
+            optimizer.state.clear()
 
 
 def _from_rank_0(value: Any) -> Any:
