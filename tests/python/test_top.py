@@ -71,6 +71,32 @@ def test_frozen_and_dead_ranks(run):
     assert run(body, 4, dies=[1, 2]).values[0] == ["running", "silent", "gone", "running"]
 
 
+def test_a_launcher_whose_first_rank_is_frozen(run):
+    def body(me):
+        pids = all_pids(me)
+        me.meet()
+        if os.getpid() == min(pids):
+            wait_until(lambda: (me.folder / "seen").exists())
+            return None
+        os.kill(min(pids), signal.SIGSTOP)
+        wait_until(lambda: is_stopped(min(pids)))
+        view = json.loads(top(os.getppid(), "--json"))
+        (me.folder / "seen").touch()
+        os.kill(min(pids), signal.SIGCONT)
+        return sorted(rank["state"] for rank in view["ranks"])
+
+    assert ["running", "silent"] in run(body).values
+
+
+def test_a_data_loader_that_a_fork_server_has_started(run):
+    def body(me):
+        command = ["sh", "-c", "sh -c 'echo $$; exec cat'; true"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            assert "2 ranks" in top(int(server.stdout.readline()))
+
+    run(body)
+
+
 def test_a_terminal_is_kept_up_to_date_through_the_launcher(run):
     def body(me):
         for _ in range(20):

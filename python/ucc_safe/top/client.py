@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,18 +46,25 @@ def _sockets_of(pid: int) -> list[str]:
     return sorted({r[7] for r in rows if r[7].startswith(_PREFIX) and f"socket:[{r[6]}]" in held})
 
 
-def _relatives(pid: int) -> Iterator[int]:
-    """A launcher's ranks are its descendants, and a data loader's rank is its parent."""
-    parents = {}
+def _relatives(pid: int) -> list[int]:
+    """A launcher's ranks are its descendants, and a data loader's rank is its ancestor.
+
+    Stopped processes come last, since they cannot answer.
+    """
+    parents, is_stopped = {}, {}
     for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, IndexError):
-            parents[int(path.parent.name)] = int(path.read_bytes().rpartition(b")")[2].split()[1])
-    generation = {pid}
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = path.read_bytes().rpartition(b")")[2].split()[:2]
+            process = int(path.parent.name)
+            parents[process], is_stopped[process] = int(parent), state in b"Tt"
+    relatives, generation = [], {pid}
     for _ in range(3):
         generation = {child for child, parent in parents.items() if parent in generation}
-        yield from sorted(generation)
-    if pid in parents:
-        yield parents[pid]
+        relatives += sorted(generation)
+    for _ in range(2):  # A fork server is between a rank and its workers.
+        pid = parents.get(pid, 0)
+        relatives.append(pid)
+    return sorted(relatives, key=lambda relative: is_stopped.get(relative, False))
 
 
 def _read(pid: int, name: str) -> View:
