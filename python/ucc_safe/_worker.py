@@ -7,10 +7,9 @@ import contextlib
 import json
 import os
 import re
-from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch._C._distributed_c10d import Store
 from torch.distributed import DistStoreError
 
 from ucc_safe._timed_store import TimedStore
@@ -30,30 +29,29 @@ def rank_of(worker_id: str) -> int:
 
 
 class Worker:
-    def __init__(self, timeout: timedelta) -> None:
-        host, port, prefix = os.environ[STORE_VARIABLE].split(" ", 2)
-        self.store = PrefixStore(prefix, TCPStore(host, int(port), timeout=timeout))
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self.is_replacement = bool(os.environ.get(SUFFIX_VARIABLE))
         self.id = os.environ["RANK"] + os.environ.get(SUFFIX_VARIABLE, "")
         self.full_size = int(os.environ["WORLD_SIZE"])
         self._timed = TimedStore(self.store, _STORE_SECONDS)
         self.job_id: int | None = None
-        self._ids: list[str] = []  # By job rank.
+        self.ids: list[str] = []  # By job rank.
 
     def enter(self, job: Any, ids: list[str]) -> None:
         """Records that this worker is now in `job`, which is None for a world of one."""
-        is_first = not self._ids
-        self.job_id, self._ids = job and job.id, ids
+        is_first = not self.ids
+        self.job_id, self.ids = job and job.id, ids
         if is_first:
             self._announce([JOINED + self.id])
 
     def ids_in_world(self, job: Any) -> list[str]:
-        return [self._ids[member] for member in job.world] if job else [self.id]
+        return [self.ids[member] for member in job.world] if job else [self.id]
 
     def report_lost(self, members: set[int]) -> None:
         """Asks the agents of these job ranks to kill and replace them."""
         if members:
-            self._announce([LOST + self._ids[member] for member in members])
+            self._announce([LOST + self.ids[member] for member in members])
 
     def wins_tie(self, survivors: list[int]) -> bool:
         """True for at most one part of the job: the first to ask, or later a subset of it."""

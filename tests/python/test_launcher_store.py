@@ -47,6 +47,23 @@ def test_a_timeout_names_who_is_missing():
             meet(uuid.uuid4().hex, 1, seconds=0.2, port=port)
 
 
+def test_a_rank_that_tries_again_counts_once():
+    job = uuid.uuid4().hex
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(meet, job, 0, size=3)
+        ports = {meet(job, rank, size=3).port for rank in (1, 1, 1, 2)}
+    assert ports == {first.result().port}
+
+
+def test_a_port_that_accepts_and_stays_silent(run):
+    def body(me):
+        silent = socket.create_server(("127.0.0.1", 0))
+        with silent, pytest.raises(dist.DistStoreError, match="did not answer"):
+            meet("", 1, seconds=0.2, port=silent.getsockname()[1])
+
+    run(body, 1, init=False)
+
+
 def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]

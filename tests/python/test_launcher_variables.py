@@ -78,6 +78,8 @@ def test_detect(variables, expected, monkeypatch):
         ("PMIX_RANK=0", {}, "PMIX_RANK is set"),
         ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", {}, "MV2_COMM_WORLD_RANK is set"),
         (STEP, {"rank": 1, "world_size": 2}, "where 2 ranks should meet"),
+        (STEP, {"rank": -1, "world_size": -1}, "did not set SLURM_STEP_NODELIST"),
+        (STEP, {"rank": 4}, "rank 4 is out of range for a size of 4"),
     ],
 )
 def test_errors_say_what_to_set(variables, arguments, message, monkeypatch):
@@ -194,6 +196,11 @@ def test_a_world_of_one_needs_no_rank(variables, arguments, monkeypatch):
     set_variables(monkeypatch, variables)
     assert init(backend="gloo", **arguments) == Launch(0, 1, 0, "none")
     dist.destroy_process_group()
+
+
+def test_a_timeout_in_seconds_is_refused():
+    with pytest.raises(TypeError, match="timedelta, not 30"):
+        init(timeout=30)
 
 
 def test_arguments_win(monkeypatch, tmp_path):

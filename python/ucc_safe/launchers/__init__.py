@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlparse
 from .._replace import replacement
 from .detection import detect
 from .launch import ALONE, Launch, integer
-from .location import locate_store
+from .location import StoreLocation, locate_store
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -33,43 +33,57 @@ def init(**kwargs: Any) -> Launch:
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
     given = {name: value for name, value in kwargs.items() if value is not None}
+    for name in ("rank", "world_size"):
+        if given.get(name) == -1:  # torch's default.
+            del given[name]
+    if not isinstance(timeout := given.get("timeout", dist.default_pg_timeout), timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
     launch, defaults = _detect_defaults(given)
     options = {"backend": "ucc_safe", **defaults, **given}
     if os.environ.get("UCC_SAFE_RUN_STORE") and options.get("world_size") == launch.world_size:
-        _init_replaceable(launch, options)
+        _init_replaceable(launch, options, timeout)
     else:
-        _init(launch, options)
+        _init(launch, options, timeout)
     return Launch(dist.get_rank(), dist.get_world_size(), launch.local_rank, launch.launcher)
 
 
-def _init_replaceable(launch: Launch, options: dict[str, Any]) -> None:
+def _init_replaceable(launch: Launch, options: dict[str, Any], timeout: timedelta) -> None:
     """Under `ucc-safe run --max-replacements`."""
-    import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
 
     from ucc_safe import _backend, _worker, growth, recovery
 
+    from .store import Rendezvous
+
     if options.get("rank") != launch.rank:
         raise ValueError("with --max-replacements, the launcher chooses the ranks")
-    timeout = options.get("timeout", dist.default_pg_timeout)
-    _worker.current = worker = _worker.Worker(timeout)
-    if worker.is_replacement:
+    if _worker.current is None:
+        host, port, prefix = os.environ[_worker.STORE_VARIABLE].split(" ", 2)
+        store = Rendezvous(StoreLocation(host, False, int(port)), launch, timeout).open()
+        _worker.current = _worker.Worker(PrefixStore(prefix, store))
+    worker = _worker.current
+    if worker.is_replacement and not worker.ids:
         # Commits may be far apart. The launcher ends this process if the job ends first.
         growth.join(worker.store, timeout=recovery.FOREVER, device_id=options.get("device_id"))
     else:
-        _init(launch, options)
-        worker.enter(_backend.require(None).job, [str(rank) for rank in range(launch.world_size)])
+        _init(launch, options, timeout)
+        # A later init() finds the workers of the last job, which may include replacements.
+        ids = worker.ids or [str(rank) for rank in range(launch.world_size)]
+        worker.enter(_backend.require(None).job, ids)
 
 
-def _init(launch: Launch, options: dict[str, Any]) -> None:
+def _init(launch: Launch, options: dict[str, Any], timeout: timedelta) -> None:
     import torch.distributed as dist
     from torch._C._distributed_c10d import PrefixStore
 
     if "store" not in options and "init_method" not in options:
         rank, size = options["rank"], options["world_size"]
+        if not 0 <= rank < size:
+            raise ValueError(f"rank {rank} is out of range for a size of {size}")
         # With another size, what the launcher says about hosts is about another job.
         job = launch if size == launch.world_size else Launch(rank, size, 0, "none")
         is_ours = "ucc_safe" in replacement(options["backend"], "ucc_safe").lower()
-        store = open_store(job, options.get("timeout", dist.default_pg_timeout), rank, is_ours)
+        store = open_store(job, timeout, rank, is_ours)
         options["store"] = PrefixStore("default_pg", store)  # As env:// does.
         port = os.environ.get("MASTER_PORT") or os.environ.get("PET_MASTER_PORT")
         # Other backends would read the keys that their last group left behind.

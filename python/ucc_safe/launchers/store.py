@@ -14,12 +14,14 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import suppress
 from datetime import timedelta
 
 from torch.distributed import DistStoreError, TCPStore  # type: ignore[attr-defined]
 
 from .. import _native
+from .._timed_store import call_on_thread
 from ..wording import name_ranks
 from .launch import Launch
 from .listener import listen, listen_for_store, own_address
@@ -90,7 +92,8 @@ class Rendezvous:
                     client.sendall(_ANNOUNCEMENT.pack(self._digest, store.port))
 
     def _connect(self, addresses: list[str]) -> TCPStore:
-        # TCPStore would wait by itself, but it ignores Ctrl-C.
+        # TCPStore would wait by itself, but it ignores Ctrl-C, and its timeout too if the port
+        # accepts a connection and then stays silent.
         problem = (
             f"the job's first process did not answer on {self._location.host} "
             f"({', '.join(addresses)}), ports {self._ports}: it did not reach ucc_safe.init(), or "
@@ -104,9 +107,16 @@ class Rendezvous:
             port, address = endpoints[index]
             if store_port := self._ask(address, port):
                 break
-        store = TCPStore(address, store_port, timeout=self._timeout)
-        if not self._location.port:
-            store.set(f"{_ARRIVED}/{self._launch.rank}", "")
+        arrival = call_on_thread(lambda: self._arrive(address, store_port))
+        for _ in self._attempts(lambda: problem):
+            if futures.wait([arrival], _ANSWER_SECONDS).done:
+                break
+        return arrival.result()
+
+    def _arrive(self, address: str, port: int) -> TCPStore:
+        store = TCPStore(address, port, timeout=self._timeout)
+        # A rank that tries again after a failed init() must not count twice.
+        if not self._location.port and store.add(f"{_ARRIVED}/{self._launch.rank}", 1) == 1:
             store.add(_ARRIVED, 1)
         return store
 
