@@ -25,9 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("run", help="start a job; takes torchrun's flags")
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "run":  # It has torchrun's parser, and is slow to import.
-        from . import run
+        try:
+            from . import run
 
-        return run.main(argv[1:])
+            return run.main(argv[1:])
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Logs may hold any characters.

@@ -166,6 +166,48 @@ def test_flags_that_cannot_work(flag, capsys):
     assert "error: --max-replacements" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("flag", "status", "message"),
+    [
+        ("--nproc-per-node=0", 2, "must be positive"),
+        ("--nnodes=0", 1, "min_nodes must be > 0"),
+        ("--no-python", 1, "No such file or directory: 'missing'"),
+    ],
+)
+def test_a_job_that_cannot_start_gives_no_traceback(launch, flag, status, message):
+    output = launch(Path("missing"), "--standalone", flag).wait(status)
+    assert message in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_wait_for_other_nodes_and_leaves_no_folder(launch, tmp_path, number):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(100)
+        flags = ["--nnodes=2", "--node-rank=1", f"--master-port={silent.getsockname()[1]}"]
+        launcher = launch("", *flags, command=["env", "--default-signal=INT", *RUN])
+        with silent.accept()[0]:
+            launcher.process.send_signal(number)
+            assert "Traceback" not in launcher.wait(-number)
+    assert not list(tmp_path.glob("ucc_safe-*"))
+
+
+def test_a_lost_worker_that_exits_with_0_is_replaced_and_can_init_again(launch):
+    source = """
+ucc_safe.init()
+if not is_replacement:
+    if rank == 1:
+        os._exit(0)
+    ucc_safe.shrink()
+    ucc_safe.grow(wait_for=1)
+dist.barrier()
+dist.destroy_process_group()
+ucc_safe.init()
+dist.barrier()
+say("ended")
+"""
+    assert launch(source, *replacing(1, 2)).wait(0).count("ended") == 2
+
+
 def test_a_frozen_rank_0_of_two_is_killed_and_replaced_in_its_place(launch):
     fault = "(rank, state.step, is_replacement) == (0, 3, False) and os.kill(os.getpid(), 19)"
     output = launch(LOOP.replace("FAULT", fault), *replacing(1, 2), "--tee=3").wait(0)

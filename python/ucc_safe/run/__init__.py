@@ -3,34 +3,39 @@
 import argparse
 import functools
 import os
-import shutil
+import re
+import signal
 import sys
-import tempfile
+import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from unittest import mock
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 from .agent import Agent
 from .loopback import stores_on_loopback
 from .replacing_agent import ReplacingAgent
 from .reports import Reports
 
+# What torchrun raises for a bad flag, a program that is missing, or a rendezvous that fails.
+_LAUNCH_ERRORS = (AssertionError, OSError, RendezvousError, RuntimeError, ValueError)
+
 
 def main(argv: Sequence[str]) -> int:
     """Runs this node's part of a job, and returns the exit status."""
     arguments = _parse(argv)
     os.environ.setdefault("UCC_SAFE_REPLACE", "nccl,gloo")
-    folder, is_temporary = _report_folder(arguments.log_dir)
-    os.environ["UCC_SAFE_REPORT_DIR"] = str(folder)
-    reports = Reports(folder)
+    reports, keeps_reports = Reports(arguments.log_dir), False
     agent: Callable[..., Agent] = functools.partial(Agent, reports)
     if arguments.max_replacements:
         os.environ.setdefault("UCC_SAFE_KEEP_GPU", "1")
         agent = functools.partial(ReplacingAgent, arguments.max_replacements, reports)
+    # The rendezvous waits in native code, which Python's handler of Ctrl-C cannot interrupt.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         # As of torch 2.16, torchrun has no argument for another agent.
         with (
@@ -40,14 +45,25 @@ def main(argv: Sequence[str]) -> int:
             record(torchrun.run)(arguments)
     except ChildFailedError as error:
         print(f"{error}\n\n{reports.verdict(str(error))}", file=sys.stderr)
-        is_temporary &= not reports.latest()
+        keeps_reports = bool(reports.latest())
         return 1
     except SignalException as error:
         return 128 + error.sigval
+    except _LAUNCH_ERRORS as error:
+        print(f"ucc-safe run: {_describe(error)}", file=sys.stderr)
+        if keeps_reports := bool(reports.latest()):  # A restart has failed.
+            print(f"\n{reports.verdict('')}", file=sys.stderr)
+        return 1
     finally:
-        if is_temporary:
-            shutil.rmtree(folder, ignore_errors=True)
+        if not keeps_reports:
+            reports.remove_if_temporary()
     return 0
+
+
+def _describe(error: BaseException) -> str:
+    """Includes the cause, to which torch's messages refer."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return f"{text}\n  caused by {_describe(error.__cause__)}" if error.__cause__ else text
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -66,6 +82,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help="how many lost workers this node replaces while the others keep running (default: 0)",
     )
     arguments = parser.parse_args(argv)
+    if re.fullmatch(r"0+|-[0-9]+", arguments.nproc_per_node) or arguments.monitor_interval <= 0:
+        parser.error("--nproc-per-node and --monitor-interval must be positive")
     if arguments.max_replacements < 0:
         parser.error("--max-replacements must not be negative")
     if arguments.max_replacements:
@@ -79,12 +97,3 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             if is_given:
                 parser.error(f"--max-replacements does not work with {what}")
     return arguments
-
-
-def _report_folder(log_dir: str | None) -> tuple[Path, bool]:
-    """Returns the folder, and whether it is temporary."""
-    if chosen := os.environ.get("UCC_SAFE_REPORT_DIR"):
-        return Path(chosen).absolute(), False
-    if log_dir and log_dir != os.devnull:
-        return Path(log_dir, "reports").absolute(), False
-    return Path(tempfile.mkdtemp(prefix="ucc_safe-reports-")), True

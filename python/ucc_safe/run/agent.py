@@ -1,5 +1,6 @@
 """torch's agent, except that survivors get time to report the cause of a failure."""
 
+import signal
 import time
 from typing import Any
 
@@ -17,7 +18,9 @@ class Agent(LocalElasticAgent):
         self._reports = reports
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self._reports.ignore_those_so_far()
+        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # Now there are workers to stop.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._reports.prepare()
         pids: dict[int, Any] = super()._start_workers(worker_group)
         return pids
 

@@ -118,7 +118,7 @@ class ReplacingAgent(Agent):
         for process in filter(self._is_member, processes):
             process.poll()
         failures = {
-            one.worker.global_rank: self._failure(one) for one in processes if one.exit_code
+            one.worker.global_rank: self._failure(one) for one in processes if self._has_failed(one)
         }
         if not failures:
             sys.exit("ucc-safe run: the job has ended before this node's workers could join it")
@@ -133,7 +133,7 @@ class ReplacingAgent(Agent):
         for process in processes:
             if process.exit_code is None and process.id in self._node.lost:
                 process.kill()  # It is frozen or cut off.
-            elif process.exit_code and not self._is_member(process):
+            elif self._has_failed(process) and not self._is_member(process):
                 if not self._replace(process):
                     return False
             elif process.exit_code and process.id not in self._node.joined:
@@ -159,12 +159,16 @@ class ReplacingAgent(Agent):
         )
         return not is_bug and time.monotonic() < process.exited_at + _SHRINK_SECONDS
 
+    def _has_failed(self, process: _Process) -> bool:
+        """A worker that is cut off may catch the error, and exit with 0."""
+        return bool(process.exit_code) or (process.exit_code == 0 and process.id in self._node.lost)
+
     def _is_member(self, process: _Process) -> bool:
         has_joined = not process.suffix or process.id in self._node.joined
         return has_joined and process.id not in self._node.lost
 
     def _failure(self, process: _Process) -> ProcessFailure:
-        assert self._pcontext and process.exit_code
+        assert self._pcontext and process.exit_code is not None
         local_rank, pid = process.worker.local_rank, process.handler.proc.pid
         error_file = self._pcontext.error_files[local_rank]
         return ProcessFailure(local_rank, pid, process.exit_code, error_file)

@@ -1,5 +1,7 @@
 """Turns the reports that a job's ranks have left into its verdict."""
 
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -7,9 +9,24 @@ from ucc_safe import explain
 
 
 class Reports:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, log_dir: str | None) -> None:
+        self._folder: Path | None = None
+        if chosen := os.environ.get("UCC_SAFE_REPORT_DIR"):
+            self._folder = Path(chosen).absolute()
+        elif log_dir and log_dir != os.devnull:
+            self._folder = Path(log_dir, "reports").absolute()
+        self._is_temporary = self._folder is None
         self._ignored: set[Path] = set()
+
+    def prepare(self) -> None:
+        """Called as workers start. Until then a signal kills the launcher, with no clean-up."""
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="ucc_safe-reports-"))
+        os.environ["UCC_SAFE_REPORT_DIR"] = str(self._folder)
+        self.ignore_those_so_far()
+
+    def remove_if_temporary(self) -> None:
+        if self._folder and self._is_temporary:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def ignore_those_so_far(self) -> None:
         """They come from an earlier job, or from a failure that this one has recovered from."""
@@ -30,4 +47,4 @@ class Reports:
                 return f"{where}The cause is unknown: {error}"
 
     def _all(self) -> set[Path]:
-        return set(self._folder.glob("rank-*.json"))
+        return set(self._folder.glob("rank-*.json")) if self._folder else set()
