@@ -160,9 +160,9 @@ WorkPtr Backend::dispatch(TensorOps&& ops, const Request& request) {
   if (PendingFutures::depth() > 0 && !is_message(kind)) {
     await_turn(request.timeout);
   }
-  check_inputs_are_ready(ops, group_.get());
   // In a group of one, an in-place call leaves its tensor unchanged.
   if (size_ > 1 || !ops.front().reads_out || ops.front().factor != 1) {
+    check_inputs_are_ready(ops, group_.get());
     bump_versions(ops, group_.get());
   }
   if (kind == CallKind::Barrier && device_.is_open()) {

@@ -27,10 +27,10 @@ const at::Tensor& unchanged_tensor(const TensorOp& tensor_op) {
   return tensor;
 }
 
-// Not coalesced first: that would round twice.
+// Not coalesced first: that would round twice. Views, since store_sum() counts references.
 Entries entries_of(const at::Tensor& tensor) {
   const BelowAutograd guard;
-  return {tensor._indices().t().cpu(), tensor._values().cpu()};
+  return {tensor._indices().t().cpu(), tensor._values().alias().cpu()};
 }
 
 at::Tensor row_of(std::int64_t value) {

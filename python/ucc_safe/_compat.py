@@ -83,19 +83,19 @@ def end_coalescing_on_error(name: str) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Iterator[Any]:
-        open_blocks, key = distributed_c10d._world.pg_coalesce_state, group or dist.group.WORLD
-        is_nested = key in open_blocks
+        group = group or distributed_c10d._get_default_group()
+        is_nested = group in distributed_c10d._world.pg_coalesce_state
         try:
             with original(group, device, *args, **kwargs) as manager:
                 yield manager
         except BaseException:
             if not is_nested and any(backend.name() == name for backend in backends_of(group)):
-                open_blocks.pop(key, None)
-                if device and key._get_backend(device).name() == name:
-                    key._end_coalescing(device)
+                distributed_c10d._world.pg_coalesce_state.pop(group, None)
+                if device and group._get_backend(device).name() == name:
+                    group._end_coalescing(device)
             raise
 
-    dist._coalescing_manager = distributed_c10d._coalescing_manager
+    vars(dist)["_coalescing_manager"] = distributed_c10d._coalescing_manager
 
 
 def accept_any_backend(name: str) -> None:

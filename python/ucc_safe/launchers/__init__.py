@@ -30,14 +30,15 @@ def init(**kwargs: Any) -> Launch:
     """
     import torch.distributed as dist  # Not at the top: the doctor must run without torch.
 
+    from ucc_safe._backend import check_timeout
+
     if dist.is_initialized():
         raise ValueError("the default process group exists already: destroy it first")
     given = {name: value for name, value in kwargs.items() if value is not None}
     for name in ("rank", "world_size"):
         if given.get(name) == -1:  # torch's default.
             del given[name]
-    if not isinstance(timeout := given.get("timeout", dist.default_pg_timeout), timedelta):
-        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    check_timeout(timeout := given.get("timeout", dist.default_pg_timeout))
     launch, defaults = _detect_defaults(given)
     options = {"backend": "ucc_safe", **defaults, **given}
     if os.environ.get("UCC_SAFE_RUN_STORE") and options.get("world_size") == launch.world_size:
