@@ -61,12 +61,13 @@ std::exception_ptr TensorCall::error() const {
 void TensorCall::publish() {
   std::unique_lock lock(mutex_);
   const std::function<void()> profiler_end = std::exchange(profiler_end_, nullptr);
-  const auto future = future_;
-  is_published_ = true;
-  lock.unlock();
+  // Under the lock, or a waiter could return and stop the profile while another thread is in here.
   if (profiler_end) {
     profiler_end();
   }
+  const auto future = future_;
+  is_published_ = true;
+  lock.unlock();
   if (!future || future->completed()) {
     return;
   }
