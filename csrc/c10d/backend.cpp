@@ -21,6 +21,8 @@ constexpr Seconds kMaxWaitForTurn = 60s;  // the earlier callback may be waiting
 
 // As for Gloo, a group's timeout of zero means none.
 Seconds seconds_of(std::chrono::milliseconds timeout) {
+  TORCH_CHECK_VALUE(timeout >= 0ms, "timeout must not be negative, but is ",
+                    Seconds(timeout).count(), " s");
   return timeout > 0ms ? Seconds(timeout) : kForever;
 }
 

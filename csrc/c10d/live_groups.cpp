@@ -88,6 +88,10 @@ void close_all_groups(const std::string& remark) {
     for (const auto& group : live_groups()) {
       group->begin_close(is_hurried);
     }
+    // A callback may use any group, so none closes before all have run.
+    for (const auto& group : filtered(live_groups(), &Group::has_futures)) {
+      group->finish_calls(cancel_check);
+    }
     DeviceWatchdog::instance().close_all(cancel_check);
     for (const auto& group : live_groups()) {
       group->close(remark, cancel_check);

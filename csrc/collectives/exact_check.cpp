@@ -141,7 +141,10 @@ class ExactCheck {
       rank_values.push_back(
           {group_info_.ranks[rank],
            cat(describe(first.signature).view(), shows_shapes ? own.signature.shape.text() : "",
-               shows_layers && own.layer != 0 ? cat(" for layer #", own.layer % 1'000'000) : "",
+               shows_layers && own.layer != 0
+                   ? cat(own.signature.is_internal != 0 ? " #" : " for layer #",
+                         own.layer % 1'000'000)
+                   : "",
                first.call == fingerprints_[0].call ? "" : cat(" as call ", first.call))});
     }
     return rank_values;

@@ -22,7 +22,7 @@ struct CallOrigin {
   std::uint32_t stack = 0;              // a digest of the innermost functions
 
   // Whether ucc_safe's Python code made the call, as grow() does.
-  bool is_internal() const { return label.view().starts_with("ucc_safe."); }
+  bool is_internal() const { return label.view().starts_with("ucc_safe.internal."); }
 
   // Continues the sentence "rank 2 made it".
   std::string text() const {

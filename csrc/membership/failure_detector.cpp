@@ -23,7 +23,7 @@ constexpr Seconds kShutdownLimit = 500ms;
 constexpr auto kExitReasonLimit = 700ms;
 
 // Shared with signal handlers.
-std::array<std::atomic<FailureDetector*>, 16> live_detectors{};
+std::array<std::atomic<FailureDetector*>, 4096> live_detectors{};
 FixedText<8 * kKiB> signal_reason;
 std::atomic<bool> signal_reason_ready{false};
 
@@ -123,12 +123,16 @@ void FailureDetector::set_heartbeat(std::string body) {
 void FailureDetector::publish_exit_reason_in_signal(std::string_view reason) {
   signal_reason << reason;
   signal_reason_ready = true;
-  for (auto& slot : live_detectors) {
-    if (const FailureDetector* detector = slot.load()) {
-      detector->wake();
-      wait_briefly(kExitReasonLimit, [&] { return detector->signal_reason_sent_.load(); });
+  wait_briefly(kExitReasonLimit, [] {
+    bool have_all_sent = true;
+    for (const FailureDetector* detector : live_detectors) {
+      if (detector != nullptr && !detector->signal_reason_sent_) {
+        detector->wake();
+        have_all_sent = false;
+      }
     }
-  }
+    return have_all_sent;
+  });
 }
 
 void FailureDetector::wake() const { eventfd_write(wakeup_.get(), 1); }

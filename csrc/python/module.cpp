@@ -85,7 +85,7 @@ void bind_backend(py::module_& module) {
       [](StorePtr store, std::string name, int rank, std::vector<int> ranks, double timeout,
          bool is_world, int world_size, std::shared_ptr<Job> job, std::vector<int> job_ranks,
          std::vector<DeviceEngine> device_engines, VendorOptions vendor_options, Backend* parent,
-         bool is_side,
+         bool is_side, std::optional<int> process_rank,
          [[maybe_unused]] bool is_reconfigurable) -> c10::intrusive_ptr<c10d::Backend> {
         GroupOptions options{nullptr,
                              {std::move(name), rank, std::move(ranks)},
@@ -95,7 +95,8 @@ void bind_backend(py::module_& module) {
                              std::move(job),
                              std::move(job_ranks),
                              std::move(device_engines),
-                             is_side};
+                             is_side,
+                             process_rank};
         if (parent != nullptr) {
           options.is_cancelled = parent->group().watch_for_end();
         }
@@ -110,7 +111,7 @@ void bind_backend(py::module_& module) {
       },
       "store"_a, "name"_a, "rank"_a, "ranks"_a, "timeout"_a, "is_world"_a, "world_size"_a, "job"_a,
       "members"_a, "device_engines"_a, "vendor_options"_a, "parent"_a, "is_side"_a,
-      "is_reconfigurable"_a, WithoutGil());
+      "process_rank"_a, "is_reconfigurable"_a, WithoutGil());
 }
 
 void bind_job(py::module_& module) {

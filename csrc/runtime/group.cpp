@@ -529,6 +529,35 @@ bool Group::awaits_callbacks() {
   return close_is_hurried_ != true && !failure_ && PendingFutures::depth() == 0;
 }
 
+// The deadlock detector needs to know which call a thread waits for. Calls that only ranks that are
+// closing too could finish are left to should_give_up().
+CallPtr Group::call_to_await() {
+  const std::scoped_lock lock(drive_mutex_);
+  if (!active_ || !membership_ || (queue_.empty() && active_->matcher.empty())) {
+    return nullptr;
+  }
+  const CallPtr& call =
+      queue_.empty() ? active_->matcher.pending().begin()->second : queue_.front();
+  return membership_->is_blocked_by_closing(*call) ? nullptr : call;
+}
+
+void Group::await_idle(const CancelCheck& cancel_check) {
+  const auto is_idle = [&] { return !busy() || has_given_up_; };
+  for (poll(); !is_idle();) {
+    const CallPtr call = call_to_await();
+    drive(call.get(), [&] { return is_idle() || (call && call->done()); }, kForever, cancel_check);
+  }
+}
+
+void Group::finish_calls(const CancelCheck& cancel_check) {
+  await_idle(cancel_check);
+  if (awaits_callbacks()) {  // they may make more calls
+    const auto are_over = [&] { return (futures_->empty() && !busy()) || has_given_up_; };
+    drive(nullptr, are_over, kCallbacksAtClose, cancel_check);
+    await_idle(cancel_check);
+  }
+}
+
 void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   if (forked() || closing_.exchange(true)) {
     return;
@@ -536,13 +565,7 @@ void Group::close(const std::string& remark, const CancelCheck& cancel_check) {
   begin_close(false);
   std::exception_ptr interrupted;
   try {
-    const auto is_idle = [&] { return !busy() || has_given_up_; };
-    drive(nullptr, is_idle, kForever, cancel_check);
-    if (awaits_callbacks()) {  // they may make more calls
-      const auto are_over = [&] { return (futures_->empty() && !busy()) || has_given_up_; };
-      drive(nullptr, are_over, kCallbacksAtClose, cancel_check);
-      drive(nullptr, is_idle, kForever, cancel_check);
-    }
+    finish_calls(cancel_check);
   } catch (const Interrupted&) {
     interrupted = std::current_exception();
   }

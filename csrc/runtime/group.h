@@ -74,7 +74,10 @@ class Group : public std::enable_shared_from_this<Group> {
   // after a few seconds without progress.
   void begin_close(bool is_hurried);
   bool has_given_up() const { return has_given_up_; }
-  // Waits for the calls in progress, and tells the other ranks that this one has left.
+  bool has_futures() const { return !forked() && !futures_->empty(); }
+  // After begin_close(): waits for the calls in progress and their callbacks.
+  void finish_calls(const CancelCheck& cancel_check);
+  // Does both, and tells the other ranks that this one has left.
   void close(const std::string& remark, const CancelCheck& cancel_check);
 
   Status status();
@@ -119,6 +122,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   void note_origin(Call& call, bool caller_waits);
   bool awaits_callbacks();
+  CallPtr call_to_await();
+  void await_idle(const CancelCheck& cancel_check);
 
   void enqueue(const CallPtr& call);
   void add_to_inbox(const CallPtr& call);  // needs inbox_mutex_

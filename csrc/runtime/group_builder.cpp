@@ -17,7 +17,7 @@ void configure_process(const GroupOptions& group_options, const Settings& settin
   if (group_options.is_side) {
     return;
   }
-  const int rank = group_options.group_info.own_global_rank();
+  const int rank = group_options.process_rank.value_or(group_options.group_info.own_global_rank());
   configure_log(settings.log_level, rank);
   configure_reports({hex(job), rank, group_options.world_size, settings.report_dir,
                      environment("TORCHELASTIC_ERROR_FILE")});

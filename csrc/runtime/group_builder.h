@@ -20,6 +20,7 @@ struct GroupOptions {
 
   // Its job is not that of the process's default group, whose rank stays in logs and reports.
   bool is_side = false;
+  std::optional<int> process_rank{};  // for logs and reports, if not its global rank in this group
   // Ends the creation. See Group::watch_for_end().
   std::function<bool()> is_cancelled = [] { return false; };
 };

@@ -83,6 +83,19 @@ Shape shape_of(const at::Tensor& tensor) {
                                                                           : shape_of(sizes);
 }
 
+// torch passes a complex sparse tensor as a view of reals, through which no result would reach it.
+at::Tensor behind_view_as_real(const at::Tensor& sparse) {
+  if (!sparse.is_view() || !sparse._base().is_complex()) {
+    return sparse;
+  }
+  const at::Tensor base(sparse._base());
+  UCC_SAFE_CHECK_ARGUMENT(
+      base.is_sparse() && sparse_parts(base).indices().is_alias_of(sparse_parts(sparse).indices()),
+      Argument{CallKind::AllReduce, "tensor"},
+      " is a view of another sparse tensor; pass a clone()");
+  return base;
+}
+
 // `other` is the call's other argument, which gives its shape to the parts of an even split.
 std::vector<Shape> part_shapes(SplitArg split_arg, const TensorArgs& args,
                                const at::Tensor& other) {
@@ -227,9 +240,7 @@ void Lowering::set_reduction(TensorOp& tensor_op, const c10d::ReduceOp& op) cons
 
 TensorOp Lowering::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
   if (tensor.defined() && tensor.is_sparse()) {
-    // torch passes a complex one as a view of reals, through which the result would not reach it.
-    const bool is_pairs = tensor.is_view() && tensor._base().is_complex();
-    return sparse_all_reduce(is_pairs ? at::Tensor(tensor._base()) : tensor, op);
+    return sparse_all_reduce(behind_view_as_real(tensor), op);
   }
   TensorOp tensor_op = in_place(CallKind::AllReduce, tensor, true, true);
   set_reduction(tensor_op, op);

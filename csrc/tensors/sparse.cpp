@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
-#include <ATen/SparseTensorImpl.h>
 
 #include "tensors/staging.h"
 #include "tensors/validation.h"
@@ -71,13 +70,15 @@ void store_sum(const TensorOp& tensor_op, const Entries& all) {
     sum = sum.div(tensor_op.reduction.divisor);
   }
   // `.data` and detach() give a tensor that shares these two, and copy_() only replaces them here.
-  const auto& parts = *static_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+  at::SparseTensorImpl& parts = sparse_parts(tensor);
   const at::Tensor indices = parts.indices();
   const at::Tensor values = parts.values();
   tensor.copy_(sum.to(tensor_op.dtype));
   if (indices.use_count() > 1 && indices.use_count() == values.use_count()) {
     indices.unsafeGetTensorImpl()->shallow_copy_from(parts.indices().getIntrusivePtr());
     values.unsafeGetTensorImpl()->shallow_copy_from(parts.values().getIntrusivePtr());
+    parts.set_indices_and_values_unsafe(indices, values);
+    parts.set_coalesced(true);
   }
 }
 

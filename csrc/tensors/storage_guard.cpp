@@ -125,10 +125,11 @@ void bump_versions(const TensorOps& ops, const void* group) {
 }
 
 StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
-  // Outside inference mode, forward-mode AD is off only in the forward() of an autograd.Function.
-  // If that calls mark_dirty(), torch counts a write when it returns.
-  const bool may_be_marked_dirty =
-      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+  // Forward-mode AD is off in the forward() of an autograd.Function. If that calls mark_dirty(),
+  // torch counts a write when it returns. It is off in inference mode too, where we excuse only
+  // outputs.
+  const bool may_be_marked_dirty = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
+  const bool is_inference = c10::InferenceMode::is_enabled();
   const BelowAutograd guard;
   auto& all = per_process<GuardedStorages>();
   for (TensorOp& tensor_op : ops) {
@@ -152,13 +153,15 @@ StorageGuard::StorageGuard(TensorOps& ops, const void* group) : given_(ops) {
         if (!covers_storage(tensor)) {
           continue;
         }
-        use.is_writer = args == &tensor_op.out && tensor_op.writes_out && tensor.is_cpu();
+        const bool is_output = args == &tensor_op.out;
+        use.is_writer = is_output && tensor_op.writes_out && tensor.is_cpu();
         if (use.is_writer) {
           guarded.writers.push_back(use.queue);
         }
         if (version.enabled()) {
           guarded.version = guarded.version.enabled() ? guarded.version : version;
-          use.writes = guarded.foreign_writes(use.queue) + (may_be_marked_dirty ? 1 : 0);
+          use.writes = guarded.foreign_writes(use.queue) +
+                       (may_be_marked_dirty && (is_output || !is_inference) ? 1 : 0);
         }
       }
     }

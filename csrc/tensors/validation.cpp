@@ -3,7 +3,6 @@
 #include <ranges>
 
 #include <ATen/ATen.h>
-#include <ATen/SparseTensorImpl.h>
 
 #include "common/call_log.h"
 #include "tensors/mapped_memory.h"
@@ -107,9 +106,8 @@ void check_dense(const at::Tensor& tensor, Argument argument) {
 
 void check_sparse(const at::Tensor& tensor, Argument argument) {
   const BelowAutograd guard;
-  const auto& parts = *static_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
-  check_dense(parts.indices(), argument);
-  check_dense(parts.values(), argument);
+  check_dense(sparse_parts(tensor).indices(), argument);
+  check_dense(sparse_parts(tensor).values(), argument);
 }
 
 void check_alike(const at::Tensor& tensor, Argument argument, const at::Tensor& model) {

@@ -1,6 +1,7 @@
 // Checks on arguments. Each raises ValueError and names the argument.
 #pragma once
 
+#include <ATen/SparseTensorImpl.h>
 #include "tensors/tensor_op.h"
 
 #define UCC_SAFE_CHECK_ARGUMENT(condition, ...) \
@@ -26,6 +27,10 @@ template <typename Item>
 const Item& only(const std::vector<Item>& items, Argument argument) {
   UCC_SAFE_CHECK_ARGUMENT(items.size() == 1, argument, " must hold one entry, not ", items.size());
   return items[0];
+}
+
+inline at::SparseTensorImpl& sparse_parts(const at::Tensor& tensor) {
+  return *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
 }
 
 void check_dense(const at::Tensor& tensor, Argument argument);

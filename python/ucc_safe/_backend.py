@@ -65,28 +65,24 @@ def create(options: Any, pg_options: object) -> object:
         job = parent.job
     world = job.world if job else None
     device_engines = [] if job else list(_delegates.device_engines())
-    try:
-        check_timeout(timeout)
-        backend = native.create(
-            store=options.store,
-            name=name,
-            rank=options.group_rank,
-            ranks=ranks,
-            timeout=timeout.total_seconds(),
-            is_world=is_world,
-            world_size=len(ranks) if is_world else dist.get_world_size(),
-            job=job,
-            members=[world[rank] for rank in ranks] if world else [],
-            device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
-            vendor_options=_delegates.copy_nccl_options(pg_options),
-            parent=parent,
-            is_side=is_world and find(None) is not None,
-            is_reconfigurable=is_world and getattr(options, "enable_reconfigure", False),
-        )
-    except BaseException:
-        if is_default:
-            _compat.forget_failed_init()
-        raise
+    check_timeout(timeout)
+    backend = native.create(
+        store=options.store,
+        name=name,
+        rank=options.group_rank,
+        ranks=ranks,
+        timeout=timeout.total_seconds(),
+        is_world=is_world,
+        world_size=dist.get_world_size() if dist.is_initialized() else len(ranks),
+        process_rank=dist.get_rank() if dist.is_initialized() else None,
+        job=job,
+        members=[world[rank] for rank in ranks] if world else [],
+        device_engines=[native.DeviceEngine(*engine) for engine in device_engines],
+        vendor_options=_delegates.copy_nccl_options(pg_options),
+        parent=parent,
+        is_side=is_world and find(None) is not None,
+        is_reconfigurable=is_world and getattr(options, "enable_reconfigure", False),
+    )
     backend._set_default_timeout(options.timeout)
     return backend
 

@@ -17,7 +17,9 @@ from torch.distributed import c10d_logger, distributed_c10d
 from ucc_safe._replace import replacement
 
 DEVICE_TYPES = ["cpu", "cuda", "xpu"]
-_IS_BEFORE_2_14 = tuple(map(int, torch.version.__version__.split(".")[:2])) < (2, 14)
+_VERSION = tuple(map(int, torch.version.__version__.split(".")[:2]))
+_IS_BEFORE_2_14 = _VERSION < (2, 14)
+ACCEPTS_CPU_AS_DEVICE = _VERSION >= (2, 16)  # As init_process_group's device_id.
 
 
 def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -57,6 +59,18 @@ def wrap_group_creation(name: str) -> None:
         if created not in (requested, name):  # split_group() expects this to agree with pg_map.
             distributed_c10d._world.pg_backend_config[group] = str(dist.BackendConfig(requested))
         return group, store
+
+    @_around(distributed_c10d, "_new_process_group_helper")
+    def forget_failed_init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Otherwise a retry would use other store keys than the ranks that have not failed."""
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            backend = inspect.signature(original).bind(*args, **kwargs).arguments["backend"]
+            may_be_ours = name in backend or os.environ.get("UCC_SAFE_REPLACE")
+            if may_be_ours and not dist.is_initialized():
+                distributed_c10d._world.group_count = 0
+            raise
 
 
 def _set_backend_type(group: dist.ProcessGroup, name: str) -> None:
@@ -307,11 +321,6 @@ def backends_of(group: dist.ProcessGroup | None, device_type: str | None = None)
         for device in group._device_types
         if device_type in (None, device.type)
     ]
-
-
-def forget_failed_init() -> None:
-    """Resets the group counter, or a retry of init_process_group would use other store keys."""
-    distributed_c10d._world.group_count = 0
 
 
 def remove_rank_prefix() -> None:

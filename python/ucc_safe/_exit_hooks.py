@@ -86,13 +86,13 @@ def _watch_exceptions() -> None:
 
 def _report_unless_exiting(error: BaseException) -> None:
     if threading.main_thread().is_alive():  # Errors during shutdown are not failures.
-        report(error)
+        _report(error)
 
 
 def at_exit() -> None:
     if _installed_in is None:
         return
-    report(sys.exc_info()[1])  # multiprocessing calls no excepthook.
+    _report(sys.exc_info()[1])  # multiprocessing calls no excepthook.
     _native.load().close_all_groups(_frames.remark_on(_reported))
 
 
@@ -104,7 +104,7 @@ def _at_end_of_child() -> None:
     at_exit()
 
 
-def report(raised: BaseException | None) -> None:
+def _report(raised: BaseException | None) -> None:
     """Tells the other ranks that this one has failed, and writes its failure report."""
     global _reported
     error = _frames.failure_in(raised)

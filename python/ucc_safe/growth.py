@@ -21,7 +21,7 @@ from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store
 from torch.autograd.profiler import record_function
 from torch.distributed import DistStoreError
 
-from ucc_safe import _backend, _native, _worker, recovery
+from ucc_safe import _backend, _compat, _native, _worker, recovery
 from ucc_safe._timed_store import TimedStore
 from ucc_safe._waiting_list import POLL_SECONDS, PREFIX, WaitingList, await_plan
 from ucc_safe.errors import BootstrapError, Error, PeerError
@@ -119,7 +119,7 @@ def admit(
     while True:
         proposal = _propose(_waiting_list(store), backend, wait_for) if backend.rank() == 0 else b""
         summary = torch.tensor([len(proposal), time.monotonic() > deadline], device="cpu")
-        with record_function("ucc_safe.grow"):
+        with record_function("ucc_safe.internal.grow"):
             dist.all_reduce(summary)
             length, has_expired = summary.tolist()
             plan = _Plan(**json.loads(broadcast_bytes(proposal, length, 0))) if length else None
@@ -151,6 +151,8 @@ def _checked(store: object) -> Store:
 def _checked_device(device_id: torch.device | int) -> torch.device:
     """init_process_group checks this too, but only after the job has decided to grow."""
     accelerator, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+    if device_id == torch.device("cpu:0") and _compat.ACCEPTS_CPU_AS_DEVICE:
+        return torch.device(device_id)
     if accelerator is not None:
         device = torch.device(device_id)
         if device.type == accelerator.type and device.index in range(count):

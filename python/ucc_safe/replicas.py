@@ -117,7 +117,7 @@ def _checksums(tensor: torch.Tensor, weights: dict[torch.device, torch.Tensor]) 
 def _all_gather(data: bytes, group: dist.ProcessGroup | None) -> list[bytes]:
     """Unlike all_gather_object, this unpickles nothing."""
     sizes = torch.zeros(dist.get_world_size(group), 1, dtype=torch.int64, device="cpu")
-    with record_function("ucc_safe.assert_same"):
+    with record_function("ucc_safe.internal.assert_same"):
         dist.all_gather(list(sizes), torch.tensor([len(data)], device="cpu"), group)
         parts = [bytearray(size) for (size,) in sizes.tolist()]
         outputs = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]

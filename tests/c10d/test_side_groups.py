@@ -1,5 +1,6 @@
 """Groups that join separate jobs on a store of their own, as for sending weights to inference."""
 
+import signal
 from datetime import timedelta
 
 import pytest
@@ -66,3 +67,19 @@ def test_a_job_outlives_the_other(run, ending):
         check_sum(dist.new_group())
 
     run(body, 3, init=False, dies=[0])
+
+
+def test_a_crash_is_told_to_every_job_under_the_rank_of_the_process(run):
+    def body(me):
+        start_job(me, [0, 1], "gloo")
+        groups = [dist.new_group(backend="ucc_safe") for _ in range(17)]
+        groups.append(side_group(me, [1, 0]))
+        me.meet()
+        if me.rank == 1:
+            die(me, signal.SIGSEGV)
+        for group in groups:
+            with pytest.raises(ucc_safe.PeerError, match="SIGSEGV"):
+                dist.all_reduce(torch.ones(1), group=group)
+
+    outputs = run(body, init=False, dies=[1], env={"GLOO_SOCKET_IFNAME": "lo"}).outputs
+    assert "fatal: rank 1" in outputs[1]

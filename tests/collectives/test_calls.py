@@ -228,12 +228,16 @@ def test_a_sparse_sum_reaches_the_tensor_behind_an_alias(run):
     def body(me):
         gradient, complex_one = one_hot(me.rank), one_hot(me.rank, torch.complex64)
         copy = gradient.clone()
-        dist.all_reduce(gradient.data)
-        assert gradient.to_dense().tolist() == [1, 1, 0]
+        alias = gradient.data
+        for total in (1, 2):
+            dist.all_reduce(alias)
+            assert gradient.to_dense().tolist() == alias.to_dense().tolist() == [total, total, 0]
         assert torch.equal(copy.to_dense(), one_hot(me.rank).to_dense())
         if torch.__version__ >= "2.12":  # Before, torch cannot view it as reals.
             dist.all_reduce(complex_one)
             assert complex_one.to_dense().tolist() == [1, 1, 0]
+            with pytest.raises(ValueError, match="view of another sparse tensor"):
+                dist.all_reduce(torch.eye(2, dtype=torch.complex64).to_sparse().t())
         with pytest.raises(ValueError, match="cannot add those of dtype uint16"):
             dist.all_reduce(one_hot(0).to(torch.uint16))
         with pytest.raises(ValueError, match="must be contiguous"):

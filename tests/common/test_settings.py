@@ -122,3 +122,18 @@ def test_children_inherit_an_unchanged_environment(run, engine):
         assert subprocess.check_output(["env", "-0"]) == before
 
     run(body, engine=engine, init=False)
+
+
+@pytest.mark.parametrize("name", ["UCC_SAFE_LOG", "UCC_SAFE_REPLACE"])
+def test_a_rank_may_correct_a_setting_and_try_again(run, name):
+    def body(me):
+        store = dist.FileStore(str(me.folder / "store"), -1)
+        if me.rank == 1:
+            os.environ[name] = "bad"
+            with pytest.raises(ValueError, match=name):
+                me.init(store=store)
+            del os.environ[name]
+        me.init(store=store)
+        check_sum()
+
+    run(body, init=False)

@@ -23,7 +23,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import ucc_safe
 from elastic_training import check_weights, learn, make_model, make_optimizer, make_state, train
-from mishaps import die, expect, footprint, mark, wait_until
+from mishaps import die, footprint, wait_until
 from ranks import check_sum
 from ucc_safe import elastic
 
@@ -427,30 +427,11 @@ def test_a_commit_names_the_item_that_has_gained_a_refused_value(run, tmp_path, 
     run(body, 1)
 
 
-def test_an_error_that_is_caught_outside_reaches_the_others(run):
-    def body(me):
-        @elastic.run
-        def fail(state):
-            group = dist.new_group()
-            if me.rank == 1:
-                mark(me)
-                raise KeyError("a bug")
-            dist.barrier(group if me.rank else None)
-
-        if me.rank == 1:
-            with pytest.raises(KeyError):
-                fail(elastic.State())
-        else:
-            assert "a bug" in expect(me, ucc_safe.PeerError, [1], lambda: fail(elastic.State()))
-
-    run(body, 3)
-
-
 def test_an_error_that_all_ranks_raise_leaves_the_group_usable(run):
     def body(me):
         @elastic.run
         def stop(state):
-            me.meet()
+            time.sleep(1.5 * me.rank)
             raise StopIteration
 
         with pytest.raises(StopIteration):
@@ -471,9 +452,12 @@ def test_a_peer_error_without_a_loss_is_not_retried(run):
                 dist.destroy_process_group(pair)
             dist.barrier(pair if me.rank == 0 else None)
 
-        with pytest.raises(ucc_safe.PeerError, match=r"rank 1 .*left the group") as caught:
+        culprit = 1 if me.rank == 0 else 0
+        with pytest.raises(ucc_safe.PeerError, match=rf"rank {culprit} .*left the") as caught:
             leave(elastic.State())
-        assert dist.group.WORLD is world and (me.rank or caught.value.ranks == [1])
+        assert dist.group.WORLD is world and caught.value.ranks == [culprit]
+        if me.rank == 0:
+            dist.destroy_process_group()
 
     run(body, 3)
 

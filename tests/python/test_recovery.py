@@ -345,6 +345,8 @@ def test_a_negative_timeout_is_refused(run):
         me.init()
         with pytest.raises(ValueError, match="must not be negative"):
             shrink(timeout=timedelta(seconds=-1))
+        with pytest.raises(ValueError, match="must not be negative"):
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=-1))
         check_sum()
 
     run(body, init=False)

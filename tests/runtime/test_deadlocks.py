@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from mishaps import expect, later, mark
 from ranks import check_sum
-from ucc_safe import BootstrapError, CollectiveTimeoutError
+from ucc_safe import BootstrapError, CollectiveTimeoutError, _registration
 from ucc_safe.explain import explain
 
 SOON = 5
@@ -323,3 +323,15 @@ def test_a_new_group_that_will_time_out_is_no_deadlock(run):
         return x.item()
 
     assert run(body).values == [2, 2]
+
+
+@pytest.mark.parametrize("leave", [dist.destroy_process_group, _registration.at_exit])
+def test_a_rank_that_leaves_with_an_unmatched_recv_is_in_a_deadlock(run, leave):
+    def body(me):
+        start(me)
+        if me.rank == 0:
+            dist.irecv(torch.zeros(1), 1)
+            return leave()
+        assert "rank 0 waits for rank 1 in recv" in expect_deadlock(me, [0, 1], check_sum)
+
+    run(body)

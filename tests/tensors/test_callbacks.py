@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import ucc_safe
 from mishaps import wait_until
+from ucc_safe import _registration
 
 
 def summed(value):
@@ -148,3 +149,15 @@ def test_destroy_lets_a_callback_make_its_call(run):
         return x.item()
 
     assert run(body).values == [2, 2]
+
+
+def test_at_exit_a_callback_may_still_use_a_newer_group(run):
+    def body(me):
+        older, newer, x = dist.new_group(), dist.new_group(), torch.ones(1)
+        time.sleep(0.5 * me.rank)
+        first = dist.all_reduce(x, group=older, async_op=True).get_future()
+        first.then(lambda _: dist.all_reduce(x, group=newer))
+        _registration.at_exit()
+        assert x == 4
+
+    run(body)

@@ -81,14 +81,16 @@ def test_fsdp_labels_are_compared_and_others_are_only_shown(run):
         assert "layers.7" in message and "layers.8" in message
 
 
-@pytest.mark.parametrize("other", ["the program's", "ucc_safe.other"])
+@pytest.mark.parametrize("other", ["the program's", "ucc_safe.internal.other"])
 def test_our_own_call_matches_no_other(run, engine, other):
     def body(me):
-        with torch.profiler.record_function(["ucc_safe.grow", other][me.rank]):
+        with torch.profiler.record_function(["ucc_safe.internal.grow", other][me.rank]):
             return mismatch(check_sum)[1]
 
     for message in run(body, engine=engine).values:
-        assert "ucc_safe's own all_reduce" in message and 'under "ucc_safe.grow"' in message
+        assert (
+            "ucc_safe's own all_reduce" in message and 'under "ucc_safe.internal.grow"' in message
+        )
 
 
 def test_a_mismatch_shows_each_sides_line_and_thread(run):

@@ -179,7 +179,8 @@ def test_a_refused_out_argument_has_its_shape_after_the_wait(run):
 @pytest.mark.parametrize("setting", ["after another group's call", "in inference mode"])
 def test_a_write_in_flight_is_noticed(run, setting):
     def body(me):
-        group, x, gathered = dist.new_group(), torch.ones(50_000), torch.zeros(100_000)
+        # Larger than one round, which rank 0 would send before the write.
+        group, x, gathered = dist.new_group(), torch.ones(500_000), torch.zeros(1_000_000)
         first = functools.partial(dist.broadcast, x, 0, group, async_op=True)
         with torch.inference_mode(setting == "in inference mode"):
             if me.rank == 0:

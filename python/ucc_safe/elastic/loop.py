@@ -1,22 +1,20 @@
 """`run`: calls a training function again after each change of the job's ranks."""
 
-import contextlib
 import functools
 import gc
 import itertools
 import traceback
 import zlib
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.autograd.profiler import record_function
 
-from ucc_safe import _backend, _exit_hooks, _native, _worker, growth, recovery, status
-from ucc_safe._timed_store import TimedStore
-from ucc_safe.errors import Error, MismatchError, PeerError
+from ucc_safe import _backend, _native, _worker, growth, recovery, status
+from ucc_safe.errors import MismatchError, PeerError
 
 from .state import REMOTE_ERROR, Restart, State
 
@@ -24,7 +22,7 @@ P = ParamSpec("P")
 S = TypeVar("S", bound=State)
 T = TypeVar("T")
 
-_NEWS_SECONDS = 1.0  # How long to wait for news of a loss, or of the other ranks' errors.
+_NEWS_SECONDS = 1.0  # How long to wait for news of a loss.
 _POLL_SECONDS = 0.01
 
 _calls = itertools.count(1)
@@ -50,9 +48,6 @@ def run(
         state._store = store if store is not None else growth.launcher_store()
         try:
             return loop.run(lambda: function(state, *args, **kwargs))
-        except Exception as error:
-            _tell_peers(error)
-            raise
         finally:
             state._store = None
 
@@ -80,7 +75,9 @@ class _Loop:
             try:
                 self._synchronize()
                 result = call()
-                with record_function("ucc_safe.elastic.return"):  # Stay until all ranks are done.
+                with record_function(
+                    "ucc_safe.internal.elastic.return"
+                ):  # Stay until all ranks are done.
                     dist.all_reduce(torch.zeros(1, device="cpu"))
                 return result
             except Restart:
@@ -102,7 +99,7 @@ class _Loop:
         name = zlib.crc32(self._name.encode())
         own = [state._commits, state._point(), self._full_size, _gpu_was_opened_early, name]
         rows = [torch.tensor(own, device="cpu") for _ in range(dist.get_world_size())]
-        with record_function("ucc_safe.elastic.run"):
+        with record_function("ucc_safe.internal.elastic.run"):
             dist.all_gather(rows, torch.tensor(own, device="cpu"))
         commits, points, sizes, opened_early, names = torch.stack(rows).T.tolist()
         self._full_size = max(sizes)
@@ -115,7 +112,7 @@ class _Loop:
         backend = _backend.require(None)
         if any(opened_early) and backend.job:  # A new default group will keep the GPU.
             _gpu_was_opened_early = False
-            with record_function("ucc_safe.elastic.run"):
+            with record_function("ucc_safe.internal.elastic.run"):
                 dist.barrier()
             recovery.move_to(backend.job, backend.options._timeout)
             raise Restart
@@ -152,26 +149,3 @@ def _shrink() -> bool:
         return False
     recovery.shrink()
     return dist.get_world_size() < len(before) and not ended_ranks()
-
-
-def _tell_peers(error: Exception) -> None:
-    """The program may catch the error and live on, while the others wait for this rank."""
-    backend = _backend.find(None)
-    if backend is None or backend.job is None or int(backend.get_error()):
-        return  # They have an error from the default group.
-    if not _have_all_raised(backend):
-        # As the cause of a rank's end, a PeerError would count as a loss, and be retried.
-        cause = Error(str(error), error.ranks) if isinstance(error, PeerError) else error
-        _exit_hooks.report(cause)
-
-
-def _have_all_raised(backend: Any) -> bool:
-    """Whether all ranks leave run() after the same call, and so can go on using their groups."""
-    assert dist.group.WORLD is not None
-    store = TimedStore(dist.group.WORLD.get_group_store(), _NEWS_SECONDS)
-    key = f"ucc_safe/raised/{backend.job.id}/{backend.calls_made}"
-    with contextlib.suppress(dist.DistStoreError):
-        store.add(key, 1)
-        polls = recovery.polls(_NEWS_SECONDS, _POLL_SECONDS)
-        return any(store.add(key, 0) >= backend.size() for _ in polls)
-    return False

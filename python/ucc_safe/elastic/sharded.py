@@ -45,7 +45,7 @@ class ShardedState(State):
             for name, binding in self._bindings.items()
             if name not in items and isinstance(binding.item, torch.Tensor)
         }
-        with record_function("ucc_safe.elastic.load"):
+        with record_function("ucc_safe.internal.elastic.load"):
             self._commits, latest = _from_rank_0(self._latest())
         if latest:
             self._load_checkpoint(self._folder / latest)
@@ -72,7 +72,7 @@ class ShardedState(State):
         # As one blob, since torch loads a list only into one of the same length.
         torch.save(self._take(values, bindings), file := io.BytesIO())
         checkpoint["_values"] = file.getvalue()
-        with record_function("ucc_safe.elastic.commit"):
+        with record_function("ucc_safe.internal.elastic.commit"):
             # A new name each time, since a frozen rank may wake up and finish an earlier attempt.
             name = _from_rank_0(f"commit-{number}-{secrets.token_hex(4)}")
             state_dict_saver.save(checkpoint, checkpoint_id=self._folder / name)
@@ -105,7 +105,7 @@ class ShardedState(State):
             optimizer.zero_grad()  # Or torch makes no dummy step, and has no state to load into.
         checkpoint: dict[str, Any] = self._sharded_values() | {"_values": b""}
         self._drop_unsaved_state(checkpoint, folder)
-        with record_function("ucc_safe.elastic.load"):
+        with record_function("ucc_safe.internal.elastic.load"):
             state_dict_loader.load(checkpoint, checkpoint_id=folder)
         values = torch.load(io.BytesIO(checkpoint.pop("_values")), weights_only=True)
         if "_tensors" not in values:  # From an earlier version.

@@ -122,7 +122,7 @@ class State:
         """Raises if the copy may be garbage: a GPU runs on after a call has been aborted."""
         if not torch.accelerator.is_available():
             return  # On a CPU, a call that has returned is right.
-        with record_function("ucc_safe.elastic.commit"):
+        with record_function("ucc_safe.internal.elastic.commit"):
             dist.all_reduce(torch.zeros(1, device="cpu"))
         if int(_backend.require(None).get_error()) == REMOTE_ERROR:
             raise PeerError(status()["error"])
@@ -146,7 +146,7 @@ class State:
             raise Error("cannot go on: every rank that had the state is lost")
         if latest == 0 or min(commits) < latest or len(set(points)) > 1:
             self._spare = {}
-            with record_function("ucc_safe.elastic.restore"):
+            with record_function("ucc_safe.internal.elastic.restore"):
                 self._snapshot = snapshot.broadcast(self._snapshot, commits.index(latest))
             self._commits = max(latest, 1)
         self._restore_snapshot()
