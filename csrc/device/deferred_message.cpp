@@ -62,7 +62,7 @@ void DeferredMessage::download() {
   const BelowAutograd guard;
   host_ = host_buffer(flat_.out[0], true);
   host_.copy_(flat_.out[0], /*non_blocking=*/true);
-  downloaded_.emplace(current_stream(context_->device()));
+  downloaded_ = std::make_unique<StreamFlag>(current_stream(context_->device()));
   host_data_ = static_cast<const std::byte*>(host_.const_data_ptr());
 }
 
@@ -111,7 +111,7 @@ const Event& DeferredMessage::finish_recv(c10::Stream stream) {
       flat_.out[0].copy_(host_, /*non_blocking=*/true);
     }
     flat_.copy_back();
-    end_.emplace(stream);
+    end_ = std::make_unique<Event>(stream);
   });
   return *end_;
 }

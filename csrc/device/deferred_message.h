@@ -48,11 +48,11 @@ class DeferredMessage final : public TensorCall,
 
   // For a send through host memory.
   bool is_download_requested_ = false;  // for the driving thread
-  std::optional<StreamFlag> downloaded_;
+  std::unique_ptr<StreamFlag> downloaded_;
   std::atomic<const std::byte*> host_data_{nullptr};  // set after downloaded_
 
   std::once_flag finishing_;
-  std::optional<Event> end_;
+  std::unique_ptr<Event> end_;
 };
 
 }  // namespace ucc_safe

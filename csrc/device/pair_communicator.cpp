@@ -33,7 +33,7 @@ void PairCommunicator::run_jobs() {
 void PairCommunicator::run(const std::function<void()>& job) try {
   dedicate_thread_to(context_.device());
   if (!stream_) {
-    stream_.emplace(context_.device());
+    stream_ = std::make_unique<PrivateStream>(context_.device());
   }
   const c10::StreamGuard stream_guard(*stream_);
   const BelowAutograd guard;
@@ -55,7 +55,7 @@ void PairCommunicator::connect() {
   const int other = context_.group_info().ranks[peer_];
   vendor_ = context_.make_vendor(
       kind_ == CallKind::Send ? std::vector{self, other} : std::vector{other, self}, true);
-  gate_.emplace(context_.has_gates() && kind_ == CallKind::Recv);
+  gate_ = std::make_unique<Gate>(context_.has_gates() && kind_ == CallKind::Recv);
   vendor_->connect_for_messages();
   is_connected_ = true;
 }

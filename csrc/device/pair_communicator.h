@@ -56,9 +56,9 @@ class PairCommunicator : public std::enable_shared_from_this<PairCommunicator> {
   bool is_running_ = false;
 
   // The pair's thread sets these before is_connected_.
-  std::optional<PrivateStream> stream_;
+  std::unique_ptr<PrivateStream> stream_;
   std::shared_ptr<VendorBackend> vendor_;
-  std::optional<Gate> gate_;
+  std::unique_ptr<Gate> gate_;
   std::atomic<bool> is_connected_{false};
 };
 
