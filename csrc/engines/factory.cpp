@@ -40,6 +40,16 @@ EngineResult make_and_test(const EngineFactory& factory, const EngineSetup& setu
   return result;
 }
 
+// A lost rank may have made the others decline. If so, the CancelCheck throws the better error.
+void await_loss(const EngineSetup& setup) {
+  const auto is_connected = [&] { return setup.job.view().detector().connected(); };
+  setup.store_client.await_diagnosis();
+  if (!is_connected()) {  // a link that is reset is dialled again for seconds
+    setup.store_client.wait_until(is_connected, 5s);
+    setup.store_client.await_diagnosis();
+  }
+}
+
 }  // namespace
 
 Nodes group_by_host(const EngineSetup& setup) {
@@ -91,7 +101,7 @@ Topology choose_topology(const std::vector<EngineFactory>& factories, const Engi
   }
 
   if (topology.inter_node.engine == nullptr) {
-    setup.store_client.await_diagnosis();  // a rank that died may have made the others decline
+    await_loss(setup);
     std::string cause = cat("no engine in UCC_SAFE_ENGINES=", join(job.settings().engines, ","),
                             " reaches all its ranks");
     for (const auto& [engine, reason] : topology.declined) {

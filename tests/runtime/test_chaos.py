@@ -22,6 +22,7 @@ ONCE_FAILED = {
     6432: "the judge wanted a MismatchError on a rank outside the group that had one",
     10_136: "a rank that shrank after its store had failed did not say why",
     10_347: "a rank blamed its own engine for resets that only other ranks' links had met",
+    15_214: "resets during new_group were blamed on the engine, and not on the ranks cut off",
 }
 
 
